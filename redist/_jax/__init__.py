@@ -1,0 +1,1 @@
+"""The JAX front end of `redist.redistribute`."""

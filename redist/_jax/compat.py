@@ -1,0 +1,138 @@
+"""Everything that depends on JAX's version or on its private names.
+
+Written against JAX 0.10.2 and 0.12.1. No other module imports from `jax._src` or reads an
+attribute of JAX's that starts with an underscore.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import array as _array
+from jax._src import core as _core
+from jax._src import mesh as _mesh
+from jax._src import sharding_impls as _sharding_impls
+from jax._src.lib import xla_client as _xla_client
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+# From 0.11 on, an unreduced array wraps a plain one that has a leading dimension for each
+# unreduced axis. Before, it is a plain array whose replicas differ.
+_UnreducedArray: Any = getattr(_array, "UnreducedArray", None)
+
+ArrayImpl: Any = _array.ArrayImpl
+
+
+# The state of tracing.
+
+is_eager: Callable[[], bool] = _core.trace_state_clean
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded for a compiler, as under `jit` or `scan`."""
+    return bool(_core.unsafe_am_i_under_a_jit())
+
+
+context_mesh: Callable[[], Mesh] = _mesh.get_concrete_mesh
+
+
+@contextlib.contextmanager
+def no_context() -> Iterator[None]:
+    """Leave the caller's mesh, under which `jit` refuses arrays on any other devices."""
+    with jax.core.eval_context(), jax.set_mesh(None):
+        yield
+
+
+@functools.lru_cache(maxsize=256)
+def device_witness(mesh: Mesh, memory_kind: str | None) -> Any:
+    """A jaxpr that, as a primitive's parameter, tells `jit` which devices the primitive is on.
+
+    `jit` learns its devices and memory kinds from a few built-in primitives only, but it looks
+    for those in every parameter that is a jaxpr. It then also refuses arguments that lie
+    elsewhere, which would otherwise be relabelled in silence.
+    """
+    sharding = NamedSharding(mesh, PartitionSpec(), memory_kind=memory_kind)
+    with no_context():
+        return jax.make_jaxpr(lambda x: jax.device_put(x, sharding))(False).jaxpr
+
+
+# Lowering.
+
+
+def with_devices(ctx: Any, mesh: Mesh) -> Any:
+    """A lowering context in which `custom_partitioning` finds the devices that it insists on.
+
+    The usual way, `prim_requires_devices_during_lowering`, would bar every program that holds the
+    primitive from abstract meshes and from mixing mesh shapes.
+    """
+    axes = _sharding_impls.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+
+
+def hlo_sharding(sharding: Sharding, rank: int) -> Any:
+    return sharding._to_xla_hlo_sharding(rank)
+
+
+def device_order(sharding: Sharding) -> tuple[Any, ...]:
+    return tuple(sharding._device_assignment)
+
+
+def expand_unreduced(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """From 0.11 on, no unreduced type may reach a lowering rule: `rule` is traced instead."""
+    if _UnreducedArray is None:
+        return
+
+    def is_high(*avals: Any, **params: Any) -> bool:
+        result, _ = primitive.abstract_eval(*avals, **params)
+        return any(aval.is_high for aval in (*avals, result))
+
+    primitive.is_high = is_high  # type: ignore[method-assign]
+    primitive.to_lojax = rule  # type: ignore[method-assign]
+
+
+# Arrays and their buffers.
+
+
+def buffers(x: jax.Array) -> list[jax.Array]:
+    """This process's tiles of `x`, in the order of its devices, with no copy."""
+    return list(_plain(x)._arrays)
+
+
+def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[jax.Array]) -> jax.Array:
+    """The array made of `tiles`, with no copy. Unlike JAX's own function, it keeps a weak type."""
+    aval: Any = array_type(like, sharding)
+    if _UnreducedArray is None or not aval.is_high:
+        return ArrayImpl(aval, sharding, list(tiles), committed=True)
+    [plain] = aval.lo_ty()
+    assert isinstance(sharding, NamedSharding)
+    stacked = sharding.update(spec=plain.sharding.spec)
+    return aval.raise_val(ArrayImpl(plain, stacked, list(tiles), committed=True))
+
+
+def array_type(like: ShapedArray, sharding: Sharding) -> ShapedArray:
+    """The type of an array with the shape and elements of `like`, laid out by `sharding`."""
+    bare = ShapedArray(like.shape, like.dtype, weak_type=like.weak_type)
+    return _core.update_aval_with_sharding(bare, sharding)
+
+
+def host_views(x: jax.Array) -> list[NDArray[Any]]:
+    """The tiles of an array on CPU devices, as NumPy views of their buffers."""
+    return [tile._single_device_array_to_np_array_did_copy()[0] for tile in x._arrays]
+
+
+def from_host(
+    aval: ShapedArray, sharding: Sharding, tiles: list[NDArray[np.generic]], devices: list[Any]
+) -> jax.Array:
+    """The array made of NumPy tiles, at a fraction of the cost of `jax.device_put`."""
+    return _xla_client.batched_device_put(aval, sharding, tiles, devices, True)
+
+
+def _plain(x: jax.Array) -> Any:
+    return x._lo_val if type(x) is _UnreducedArray else x
