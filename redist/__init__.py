@@ -1,0 +1,55 @@
+"""redist: type-directed, memory-bounded redistribution of arrays, on JAX and MPI."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from redist import backends
+from redist._plan import plan
+from redist.synthesis import Topology
+from redist.typesys import Layout, Mesh, Plan, RedistError
+
+if TYPE_CHECKING:
+    from redist import testing as testing
+    from redist._pass import audit, jit
+    from redist._redistribute import redistribute
+    from redist._tune import tune
+    from redist._verify import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Layout",
+    "Mesh",
+    "Plan",
+    "RedistError",
+    "Topology",
+    "audit",
+    "backends",
+    "jit",
+    "plan",
+    "redistribute",
+    "tune",
+    "verify",
+]
+
+# Loaded on first use, so that `import redist` loads none of JAX, Z3, mpi4py and Hypothesis.
+_LAZY = {
+    "audit": "_pass",
+    "jit": "_pass",
+    "redistribute": "_redistribute",
+    "tune": "_tune",
+    "verify": "_verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("redist.testing")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'redist' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"redist.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "testing"]

@@ -1,0 +1,66 @@
+"""The planner's options, checked once."""
+
+import math
+import numbers
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from redist.synthesis.topology import PRESETS, Machine, Topology, remote_digits
+from redist.typesys import Factor, Mesh, RedistError
+from redist.typesys.errors import show
+
+NAMES = ("strategy", "max_temp_bytes", "topology")
+STRATEGIES = ("auto", "collectives", "exchange")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for, and what a front end knows of the machine."""
+
+    strategy: str = "auto"
+    max_temp_bytes: int | None = None
+    topology: str | Topology | None = None
+    platform: str = "cpu"
+    remote: tuple[Factor, ...] = ()  # the digits of the source's mesh that lead to another host
+
+    @classmethod
+    def parse(cls, **options: Any) -> "Options":
+        for name in options:
+            if name not in NAMES:
+                raise RedistError(
+                    f"unknown option {show(name)}; the options are {', '.join(NAMES)}"
+                )
+        strategy, topology = options.get("strategy", "auto"), options.get("topology")
+        if not _among(strategy, STRATEGIES):
+            raise RedistError(f"strategy must be one of {show(STRATEGIES)}, got {show(strategy)}")
+        if not (topology is None or isinstance(topology, Topology) or _among(topology, PRESETS)):
+            raise RedistError(
+                f"topology must be a redist.Topology or one of {show(tuple(PRESETS))}, got "
+                f"{show(topology)}"
+            )
+        return cls(strategy, _budget(options.get("max_temp_bytes")), topology)
+
+    def on(self, preset: str, mesh: Mesh, hosts: Sequence[Hashable] | None = None) -> "Options":
+        """These options on a platform, where `hosts` names the host at each position of `mesh`."""
+        return replace(self, platform=preset, remote=remote_digits(mesh, hosts) if hosts else ())
+
+    def machine(self, src: Mesh, dst: Mesh) -> Machine:
+        """A preset's name asks for that preset alone, whatever is known of the hosts."""
+        if isinstance(self.topology, str):
+            return Machine.of(PRESETS[self.topology], None, (), src, dst)
+        return Machine.of(PRESETS[self.platform], self.topology, self.remote, src, dst)
+
+
+def _among(value: object, names: Any) -> bool:
+    return isinstance(value, str) and value in names
+
+
+def _budget(value: Any) -> int | None:
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(0) <= value:
+        raise RedistError(
+            f"max_temp_bytes must be a number of bytes such as 64 * 2**20, got {show(value)}"
+        )
+    return math.floor(value)

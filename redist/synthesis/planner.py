@@ -1,0 +1,62 @@
+"""From a request to its plan: gather the candidates, cost them, remember the best."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from redist.synthesis import cost, scheduling
+from redist.synthesis.options import Options
+from redist.synthesis.route import Steps
+from redist.synthesis.topology import Machine
+from redist.synthesis.ways import Ways
+from redist.typesys import Layout, Plan, RedistError, dtypes
+from redist.typesys.dtypes import DType
+from redist.typesys.plan import check_ends
+
+
+def synthesize(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
+    """The best plan. It depends on the arguments alone, so every process finds the same."""
+    return candidates(src, dst, dtype, options)[0]
+
+
+def candidates(src: Layout, dst: Layout, dtype: Any, options: Options) -> tuple[Plan, ...]:
+    """The plans that the options allow, the best first."""
+    element = dtypes.as_dtype(dtype)
+    check_ends(src, dst, element)
+    return _ranked(src, dst, element, options)
+
+
+@functools.lru_cache(maxsize=4096)
+def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[Plan, ...]:
+    machine = options.machine(src.mesh, dst.mesh)
+    found = list(dict.fromkeys(Ways(dtype, options.strategy, machine).between(src, dst)))
+
+    def ranked(ways: Iterable[Steps], budget: int | None) -> list[Plan]:
+        plans = [
+            Plan(src, dst, dtype, steps, scheduling.schedule(steps, machine.preset, budget))
+            for steps in ways
+        ]
+        return sorted(plans, key=lambda p: _rank(p, options, machine)) if plans[1:] else plans
+
+    budget, free = options.max_temp_bytes, ranked(found, None)
+    if budget is None:
+        return tuple(free)
+    tight = ranked(found, budget)
+    if src.sums == dst.sums and not (src.even and dst.even) and tight[0].temp_bytes > budget:
+        # Collectives cannot be chunked along an uneven dimension, but an exchange can.
+        tight += ranked([Ways(dtype, "exchange", machine).exchange(src, dst)], budget)
+    fitting = [plan for plan in tight if plan.temp_bytes <= budget]
+    if not fitting:
+        raise RedistError(
+            f"max_temp_bytes={budget} is too little for {src} -> {dst}; the least that can be met "
+            f"is {min(plan.temp_bytes for plan in tight)}"
+        )
+    # A budget costs time, not traffic.
+    return tuple(sorted(fitting, key=lambda plan: plan.traffic_bytes > free[0].traffic_bytes))
+
+
+def _rank(plan: Plan, options: Options, machine: Machine) -> tuple[float, ...]:
+    """`auto` goes by modelled time. The others go by traffic, unless the links differ."""
+    if options.strategy == "auto" or not machine.uniform:
+        return cost.seconds(plan, machine), plan.traffic_bytes, len(plan.steps)
+    return plan.traffic_bytes, len(plan.steps)

@@ -1,0 +1,139 @@
+"""A redistribution as the search sees it: stacks of prime factors, and what each move costs.
+
+Costs are fractions of the global array, so the search never looks at a size or at a device.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+from redist.typesys import Factor, Layout
+from redist.typesys import factors as digits
+from redist.typesys.factors import Factors
+
+Stacks = tuple[Factors, ...]  # for each dimension its factors, major to minor
+Parts = tuple[int, ...]  # a weak type: for each dimension only the number of its tiles
+
+
+class Move(NamedTuple):
+    """A slice, an all-to-all or a gather, before it is typed."""
+
+    before: Stacks
+    after: Stacks
+    lost: Stacks
+    gained: Stacks
+
+    def reverse(self) -> "Move":
+        return Move(self.after, self.before, self.gained, self.lost)
+
+
+def moves_along(stages: Iterable[Stacks]) -> list[Move]:
+    """The moves between consecutive stages that differ."""
+    pairs = ((a, b) for a, b in itertools.pairwise(stages) if a != b)
+    return [Move(a, b, *tails(a, b)) for a, b in pairs]
+
+
+def tails(a: Stacks, b: Stacks) -> tuple[Stacks, Stacks]:
+    """What each side has, in each dimension, above the factors that both begin with."""
+    shared = [
+        sum(
+            1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(x, y, strict=False))
+        )
+        for x, y in zip(a, b, strict=True)
+    ]
+    return (
+        tuple(x[n:] for x, n in zip(a, shared, strict=True)),
+        tuple(y[n:] for y, n in zip(b, shared, strict=True)),
+    )
+
+
+def parts(stacks: Stacks) -> Parts:
+    return tuple(map(digits.size, stacks))
+
+
+def prime_digits(factors: Iterable[Factor], order: Sequence[int] | None = None) -> Factors:
+    """Each factor as digits of prime size: ascending, or in `order` from major to minor."""
+    found = []
+    for factor in factors:
+        stride = factor.span
+        for prime in order or digits.primes(factor.size):
+            stride //= prime
+            found.append(Factor(stride, prime, factor.base))
+    return tuple(found)
+
+
+def traffic(path: Iterable[Parts], *, permute: bool) -> Fraction:
+    """What a device receives along a normal-form path of weak types."""
+    total, most = Fraction(0), 1
+    for before, after in itertools.pairwise(path):
+        group = math.prod(a // math.gcd(a, b) for a, b in zip(before, after, strict=True))
+        total += Fraction(group - 1, group * math.prod(after))
+        most = max(most, math.prod(before), math.prod(after))
+    return total + Fraction(permute, most)
+
+
+def padded_shape(src: Layout, dst: Layout) -> tuple[int | None, ...]:
+    """For each dimension, a size under which both of its cuts are even, if there is one."""
+    shape: list[int | None] = []
+    for cuts in zip(src.cuts, dst.cuts, strict=True):
+        sizes = {cut.longest * cut.parts for cut in cuts if cut.parts > 1} or {cuts[0].size}
+        regular = len(sizes) == 1 and all(cut.style == "block" for cut in cuts)
+        shape.append(sizes.pop() if regular else None)
+    return tuple(shape)
+
+
+class Segments(NamedTuple):
+    """Both ends in terms of the same pieces of axes, each of which they use whole or not at all."""
+
+    src: Stacks
+    dst: Stacks
+    unused: Factors
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Two layouts on meshes of one size, with the same unreduced axes and a `padded` shape."""
+
+    src: Layout
+    dst: Layout
+    padded: tuple[int, ...]
+
+    @classmethod
+    def of(cls, src: Layout, dst: Layout) -> "Problem | None":
+        """None where no sequence of regular collectives leads from `src` to `dst`."""
+        padded = tuple(size for size in padded_shape(src, dst) if size is not None)
+        same_devices = src.mesh.order == dst.mesh.order or (
+            set(src.mesh.order) == set(dst.mesh.order)
+        )
+        regular = same_devices and src.sums == dst.sums and len(padded) == len(src.shape)
+        return cls(src, dst, padded) if regular else None
+
+    @cached_property
+    def devices(self) -> int:
+        """The number of devices that hold one addend."""
+        return self.src.mesh.size // digits.size(self.src.sums)
+
+    @cached_property
+    def room(self) -> Parts:
+        """The most tiles that each dimension can have."""
+        return tuple(math.gcd(size, self.devices) for size in self.padded)
+
+    @cached_property
+    def most_tiles(self) -> int:
+        return math.gcd(math.prod(self.room), self.devices)
+
+    @cached_property
+    def segments(self) -> Segments | None:
+        """None where the two ends cut the devices differently, which takes a permute."""
+        src, dst = self.src, self.dst
+        ends = sum(src.dims + dst.dims, src.sums)
+        if src.mesh.order != dst.mesh.order or any(factor.base for factor in ends):
+            return None
+        edges = (*ends, *src.mesh.factors.values())
+        a, b = (tuple(digits.refine(dim, edges) for dim in end.dims) for end in (src, dst))
+        unused = digits.complement({*sum(a + b, ()), *src.sums}, src.mesh.size)
+        return None if unused is None else Segments(a, b, digits.refine(unused, edges))

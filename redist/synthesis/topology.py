@@ -1,0 +1,141 @@
+"""Machines as the cost model sees them."""
+
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from redist.synthesis.problem import prime_digits
+from redist.typesys import Factor, Mesh, RedistError
+from redist.typesys.errors import sequence, show
+
+
+class Link(NamedTuple):
+    bytes_per_second: float
+    latency_seconds: float
+
+
+class Preset(NamedTuple):
+    """Round figures for one kind of machine. They rank plans; `redist.tune` measures."""
+
+    link: Link  # between devices of one host
+    network: Link  # between hosts
+    copy_bytes_per_second: float  # a local copy
+    scratch_bytes: int | None  # run in chunks that need about this much; None for whole tiles
+    exchange_messages: int  # `auto` weighs an exchange only up to this many messages in all
+    native_first: bool = False  # no exchange where native collectives meet the lower bound
+
+
+PRESETS = {
+    "cpu": Preset(Link(4e9, 60e-6), Link(1e9, 100e-6), 4e9, 2**21, 2**12),
+    "gpu": Preset(Link(200e9, 10e-6), Link(25e9, 20e-6), 1000e9, None, 2**12, native_first=True),
+    "tpu": Preset(Link(90e9, 5e-6), Link(6e9, 50e-6), 600e9, None, 2**12, native_first=True),
+    "mpi": Preset(Link(6e9, 2e-6), Link(1e9, 20e-6), 6e9, 2**23, 2**20),
+}
+
+
+@dataclass(frozen=True, init=False)
+class Topology:
+    """The speed of the links along each mesh axis. Plans minimise the time that this predicts.
+
+    Args:
+        links: for an axis name, `(bytes_per_second, latency_seconds)`, as one device sees them.
+            An axis that is left out has the usual link of the platform.
+
+    A message goes at the speed of the slowest axis on which its two devices differ.
+
+    >>> Topology({"node": (12.5e9, 20e-6), "gpu": (300e9, 5e-6)})
+    Topology({'gpu': (300000000000.0, 5e-06), 'node': (12500000000.0, 2e-05)})
+    """
+
+    _links: tuple[tuple[str, Link], ...]
+
+    def __init__(self, links: Mapping[str, tuple[float, float]]) -> None:
+        if not isinstance(links, Mapping) or not all(isinstance(axis, str) for axis in links):
+            raise RedistError(
+                f"a topology maps axis names to (bytes_per_second, latency_seconds), got {show(links)}"
+            )
+        checked = tuple((axis, _link(axis, links[axis])) for axis in sorted(links))
+        object.__setattr__(self, "_links", checked)
+
+    def __repr__(self) -> str:
+        return f"Topology({ {axis: tuple(link) for axis, link in self._links} })"
+
+
+def _link(axis: str, pair: Any) -> Link:
+    figures = sequence(pair, f"the link of axis {show(axis)}", "(12.5e9, 20e-6)")
+    if len(figures) == 2 and all(isinstance(n, numbers.Real) and n < 1e300 for n in figures):
+        if figures[0] > 0 and figures[1] >= 0:
+            return Link(*map(float, figures))
+    raise RedistError(
+        f"the link of axis {show(axis)} must be (bytes_per_second, latency_seconds), finite, the "
+        f"first above 0 and the second at least 0; got {show(pair)}"
+    )
+
+
+class Machine(NamedTuple):
+    """A preset with a link for every digit of one mesh."""
+
+    preset: Preset
+    links: tuple[tuple[Factor, Link], ...]  # the slowest first
+
+    @classmethod
+    def of(
+        cls,
+        preset: Preset,
+        topology: Topology | None,
+        remote: Sequence[Factor],
+        mesh: Mesh,
+        other: Mesh,
+    ) -> "Machine":
+        """`topology` may name axes of either mesh; `remote` digits lead to another host."""
+        named = dict(topology._links) if topology else {}
+        for axis in named.keys() - mesh.factors.keys() - other.factors.keys():
+            raise RedistError(
+                f"topology names the axis {show(axis)}, but the mesh has {show(mesh.shape)}"
+            )
+        links = [
+            (piece, named.get(axis) or (preset.network if piece in remote else preset.link))
+            for axis, factor in mesh.factors.items()
+            for piece in (prime_digits([factor]) if remote else [factor])
+            if piece.size > 1
+        ]
+        if mesh.order == other.order:
+            links += [
+                (f, named[a])
+                for a, f in other.factors.items()
+                if a in named and a not in mesh.factors
+            ]
+        return cls(preset, tuple(sorted(links, key=lambda pair: _slowness(pair[1]))))
+
+    @property
+    def uniform(self) -> bool:
+        return len({link for _, link in self.links}) <= 1
+
+    @property
+    def slowest(self) -> Link:
+        return self.links[0][1] if self.links else self.preset.link
+
+    def slower_than_fastest(self) -> list[tuple[Factor, ...]]:
+        """For each speed but the highest, the digits whose links are no faster than that."""
+        speeds = sorted({_slowness(link) for _, link in self.links})
+        return [tuple(f for f, link in self.links if _slowness(link) <= s) for s in speeds[:-1]]
+
+
+def _slowness(link: Link) -> tuple[float, float]:
+    return link.bytes_per_second, -link.latency_seconds
+
+
+def remote_digits(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[Factor, ...]:
+    """The prime digits along which some device's neighbour is on another host."""
+    if len(hosts) != mesh.size:
+        raise RedistError(f"hosts must name one host for each of {mesh.size} devices")
+    number = {host: n for n, host in enumerate(dict.fromkeys(hosts))}
+    if len(number) == 1:
+        return ()
+    host = np.array([number[name] for name in hosts])
+    primes = prime_digits(mesh.factors.values())
+    grid = host.reshape([f.size for f in primes])
+    return tuple(f for axis, f in enumerate(primes) if np.diff(grid, axis=axis).any())

@@ -1,0 +1,138 @@
+"""Chunking, for every back end.
+
+The cuts of a plan's layouts divide the array into *cells*, which no step takes apart. A chunk takes
+the same window out of every cell. Those windows make up a smaller array with the same layouts, so
+the same steps move it, with the same traffic in all, in temporaries of the chunk's size.
+
+A plan that is one exchange needs no such array: each message is a cell, and goes window by window.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from redist.typesys.cuts import Cut
+from redist.typesys.layout import Layout, Shape
+from redist.typesys.steps import Step
+
+
+class Schedule(NamedTuple):
+    """How a plan's steps are run.
+
+    Attributes:
+        chunk: the window's shape, or None to move whole tiles.
+        method: a back end's own choice, such as MPI's way of sending; None leaves it to choose.
+    """
+
+    chunk: Shape | None = None
+    method: str | None = None
+
+
+class Sweep(NamedTuple):
+    """`counts` windows of one `extent` along each dimension, side by side from `origin`."""
+
+    origin: Shape
+    extent: Shape
+    counts: Shape
+
+
+def lone_exchange(steps: Sequence[Step]) -> bool:
+    return [step.kind for step in steps] == ["exchange"]
+
+
+def _cuts(steps: Sequence[Step]) -> Iterator[tuple[Cut, ...]]:
+    """All cuts of each dimension."""
+    return zip(steps[0].before.cuts, *(step.after.cuts for step in steps), strict=True)
+
+
+def cell_shape(steps: Sequence[Step]) -> Shape:
+    """The largest cell. A dimension that is not `divisible` counts as one cell."""
+    return tuple(
+        cuts[0].size // math.lcm(*(cut.parts for cut in cuts))
+        if all(cut.even for cut in cuts)
+        else min(cut.longest for cut in cuts)
+        if lone_exchange(steps)
+        else cuts[0].size
+        for cuts in _cuts(steps)
+    )
+
+
+def divisible(steps: Sequence[Step]) -> tuple[bool, ...]:
+    """The dimensions along which a window may be shorter than a cell."""
+    return tuple(lone_exchange(steps) or all(cut.even for cut in cuts) for cuts in _cuts(steps))
+
+
+def window(steps: Sequence[Step], elements: int) -> Shape:
+    """The most contiguous window of at most `elements`, or else the smallest there is."""
+    cell, may = cell_shape(steps), divisible(steps)
+    room = elements // math.prod(n for n, cut in zip(cell, may, strict=True) if not cut)
+    shape = list(cell)
+    for d in reversed(range(len(cell))):
+        if may[d]:
+            shape[d] = _even_length(cell[d], max(room, 1))
+            room = room // cell[d]
+    return tuple(shape)
+
+
+def _even_length(size: int, most: int) -> int:
+    """A length of at most `most`; one that divides `size` if that costs few more windows."""
+    fewest = -(-size // most)
+    tries = range(fewest, min(fewest + fewest // 2, fewest + 1024) + 1)
+    return -(-size // next((count for count in tries if size % count == 0), fewest))
+
+
+def sweeps(cell: Shape, chunk: Shape) -> list[Sweep]:
+    """The windows that cover a cell: whole ones, then what is left over."""
+    runs = [
+        [(0, length, size // length)]
+        + [(size - size % length, size % length, 1)] * bool(size % length)
+        for size, length in zip(cell, map(min, cell, chunk), strict=True)
+    ]
+    return [
+        Sweep(*zip(*run, strict=True)) if run else Sweep((), (), ())
+        for run in itertools.product(*runs)
+    ]
+
+
+def windows(cell: Shape, chunk: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The start and the extent of each window."""
+    for origin, extent, counts in sweeps(cell, chunk):
+        ranges = (range(o, o + n * c, n) for o, n, c in zip(origin, extent, counts, strict=True))
+        for start in itertools.product(*ranges):
+            yield start, extent
+
+
+def count(cell: Shape, chunk: Shape) -> int:
+    return math.prod(-(-size // length) for size, length in zip(cell, chunk, strict=True))
+
+
+def by_cells(tile_shape: Shape, cell: Shape, extent: Shape) -> Shape:
+    """A tile's shape with each dimension as (cells, length), so that a window is one slice of it.
+
+    A dimension that `extent` takes whole stays in one piece, as (1, its length).
+    """
+    pairs = (
+        (1, n) if length == size else (n // size, size)
+        for n, size, length in zip(tile_shape, cell, extent, strict=True)
+    )
+    return sum(pairs, ())
+
+
+def shrink(steps: Sequence[Step], extent: Shape) -> tuple[Step, ...]:
+    """The same steps on the array made of one window of `extent` from every cell."""
+    cell = cell_shape(steps)
+
+    def smaller(layout: Layout) -> Layout:
+        cuts = [
+            cut if length == size else Cut.ceil(cut.size // size * length, cut.parts)
+            for cut, size, length in zip(layout.cuts, cell, extent, strict=True)
+        ]
+        shape = [cut.size for cut in cuts]
+        return Layout(layout.mesh, shape, layout.axes, unreduced=layout.unreduced, split=cuts)
+
+    return tuple(
+        dataclasses.replace(step, before=smaller(step.before), after=smaller(step.after))
+        for step in steps
+    )

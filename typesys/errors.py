@@ -1,0 +1,47 @@
+"""The library's one exception, and the checks that many entry points share."""
+
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class RedistError(ValueError):
+    """A refusal. The message names the argument, shows its value and says what would do."""
+
+    __module__ = "redist"
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 120
+_brief.maxtuple = _brief.maxlist = _brief.maxdict = _brief.maxset = 12
+
+
+def show(value: object) -> str:
+    """A `repr` that stays short whatever the user passed."""
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return f"<a huge {type(value).__name__}>"
+
+
+def integer(value: Any, what: str, least: int = 0) -> int:
+    """`value` as a Python integer of at least `least`. NumPy's integers pass; a bool does not."""
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise RedistError(f"{what} must be an integer of at least {least}, got {show(value)}")
+
+
+def sequence(value: Any, what: str, example: str) -> tuple[Any, ...]:
+    """`value` as a tuple, if it is an ordered collection other than text."""
+    if isinstance(value, Iterable) and not isinstance(
+        value, str | bytes | Mapping | set | frozenset
+    ):
+        try:
+            return tuple(value)
+        except TypeError:  # an array of rank 0 only claims to be iterable
+            pass
+    raise RedistError(f"{what} must be a sequence such as {example}, got {show(value)}")

@@ -1,0 +1,18 @@
+"""The sizes past which redist refuses, quickly and in bounded memory. See docs/limits.md."""
+
+from redist.typesys.errors import RedistError, show
+
+DEVICES = 2**20
+MESH_AXES = 64
+RANK = 32
+ELEMENTS = 2**56  # index arithmetic is done in int64
+TEXT = 2**22
+PLAN_FILE = 2**26
+NESTING = 32
+STEPS = 64
+MESSAGES = 2**22
+
+
+def check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise RedistError(f"{what} is {show(count)}, and redist's limit is {limit:,}")

@@ -1,0 +1,208 @@
+"""The notation for layouts: what `jax.typeof` prints, with sub-axes and uneven cuts added.
+
+    layout  = [dtype] "[" [dim {"," dim}] "]" ["{" "U:" axes "}"]
+    dim     = size ["@" axes ["/" cut]]
+    axes    = (name | "(" axes {"," axes} ")") [":(" pre_size ")" size]
+    cut     = "ceil" | "balanced" | length | "(" length {"," length} ")"
+
+`x:(2)3` is Shardy's sub-axis: the digit of size 3 that follows major digits of size 2 in all.
+A name is quoted, as a JSON string, if it holds a space or any of the punctuation above.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, NoReturn, TypeVar
+
+from redist.typesys import factors as digits
+from redist.typesys import limits
+from redist.typesys.cuts import Cut
+from redist.typesys.errors import RedistError, show
+from redist.typesys.factors import Factor, Factors
+from redist.typesys.mesh import Mesh
+
+Axes = tuple[str | Factor, ...]  # whole axes by name, sub-axes as factors
+T = TypeVar("T")
+
+_NAME = r"""[^\s\[\](){},:@/'"]+"""
+_QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*'"""
+
+
+def name_axes(factors: Iterable[Factor], mesh: Mesh) -> Axes:
+    """`factors` cut at the mesh's axes, with each whole axis replaced by its name."""
+    names = {factor: name for name, factor in mesh.factors.items()}
+    return tuple(names.get(piece, piece) for piece in digits.refine(factors, list(names)))
+
+
+def resolve(axes: Axes, mesh: Mesh) -> Factors:
+    return tuple(axis if isinstance(axis, Factor) else mesh.factor(axis) for axis in axes)
+
+
+def format_axes(axes: Axes, mesh: Mesh) -> str:
+    text = ",".join(_format_axis(axis, mesh) for axis in axes)
+    return text if len(axes) == 1 else f"({text})"
+
+
+def _format_axis(axis: str | Factor, mesh: Mesh) -> str:
+    if isinstance(axis, str):
+        plain = re.fullmatch(_NAME, axis) and axis.isprintable()
+        return axis if plain else json.dumps(axis, ensure_ascii=not axis.isprintable())
+    number, span = axis.base, axis.span
+    if not number:
+        number = tuple(f for f in mesh.factors.values() if f.size > 1 and digits.overlap(f, axis))
+        span //= number[-1].stride
+    whole = format_axes(name_axes(number, mesh), mesh)
+    return f"{whole}:({digits.size(number) // span}){axis.size}"
+
+
+def format_layout(mesh: Mesh, spec: Sequence[Axes], cuts: Sequence[Cut], unreduced: Axes) -> str:
+    dims = (
+        f"{cut.size}@{format_axes(axes, mesh)}{_format_cut(cut)}" if axes else str(cut.size)
+        for axes, cut in zip(spec, cuts, strict=True)
+    )
+    sums = f"{{U:{format_axes(unreduced, mesh)}}}" if unreduced else ""
+    return f"[{', '.join(dims)}]{sums}"
+
+
+def _format_cut(cut: Cut) -> str:
+    if cut.style == "listed":
+        return f"/({','.join(map(str, cut.lengths()))})"
+    if cut.style == "balanced":
+        return "/balanced"
+    return "" if cut == Cut.ceil(cut.size, cut.parts) else f"/{cut.longest}"
+
+
+class Dim(NamedTuple):
+    size: int
+    axes: Axes
+    split: str | Cut | tuple[int, ...]
+
+
+class Parsed(NamedTuple):
+    dtype: str | None
+    dims: list[Dim]
+    unreduced: Axes
+
+
+def parse_layout(text: str, mesh: Mesh) -> Parsed:
+    parser = _Parser(text, mesh)
+    return parser.whole(parser.layout)
+
+
+def parse_factors(text: str, mesh: Mesh) -> Factors:
+    parser = _Parser(text, mesh)
+    return digits.canonical(resolve(parser.whole(parser.axes), mesh))
+
+
+class _Parser:
+    def __init__(self, text: str, mesh: Mesh) -> None:
+        if not isinstance(text, str):
+            raise RedistError(f"the notation must be text such as '[16@x, 8]', got {show(text)}")
+        limits.check(len(text), limits.TEXT, "the length of the layout's text")
+        self.text, self.mesh, self.at = text, mesh, 0
+
+    def take(self, pattern: str) -> str | None:
+        match = re.compile(rf"\s*+({pattern})").match(self.text, self.at)
+        if not match:
+            return None
+        self.at = match.end()
+        return match[1]
+
+    def expect(self, pattern: str, what: str) -> str:
+        token = self.take(pattern)
+        if token is None:
+            self.fail(f"expected {what}")
+        return token
+
+    def fail(self, problem: str, at: int | None = None) -> NoReturn:
+        rest = self.text[self.at if at is None else at :].lstrip()
+        column = len(self.text) - len(rest) + 1
+        place = f"column {column} ({show(rest[:16])})" if rest else "the end"
+        raise RedistError(f"cannot read layout {show(self.text)} at {place}: {problem}")
+
+    def whole(self, rule: Callable[[], T]) -> T:
+        result = rule()
+        self.expect(r"\Z", "nothing more")
+        return result
+
+    def items(self, rule: Callable[[], T], close: str, most: int, what: str) -> list[T]:
+        """A list up to its closing bracket; a trailing comma is fine."""
+        found: list[T] = []
+        while not self.take(re.escape(close)):
+            found.append(rule())
+            limits.check(len(found), most, what)
+            self.expect(f",|(?={re.escape(close)})", f"',' or '{close}'")
+        return found
+
+    def number(self, what: str) -> int:
+        return int(self.expect(r"[0-9]{1,19}(?![0-9])", what))
+
+    def layout(self) -> Parsed:
+        wrapped = self.take(r"ShapedArray\(")
+        self.take("~")  # JAX's mark of a weak type
+        dtype = self.take(r"key<\w+>|[A-Za-z]\w*")
+        self.take(r"<\w+>")  # a memory space
+        self.expect(r"\[", "'[', as in f32[16@x, 8]")
+        dims = self.items(self.dim, "]", limits.RANK, "the rank")
+        marks = []
+        while self.take(r"\{"):
+            marks += self.items(self.mark, "}", limits.MESH_AXES, "the number of marks")
+        if wrapped:
+            self.expect(r"(?:,\s*weak_type=True\s*)?\)", "')'")
+        return Parsed(dtype, dims, sum(marks, ()))
+
+    def mark(self) -> Axes:
+        """The unreduced axes that one mark names. JAX's reduced axes, R, are plain replicas."""
+        kind = self.expect(r"[UR]\s*:", "'U:' and the unreduced axes")
+        axes = self.axes()
+        return axes if kind[0] == "U" else ()
+
+    def dim(self) -> Dim:
+        size = self.number("a dimension's size")
+        if not self.take("@"):
+            return Dim(size, (), "ceil")
+        axes = self.axes()
+        if not self.take("/"):
+            return Dim(size, axes, "ceil")
+        if name := self.take("ceil|balanced"):
+            return Dim(size, axes, name)
+        if self.take(r"\("):
+            lengths = self.items(
+                lambda: self.number("a tile size"), ")", limits.DEVICES, "the tiles"
+            )
+            return Dim(size, axes, tuple(lengths))
+        length = self.number("'ceil', 'balanced' or tile sizes such as (3,7)")
+        return Dim(size, axes, Cut.block(size, digits.size(resolve(axes, self.mesh)), length))
+
+    def axes(self, depth: int = 0) -> Axes:
+        limits.check(depth, limits.NESTING, "the nesting of parentheses")
+        start, most = self.at, 2 * limits.MESH_AXES
+        if self.take(r"\("):
+            axes = sum(
+                self.items(lambda: self.axes(depth + 1), ")", most, "the number of axes"), ()
+            )
+            limits.check(len(axes), most, "the number of axes")
+        else:
+            axes = (self.name(),)
+        if not self.take(":"):
+            return axes
+        self.expect(r"\(", "'(', as in the sub-axis x:(1)2")
+        before = self.number("the size of the digits before the sub-axis")
+        self.expect(r"\)", "')'")
+        width = self.number("the sub-axis's size")
+        number = digits.canonical(resolve(axes, self.mesh))
+        if digits.complement(number, self.mesh.size) is None:
+            self.fail("the axes of this sub-axis overlap", start)
+        if before < 1 or width < 2 or digits.size(number) % (before * width):
+            self.fail(f"({before}){width} is no sub-axis of size {digits.size(number)}", start)
+        return (digits.digit(number, digits.size(number) // (before * width), width),)
+
+    def name(self) -> str:
+        start = self.at
+        name = self.expect(f"{_NAME}|{_QUOTED}", "a mesh axis")
+        try:
+            name = json.loads(name) if name[0] == '"' else name.strip("'")
+            self.mesh.factor(name)
+        except ValueError as error:
+            self.fail(str(error), start)
+        return name

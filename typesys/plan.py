@@ -1,0 +1,143 @@
+"""Plans: well-typed sequences of steps, and their figures."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from redist.typesys import chunks, dtypes, limits, planfile, report, scratch, volumes
+from redist.typesys.chunks import Schedule
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import RedistError, show
+from redist.typesys.layout import Layout
+from redist.typesys.steps import POINT_TO_POINT, Step
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A way from one layout to another in which no tile exceeds the larger of the two.
+
+    `redist.plan` and `redist.tune` make plans, and `print` explains one. Steps that do not lead
+    from `src` to `dst`, or that break the bound, are refused. All figures are for one device.
+    """
+
+    src: Layout
+    dst: Layout
+    dtype: DType
+    steps: tuple[Step, ...]
+    schedule: Schedule = Schedule()
+
+    # Whether no normal-form plan has less traffic. That takes a solver, and this package has none,
+    # so `redist` sets it.
+    refute_cheaper: ClassVar[Callable[["Plan"], bool]]
+
+    def __post_init__(self) -> None:
+        vars(self).update(dtype=dtypes.as_dtype(self.dtype), steps=tuple(self.steps))
+        check_ends(self.src, self.dst, self.dtype)
+        limits.check(len(self.steps), limits.STEPS, "the number of steps")
+        bound, layout = max(self.src.tile_size, self.dst.tile_size), self.src
+        for number, step in enumerate(self.steps, 1):
+            if not isinstance(step, Step) or step.dtype != self.dtype:
+                raise RedistError(f"step {number} must be a Step on {self.dtype}, got {show(step)}")
+            if not volumes.same_tiles(layout, step.before):
+                raise RedistError(f"step {number} starts from {step.before}, but gets {layout}")
+            if step.after.tile_size > bound:
+                raise RedistError(
+                    f"step {number} makes tiles of {step.after.tile_size} elements, more than the "
+                    f"{bound} of the larger of the source and the target"
+                )
+            layout = step.after
+        if not volumes.same_tiles(layout, self.dst):
+            raise RedistError(f"the steps end at {layout}, not at the target {self.dst}")
+        self._check_chunk()
+
+    def _check_chunk(self) -> None:
+        chunk = self.schedule.chunk
+        if chunk is None:
+            return
+        if not self.steps:
+            raise RedistError(f"a plan without steps has no chunks, got {show(chunk)}")
+        cell, divisible = chunks.cell_shape(self.steps), chunks.divisible(self.steps)
+        least = tuple(1 if may else size for size, may in zip(cell, divisible, strict=True))
+        if len(chunk) != len(cell) or not all(
+            0 < low <= n <= high for low, n, high in zip(least, chunk, cell, strict=True)
+        ):
+            raise RedistError(f"the chunk {show(chunk)} must lie between {least} and {cell}")
+
+    @cached_property
+    def traffic_bytes(self) -> int:
+        """What the busiest device receives over all steps."""
+        uneven = sum(
+            step.kind in POINT_TO_POINT or not step.after.even or not step.before.even
+            for step in self.steps
+        )
+        devices = {step.after.mesh.order for step in self.steps}
+        if len(self.steps) <= 1 or (uneven <= 1 and len(devices) == 1):
+            return dtypes.nbytes(sum(step.most_received for step in self.steps), self.dtype)
+        totals: Counter[int] = Counter()
+        for step in self.steps:
+            totals.update(dict(zip(step.after.mesh.order, step.received().tolist(), strict=True)))
+        return dtypes.nbytes(max(totals.values()), self.dtype)
+
+    @cached_property
+    def lower_bound_bytes(self) -> int:
+        """What the busiest device receives under any plan whatever."""
+        return dtypes.nbytes(volumes.lower_bound(self.src, self.dst), self.dtype)
+
+    @property
+    def peak_tile_bytes(self) -> int:
+        """The largest tile on the way, the source and the target included."""
+        layouts = (self.src, *(step.after for step in self.steps))
+        return max(layout.tile_size for layout in layouts) * self.dtype.itemsize
+
+    @cached_property
+    def temp_bytes(self) -> int:
+        """An upper bound on the memory needed besides the source and target tiles."""
+        return scratch.temp_bytes(self.steps, self.schedule.chunk)
+
+    @cached_property
+    def optimal(self) -> bool:
+        """True only with a proof: the traffic meets the lower bound, or Z3 refutes any less."""
+        return self.traffic_bytes == self.lower_bound_bytes or Plan.refute_cheaper(self)
+
+    def to_json(self) -> str:
+        """The plan as the text of a plan file."""
+        return planfile.dumps(self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Plan":
+        """Read a plan file. Every step is checked again."""
+        return cls(*planfile.loads(text))
+
+    def _repr_svg_(self) -> str:
+        from redist.typesys.pictures import plan_svg
+
+        return plan_svg(self)
+
+    def __str__(self) -> str:
+        return report.explain(self)
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(step.kind for step in self.steps) or "no steps"
+        return f"<Plan {dtypes.short_name(self.dtype)}{self.src} -> {self.dst}: {kinds}>"
+
+
+def check_ends(src: Layout, dst: Layout, dtype: DType) -> None:
+    """Refuse a source and a target that no plan connects."""
+    for name, layout in (("src", src), ("dst", dst)):
+        if not isinstance(layout, Layout):
+            raise RedistError(
+                f"{name} must be a redist.Layout, got {show(layout)}; Layout.from_jax and "
+                "Layout.parse make one"
+            )
+    if src.shape != dst.shape:
+        raise RedistError(
+            f"src has shape {src.shape} and dst has shape {dst.shape}; they must agree"
+        )
+    if dst.sums and (src.mesh.order != dst.mesh.order or volumes.summed(src, dst) is None):
+        raise RedistError(
+            f"dst {dst} may be unreduced only over axes that are so in src {src}, on the same devices"
+        )
+    if src.sums != dst.sums and not dtypes.summable(dtype):
+        raise RedistError(f"src {src} is unreduced, but dtype {dtype} cannot be summed")

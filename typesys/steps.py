@@ -1,0 +1,163 @@
+"""Steps: the collectives as typing rules. A step that breaks its rule cannot be built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from redist.typesys import dtypes, notation, routes, volumes
+from redist.typesys import factors as digits
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import RedistError, show
+from redist.typesys.factors import Factors
+from redist.typesys.layout import Layout
+from redist.typesys.mesh import Ints
+
+Kind = Literal[
+    "slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "permute", "exchange"
+]
+
+SUMMING = ("reduce_scatter", "all_reduce")
+POINT_TO_POINT = ("permute", "exchange")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One collective, with the types before and after it. It stores nothing for each device.
+
+    Attributes:
+        kind: the collective.
+        factors: the digits in which the members of a group differ; read as a number, they give a
+            member's place in its group. A permute has none. For an exchange, they are the digits
+            that a sender shares with its receiver wherever replicas leave the choice.
+        lost: the minor factors that each dimension gives up.
+        gained: the factors that become the minor ones of each dimension.
+    """
+
+    kind: Kind
+    before: Layout
+    after: Layout
+    dtype: DType
+    factors: Factors = ()
+    lost: tuple[Factors, ...] = ()
+    gained: tuple[Factors, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.kind not in _RULES:
+            raise RedistError(f"unknown kind of step {show(self.kind)}; one of {', '.join(_RULES)}")
+        nothing = ((),) * len(self.before.shape)
+        vars(self).update(lost=self.lost or nothing, gained=self.gained or nothing)
+        _require(self, self.before.shape == self.after.shape, "the global shape must stay")
+        independent = digits.complement(self.factors, self.before.mesh.size) is not None
+        _require(self, independent, "its factors overlap")
+        _RULES[self.kind](self)
+
+    @property
+    def group_size(self) -> int:
+        return digits.size(self.factors)
+
+    @cached_property
+    def traffic_bytes(self) -> int:
+        """What the busiest device receives."""
+        return dtypes.nbytes(self.most_received, self.dtype)
+
+    @cached_property
+    def most_received(self) -> int:
+        """The elements that the busiest device receives."""
+        if self.kind in SUMMING:
+            return int(self._summed(self.after.tile_size))
+        if self.kind == "permute" and not self.after.even:
+            return int(self.received().max())
+        return volumes.most_missing(self.before, self.after)
+
+    def received(self) -> Ints:
+        """The elements received at each position of `after`."""
+        if self.kind in SUMMING:
+            return np.asarray(self._summed(volumes.held(self.after)))
+        if self.kind == "permute":
+            senders, receivers = routes.pairs(self)
+            return volumes.held(self.after) * (senders != receivers)
+        return volumes.missing(self.before, self.after)
+
+    def _summed(self, tile: int | Ints) -> int | Ints:
+        n = self.group_size
+        if self.kind == "reduce_scatter":
+            return (n - 1) * tile
+        return 2 * tile - 2 * tile // n  # as a reduce-scatter and a gather, rounded up
+
+    @property
+    def title(self) -> str:
+        """The kind, and the axes that it runs over."""
+        if self.kind in POINT_TO_POINT:
+            return self.kind
+        axes = notation.name_axes(digits.canonical(self.factors), self.before.mesh)
+        return f"{self.kind} {notation.format_axes(axes, self.before.mesh)}"
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.before} -> {self.after}"
+
+    def __repr__(self) -> str:
+        return f"<Step {self}>"
+
+
+def _require(step: Step, holds: bool, rule: str) -> None:
+    if not holds:
+        raise RedistError(f"{step.kind} cannot lead from {step.before} to {step.after}: {rule}")
+
+
+def _collective(*, loses: bool, gains: bool, sums: bool) -> Callable[[Step], None]:
+    """The rule of a collective whose factors leave dimensions, join dimensions, or are summed."""
+
+    def rule(step: Step) -> None:
+        before, after = step.before, step.after
+        _require(step, before.mesh.order == after.mesh.order, "the devices must stay")
+        _require(step, step.group_size > 1, "it has no factors")
+        _require(step, len(step.lost) == len(step.gained) == len(before.shape), "wrong rank")
+        lost, gained = sum(step.lost, ()), sum(step.gained, ())
+        _require(step, lost == (step.factors if loses else ()), "wrong factors leave")
+        # Members are ordered by the factors lost, or else by those gained.
+        arrive = sorted(gained) == sorted(lost) if loses else gained == step.factors
+        _require(step, arrive if gains else not gained, "wrong factors arrive")
+        left = digits.canonical_set(after.sums + (step.factors if sums else ()))
+        _require(step, before.sums == left, "wrong unreduced axes")
+        _require(step, not sums or dtypes.summable(step.dtype), f"{step.dtype} cannot be summed")
+        kept = after.sums
+        for d, (out, into) in enumerate(zip(step.lost, step.gained, strict=True)):
+            _require(step, not (out and into), f"dimension {d} both loses and gains")
+            coarse, fine = (after, before) if out else (before, after)
+            minor = digits.canonical(coarse.dims[d] + out + into) == fine.dims[d]
+            _require(step, minor, f"dimension {d} must change by its minor factors alone")
+            _require(step, coarse.cuts[d].nests(fine.cuts[d]), f"dimension {d}'s cuts must nest")
+            kept += coarse.dims[d]
+        independent = digits.complement(kept + step.factors, before.mesh.size) is not None
+        _require(step, independent, "its factors overlap those that stay")
+
+    return rule
+
+
+def _exchange(step: Step) -> None:
+    before, after = step.before, step.after
+    _require(step, not any(step.lost + step.gained), "it moves no factors")
+    _require(step, before.sums == after.sums, "the unreduced axes must stay")
+    same_devices = before.mesh.order == after.mesh.order
+    _require(step, same_devices or not before.sums, "partial sums must stay on their devices")
+
+
+def _permute(step: Step) -> None:
+    _exchange(step)
+    _require(step, not step.factors, "it has no groups")
+    _require(step, step.before.cuts == step.after.cuts, "the tiles must keep their shape")
+    _require(step, step.before.mesh.size == step.after.mesh.size, "the meshes must be of one size")
+
+
+_RULES: dict[Kind, Callable[[Step], None]] = {
+    "slice": _collective(loses=False, gains=True, sums=False),
+    "all_gather": _collective(loses=True, gains=False, sums=False),
+    "all_to_all": _collective(loses=True, gains=True, sums=False),
+    "reduce_scatter": _collective(loses=False, gains=True, sums=True),
+    "all_reduce": _collective(loses=False, gains=False, sums=True),
+    "permute": _permute,
+    "exchange": _exchange,
+}
