@@ -1,0 +1,94 @@
+"""Prepared moves: the back end's public face."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from redist.backends.mpi import checks
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.link import Link, link_of
+from redist.backends.mpi.pieces import Array
+from redist.backends.mpi.program import Program
+from redist.typesys import Plan, RedistError
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+def prepare(plan: Plan, comm: MPI.Intracomm) -> Move:
+    """Set `plan` up on `comm` once, to run it many times. A device id is a rank.
+
+    All ranks of `comm` call this, with the same plan, and then call the result together.
+
+    Example:
+        with prepare(redist.plan(src, dst, dtype="float32"), MPI.COMM_WORLD) as move:
+            fresh = move(tile)
+            move(tile, out=padded[1:-1, 1:-1])
+
+    Raises:
+        RedistError: on every rank, if the ranks' plans differ or do not fit `comm`.
+    """
+    link = link_of(comm)
+    with Agreement(link) as agreement:
+        checks.check_plan(plan, agreement)
+        checks.check_meshes((plan.src.mesh, plan.dst.mesh), link.size)
+    return Move(plan, link.duplicate())
+
+
+class Move:
+    """A prepared plan. It has its own communicator and buffers, and frees them on `close()`."""
+
+    def __init__(self, plan: Plan, link: Link) -> None:
+        self._plan, self._link = plan, link
+        program = Program(plan, link)
+        with Agreement(link):
+            self._scratch = np.empty(program.scratch_bytes, np.uint8)
+        self._program: Program | None = program
+
+    def __call__(self, tile: Array | None, out: Array | None = None) -> Array | None:
+        """Collectively turn this rank's source tile into its target tile.
+
+        Args:
+            tile: an array with any strides, which is only read; None outside the source's mesh.
+            out: where to write the result, such as the interior of an array with ghost cells.
+
+        Returns:
+            `out`, or else a new array; None on a rank outside the target's mesh.
+
+        Raises:
+            RedistError: on every rank, before anything is written, if any rank's `tile` or `out`
+                does not fit. The move stays usable.
+        """
+        if self._program is None:
+            raise RedistError("this move is closed; prepare the plan again")
+        plan, target_shape = self._plan, self._program.target_shape
+        with Agreement(self._link):
+            source = checks.check_tile(
+                tile, "tile", plan.src, self._program.source_shape, plan.dtype
+            )
+            if out is None:
+                target = out = None if target_shape is None else np.empty(target_shape, plan.dtype)
+            else:
+                target = checks.check_tile(out, "out", plan.dst, target_shape, plan.dtype)
+                checks.check_writable(out, source)
+        self._program(source, target, self._scratch)
+        return out
+
+    def close(self) -> None:
+        """Free the communicators, datatypes and buffers. Closing again does nothing."""
+        if self._program is not None:
+            self._program.free()
+            self._link.close()
+            self._program = None
+            del self._scratch
+
+    def __enter__(self) -> Move:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{'Closed move' if self._program is None else 'Move'} of {self._plan!r}>"

@@ -1,0 +1,107 @@
+"""A plan compiled for one rank: its stages, its windows and the memory between them."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from redist.backends.mpi import pieces
+from redist.backends.mpi.frame import Box, Frame, shape_on
+from redist.backends.mpi.link import Handles, Link
+from redist.backends.mpi.pieces import Array
+from redist.backends.mpi.route import Traffic
+from redist.backends.mpi.stages import Stage, make_stage
+from redist.typesys import Plan, Step, chunks
+
+# Between steps, tiles pass in windows of about this size, which stay in cache.
+_WINDOW_BYTES = 4 * pieces.CACHE_BYTES
+_BOOKKEEPING_BYTES = 64 * 1024
+
+
+class Program:
+    """Runs `plan` on `link`. Making one and calling it are collective; neither checks its input.
+
+    It holds no large memory: a call is given `scratch_bytes` of scratch, which starts with two
+    buffers that take turns in holding the tiles between steps.
+    """
+
+    def __init__(self, plan: Plan, link: Link) -> None:
+        self.plan, self._handles = plan, Handles()
+        self.source_shape, self.target_shape = (
+            shape_on(end, link.rank) for end in (plan.src, plan.dst)
+        )
+        # A slice that feeds another step is a view. Every other step writes a tile.
+        writers = [step for step in plan.steps[:-1] if step.kind != "slice"]
+        self._frame = frame = _frame(plan, writers)
+        self._dtype = plan.dtype
+        self._shapes = [frame.tile_shape(end, link.rank) for end in (plan.src, plan.dst)]
+
+        even, odd = (_buffer_bytes(writers[parity::2], frame) for parity in (0, 1))
+        self._between = [
+            (frame.window_shape(step.after, link.rank), even * (number % 2))
+            for number, step in enumerate(writers)
+        ]
+        self._buffer_bytes = even + odd
+        room = _staging_room(plan, self._buffer_bytes)
+
+        self._stages: list[tuple[list[Box], Stage]] = []
+        views: list[Box] = []
+        for number, step in enumerate(plan.steps, 1):
+            traffic = Traffic(step, frame, link.rank)
+            if step.kind == "slice" and number < len(plan.steps):
+                kept = traffic.route().kept
+                views.append(kept[0] if kept else (slice(0),))
+            else:
+                stage = make_stage(link, traffic, plan.schedule.method, room, self._handles)
+                self._stages.append((views, stage))
+                views = []
+        staging = max((stage.scratch_bytes for _, stage in self._stages), default=0)
+        self.scratch_bytes = self._buffer_bytes + staging
+
+    def __call__(self, tile: Array | None, out: Array | None, scratch: Array) -> None:
+        source_shape, target_shape = self._shapes
+        source = np.empty(source_shape, self._dtype) if tile is None else tile.reshape(source_shape)
+        target = np.empty(target_shape, self._dtype) if out is None else out.reshape(target_shape)
+        if not self._stages:
+            pieces.copy(source, target)
+        elif not self._between:
+            self._run(source, [target], scratch)
+        else:
+            buffers = [np.ndarray(shape, self._dtype, scratch, at) for shape, at in self._between]
+            staging = scratch[self._buffer_bytes :]
+            for window, part in self._frame.windows():
+                targets = [buffer[part] for buffer in buffers] + [target[window]]
+                self._run(source[window], targets, staging)
+
+    def _run(self, source: Array, targets: list[Array], scratch: Array) -> None:
+        for (views, stage), target in zip(self._stages, targets, strict=True):
+            for view in views:
+                source = source[view]
+            stage.run(source, target, scratch)
+            source = target
+
+    def free(self) -> None:
+        self._handles.free()
+
+
+def _frame(plan: Plan, writers: list[Step]) -> Frame:
+    """Windows only bound the tiles between steps. A lone step streams its messages instead."""
+    if not writers or not plan.peak_tile_bytes:
+        return Frame(plan.src.shape, plan.src.shape)
+    cell = chunks.cell_shape(plan.steps)
+    largest = max(step.after.tile_size for step in writers) * plan.dtype.itemsize
+    chunk = plan.schedule.chunk or chunks.window(plan.steps, prod(cell) * _WINDOW_BYTES // largest)
+    return Frame(cell, chunk)
+
+
+def _staging_room(plan: Plan, taken: int) -> int:
+    """What the stages may use when `taken` bytes hold tiles, less a part for Python and NumPy."""
+    room = max(plan.temp_bytes - taken, 0)
+    return room - max(room // 4, min(room // 2, _BOOKKEEPING_BYTES))
+
+
+def _buffer_bytes(steps: list[Step], frame: Frame) -> int:
+    """Room for a window of any of these steps' results, on any rank, aligned for any dtype."""
+    sizes = (frame.window_size(step.after.tile_size) * step.dtype.itemsize for step in steps)
+    return -(-max(sizes, default=0) // 64) * 64

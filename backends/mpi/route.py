@@ -1,0 +1,130 @@
+"""One rank's part in a step: the boxes that it sends, receives and keeps. No MPI here."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from redist.backends.mpi.frame import Box, Frame
+from redist.typesys import Step, routes
+from redist.typesys.mesh import Ints
+from redist.typesys.messages import Messages, messages
+from redist.typesys.rounds import rounds
+from redist.typesys.steps import POINT_TO_POINT
+
+
+class Part(NamedTuple):
+    """One end of a message. A rank sends at most one and receives at most one in each `turn`."""
+
+    turn: int
+    peer: int
+    box: Box
+
+
+class Route(NamedTuple):
+    sends: list[Part]
+    receives: list[Part]
+    kept: tuple[Box, Box] | None  # in the source and in the target
+
+
+class Load(NamedTuple):
+    """A step's traffic in figures that all ranks share, so that all make the same choices."""
+
+    peers: int  # the most that any rank sends to or receives from
+    message_bytes: int  # the largest message, in one window
+    run_bytes: int  # the shortest contiguous run at either end of a message
+    near: bool  # some message stays within a node
+    far: bool  # some message leaves its node
+
+
+class Traffic:
+    """A step as `rank` sees it. `group` lists the ranks of its collective, if it is in one."""
+
+    def __init__(self, step: Step, frame: Frame, rank: int) -> None:
+        self.step, self._frame, self._rank = step, frame, rank
+        table = messages(step)
+        stays = table.sender == table.receiver
+        self._remote, self._kept = (
+            table.select(~stays),
+            table.select(stays & (table.sender == rank)),
+        )
+        self.group: list[int] = []
+        if step.kind not in POINT_TO_POINT:
+            groups = step.before.mesh.ids[routes.groups(step)].reshape(-1, step.group_size)
+            self.group = sorted(groups[(groups == rank).any(axis=1)].ravel().tolist())
+
+    def load(self, hosts: Sequence[int]) -> Load:
+        table, itemsize = self._remote, self.step.dtype.itemsize
+        if not len(table.sender):
+            return Load(0, 0, 0, near=False, far=False)
+        peers = max(np.bincount(table.sender).max(), np.bincount(table.receiver).max())
+        elements = self._frame.window_size(int(table.extent.prod(axis=1).max()))
+        ends = (self.step.before, self.step.after)
+        run = min(_shortest_run(table.extent, end.tile_shape) for end in ends)
+        near = np.take(hosts, table.sender) == np.take(hosts, table.receiver)
+        return Load(int(peers), elements * itemsize, run * itemsize, near.any(), not near.all())
+
+    def route(self, *, in_turns: bool = False) -> Route:
+        """Unless `in_turns`, the messages of an exchange all have turn 0."""
+        box, sends, receives = self._frame.box, [], []
+        by_rounds = in_turns and self.step.kind in POINT_TO_POINT
+        for turn, table in enumerate(rounds(self._remote) if by_rounds else [self._remote]):
+            for _, peer, start, _, extent in _rows(table.select(table.sender == self._rank)):
+                sends.append(Part(self._turn(self._rank, peer, turn), peer, box(start, extent)))
+            for peer, _, _, start, extent in _rows(table.select(table.receiver == self._rank)):
+                receives.append(Part(self._turn(peer, self._rank, turn), peer, box(start, extent)))
+        kept = [(box(old, n), box(new, n)) for _, _, old, new, n in _rows(self._kept)]
+        return Route(sends, receives, kept[0] if kept else None)
+
+    def all_reduce_routes(self) -> tuple[Route, Route]:
+        """Sum one share of the tile on each member, then gather the shares within the target.
+
+        Each element is summed once, so all members end with the same bits.
+        """
+        rank, shape = self._rank, self._frame.window_shape(self.step.after, self._rank)
+        if 0 in shape:
+            return Route([], [], None), Route([], [], None)
+        shares = dict(zip(self.group, _shares(shape, len(self.group)), strict=True))
+        peers = [peer for peer in self.group if peer != rank]
+        scatter = Route(
+            [Part(self._turn(rank, peer), peer, shares[peer]) for peer in peers],
+            [Part(self._turn(peer, rank), peer, shares[rank]) for peer in peers],
+            (shares[rank], shares[rank]),
+        )
+        gather = Route(
+            [part._replace(box=shares[rank]) for part in scatter.sends],
+            [part._replace(box=shares[part.peer]) for part in scatter.receives],
+            None,
+        )
+        return scatter, gather
+
+    def _turn(self, sender: int, receiver: int, otherwise: int = 0) -> int:
+        """Within a group, the shifts by one, two and so on are matchings."""
+        if not self.group:
+            return otherwise
+        shift = bisect_left(self.group, receiver) - bisect_left(self.group, sender)
+        return shift % len(self.group) - 1
+
+
+def _rows(table: Messages) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.tolist() for column in table), strict=True)
+
+
+def _shortest_run(extent: Ints, tile_shape: Sequence[int]) -> int:
+    """The fewest consecutive elements that any of these boxes has in a row-major tile."""
+    run, whole = np.ones(len(extent), np.int64), np.ones(len(extent), bool)
+    for lengths, size in zip(extent.T[::-1], tile_shape[::-1], strict=True):
+        run *= np.where(whole, lengths, 1)
+        whole &= lengths == size
+    return int(run.min())
+
+
+def _shares(shape: Sequence[int], count: int) -> list[Box]:
+    """`count` slabs, along the first of the dimensions that split most evenly."""
+    dim = min(range(len(shape)), key=lambda d: -(-shape[d] // count) / shape[d])
+    bounds = [shape[dim] * i // count for i in range(count + 1)]
+    return [(slice(None),) * dim + (slice(*pair),) for pair in pairwise(bounds)]

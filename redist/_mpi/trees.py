@@ -1,0 +1,101 @@
+"""Trees of tiles: nested dicts, lists and tuples, matched against trees of layouts without JAX."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from redist.typesys import limits
+from redist.typesys.errors import RedistError, show
+
+_CONTAINERS = (dict, list, tuple, Mapping)
+
+
+@dataclass(slots=True)
+class Leaf:
+    """A value of the tree, what each spec says of it, and the container that it came from."""
+
+    path: str
+    value: Any
+    specs: dict[str, Any]
+    container: Any = None
+    key: Any = None
+
+    def replace(self, value: Any, *, in_place: bool) -> None:
+        """Give the leaf a new value; `in_place`, in the caller's own dict or list too."""
+        self.value = value
+        if in_place and isinstance(self.container, list | MutableMapping):
+            self.container[self.key] = value
+
+
+@dataclass(slots=True)
+class _Node:
+    like: Any  # a container of the wanted type, with the wanted keys
+    children: dict[Any, _Node | Leaf]
+
+
+class Tree:
+    """The leaves of `x`, in one order on all ranks however their dicts were filled.
+
+    Each of `specs` is a tree like `x`, or a prefix of it. Where `x` is None and a spec goes on, as
+    on a rank that holds nothing, the spec gives the structure.
+    """
+
+    def __init__(self, x: Any, **specs: Any) -> None:
+        self.leaves: list[Leaf] = []
+        self._root = self._walk(Leaf("", x, specs), 0)
+
+    def rebuild(self) -> Any:
+        """New containers around the leaves' present values."""
+        return _build(self._root)
+
+    def _walk(self, at: Leaf, depth: int) -> _Node | Leaf:
+        branching = {name: spec for name, spec in at.specs.items() if isinstance(spec, _CONTAINERS)}
+        like = next(iter(branching.values()), None) if at.value is None else at.value
+        keys = _keys(like)
+        for name, spec in branching.items():
+            if _keys(spec) != keys:
+                raise RedistError(
+                    f"{name}{at.path} is {_outline(spec)}, but x{at.path} is {_outline(like)}; "
+                    f"{name} must have the structure of x, or that of a prefix of it"
+                )
+        if keys is None:
+            self.leaves.append(at)
+            return at
+        limits.check(depth + 1, limits.NESTING, "the depth of x")
+        children = {}
+        for key in keys:
+            specs = at.specs | {name: spec[key] for name, spec in branching.items()}
+            value = None if at.value is None else at.value[key]
+            child = Leaf(f"{at.path}[{key!r}]", value, specs, at.value, key)
+            children[key] = self._walk(child, depth + 1)
+        return _Node(like, children)
+
+
+def _keys(node: Any) -> list[Any] | range | None:
+    if not isinstance(node, _CONTAINERS):
+        return None
+    return sorted(node, key=repr) if isinstance(node, Mapping) else range(len(node))
+
+
+def _outline(node: Any) -> str:
+    keys = _keys(node)
+    if keys is None:
+        return "a leaf"
+    contents = f"length {len(keys)}" if isinstance(keys, range) else f"keys {show(keys)}"
+    return f"a {type(node).__name__} with {contents}"
+
+
+def _build(node: _Node | Leaf) -> Any:
+    if isinstance(node, Leaf):
+        return node.value
+    like, values = node.like, {key: _build(child) for key, child in node.children.items()}
+    if isinstance(like, dict):
+        new = copy.copy(like)  # keeps the subclass and the order
+        new.update(values)
+        return new
+    if isinstance(like, Mapping):
+        return {key: values[key] for key in like}
+    return getattr(type(like), "_make", type(like))(values.values())

@@ -1,0 +1,100 @@
+"""Find the fastest of several candidates from as few timings as will do.
+
+After each round the candidates are sorted into promising, uncertain and poor, as HyperDrive
+sorts training runs (Rasley et al., Middleware 2017). The poor are dropped, the promising are
+timed in every round, and the uncertain in every second one.
+
+The race reads no clock and has no randomness: processes that feed it the same samples make the
+same calls in the same order, and get the same winner.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from statistics import median
+
+TOLERANCE = 0.04  # candidates this close to each other are not worth telling apart
+CONFIDENCE = 2.0  # in standard errors
+MAX_ROUNDS = 10
+_PRIOR_NOISE = 0.15  # the spread of a log time, until it has been measured
+_PRIOR_WEIGHT = 3  # in samples
+
+
+class Standing(Enum):
+    PROMISING = "promising"
+    UNCERTAIN = "uncertain"
+    POOR = "poor"
+
+
+@dataclass
+class Runner:
+    """A candidate in the race. Timing noise is multiplicative, so times are kept as logarithms."""
+
+    index: int
+    log_times: list[float] = field(default_factory=list)
+    standing: Standing = Standing.UNCERTAIN
+
+    @property
+    def estimate(self) -> float:
+        """The lower median: noise mostly slows a run down, so of two samples trust the faster."""
+        return sorted(self.log_times)[(len(self.log_times) - 1) // 2]
+
+
+def race(
+    count: int,
+    sample: Callable[[int], float],
+    report: Callable[[list[Runner]], None] = lambda runners: None,
+) -> int:
+    """The index of the fastest of `count` candidates, where `sample(index)` times one once."""
+    runners = [Runner(index) for index in range(count)]
+    leader = runners[0]
+    for round_ in range(MAX_ROUNDS if count > 1 else 0):
+        for runner in runners:
+            if _is_due(runner, round_):
+                runner.log_times.append(math.log(max(sample(runner.index), 1e-9)))
+                report(runners)
+        leader = _sort(runners)
+        report(runners)
+        if sum(runner.standing is not Standing.POOR for runner in runners) == 1:
+            break
+    return leader.index
+
+
+def _is_due(runner: Runner, round_: int) -> bool:
+    if runner.standing is Standing.UNCERTAIN:
+        return round_ == 0 or round_ % 2 == 1
+    return runner.standing is Standing.PROMISING
+
+
+def _sort(runners: list[Runner]) -> Runner:
+    """Give each runner its standing, and return the leader.
+
+    Poor means: unlikely to beat the leader by more than the tolerance. That is decided afresh in
+    each round, so a runner that lost to a leader's lucky sample comes back.
+    """
+    leader = min(runners, key=lambda runner: runner.estimate)
+    noise = _noise(runners)
+    for runner in runners:
+        error = noise * math.sqrt(1 / len(runner.log_times) + 1 / len(leader.log_times))
+        behind = runner.estimate - leader.estimate
+        if runner is not leader and behind + TOLERANCE > CONFIDENCE * error:
+            runner.standing = Standing.POOR
+        elif behind <= error / 2:
+            runner.standing = Standing.PROMISING
+        else:
+            runner.standing = Standing.UNCERTAIN
+    return leader
+
+
+def _noise(runners: list[Runner]) -> float:
+    """The standard deviation of a log time, from successive samples, ignoring outliers."""
+    steps = [
+        abs(after - before)
+        for runner in runners
+        for before, after in zip(runner.log_times, runner.log_times[1:], strict=False)
+    ]
+    # For normal noise, the median step between two samples is 0.954 standard deviations.
+    return median([step / 0.954 for step in steps] + [_PRIOR_NOISE] * _PRIOR_WEIGHT)

@@ -1,0 +1,133 @@
+"""Memory, handles and traffic."""
+
+import gc
+import os
+import sys
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from mpi4py import MPI
+
+import redist
+from redist import Layout, Mesh
+from redist._mpi import front
+from redist.backends.mpi import link, prepare, streams
+from tests.on_mpi.support import METHODS, STRATEGIES, assert_runs, assert_same, by, tiles, transpose
+from tests.on_mpi.values import random_plans
+
+
+def user_messages_are_left_alone(comm):
+    src, dst = transpose(comm)
+    peer, own = 1 - comm.rank, comm.Dup()
+    inbox = np.zeros(1)
+    waiting = own.Irecv(inbox, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    tile, want = tiles(src, dst, "f4", comm.rank)
+    assert_same(redist.redistribute(tile, dst, src=src, comm=own, strategy="exchange"), want)
+    assert_runs(redist.plan(src, dst, "f4", strategy="exchange"), own)
+    assert not waiting.Test()
+    own.Barrier()
+    own.Send(np.ones(1), peer)
+    waiting.Wait()
+
+    unread = [own.Isend(np.full(1, tag + 5.0), peer, tag) for tag in range(3)]
+    assert_runs(redist.plan(src, dst, "f4", strategy="exchange"), own)
+    for tag in range(3):
+        own.Recv(inbox, peer, tag)
+        assert inbox == tag + 5
+    MPI.Request.Waitall(unread)
+    own.Free()
+
+
+def _in_use():
+    """Counts that a leak raises. Both libraries give out the lowest free Fortran handles."""
+    gc.collect()
+    comms = [MPI.COMM_SELF.Dup() for _ in range(200)]
+    types = [MPI.BYTE.Create_contiguous(2) for _ in range(2000)]
+    highest = [max(handle.py2f() & 0xFFFFF for handle in handles) for handles in (comms, types)]
+    for handle in comms + types:
+        handle.Free()
+    maps = Path("/proc/self/maps").read_text().count("/redist-")
+    return [*highest, maps, len(os.listdir("/proc/self/fd"))]
+
+
+def nothing_leaks(comm):
+    src, dst = transpose(comm)
+    tile, _ = tiles(src, dst, "f4", comm.rank)
+    plans = [by(redist.plan(src, dst, "f4"), method) for method in METHODS]
+
+    def work(rounds):
+        own = comm.Dup()
+        for number in range(rounds):
+            with prepare(plans[number % 4], own) as move:
+                move(tile)
+                for ghosts in range(12):  # more strides than a move keeps datatypes for
+                    move(tile, out=np.empty((12, 12 + ghosts), "f4")[:, :12])
+            prepare(plans[number % 4], own)(tile)  # never closed
+            rows, columns = transpose(comm, (2, 2 + number))
+            redist.redistribute(np.ones((1, 2 + number)), columns, src=rows, comm=own)
+        assert len(link.link_of(own).cache) == min(rounds, front.CACHED_PROGRAMS)
+        own.Free()
+
+    work(4)
+    before = _in_use()
+    work(2 * front.CACHED_PROGRAMS)
+    assert _in_use() == before
+
+    with prepare(plans[0], comm) as move:
+        blocks = []
+        for calls in (100, 10_000):
+            for _ in range(calls):
+                move(redist.redistribute(move(tile), src, src=dst, comm=comm))
+            gc.collect()  # empties the free lists too
+            blocks.append(sys.getallocatedblocks())
+        assert blocks[1] - blocks[0] < 500
+        assert _in_use() != before  # the measure does see a move that is open
+    assert not list(Path("/dev/shm").glob(f"redist-{os.getpid()}-*"))
+
+
+def temporaries_keep_the_budget(comm):
+    mesh = Mesh({"x": 2, "y": comm.size // 2})
+    shape = (32, 256, 128 * comm.size)
+    src, dst = Layout(mesh, shape, ("x", "y")), Layout(mesh, shape, (None, "x", "y"))
+    partial = Layout(mesh, shape, (None, "y"), unreduced=["x"])
+    for source in (src, partial):
+        tile, want = tiles(source, dst, "f8", comm.rank)
+        out, larger = np.empty_like(want), max(tile.nbytes, want.nbytes)
+        for strategy, budget in [
+            ("collectives", None),
+            *((s, larger // 16) for s in STRATEGIES[1:]),
+        ]:
+            plan = redist.plan(source, dst, "f8", strategy=strategy, max_temp_bytes=budget)
+            for method in METHODS:
+                prepare(by(plan, method), comm).close()  # fills the caches of the plan's figures
+                tracemalloc.start()
+                with prepare(by(plan, method), comm) as move:
+                    move(tile, out=out)
+                    used = tracemalloc.get_traced_memory()[1] + move._link.memory.rank_bytes
+                tracemalloc.stop()
+                assert_same(out, want)
+                assert used <= min(plan.temp_bytes, budget or 2 * larger), (used, plan, method)
+
+
+def traffic_is_the_plans(comm):
+    """Counted piece by piece as it arrives, so padding would show."""
+    unpack, received = streams.Streams._unpack, []
+
+    def counting(self, piece, *where):
+        received.append(piece.nbytes)
+        unpack(self, piece, *where)
+
+    with mock.patch.object(streams.Streams, "_unpack", counting):
+        for plan in random_plans(comm, 36):
+            if all(step.kind != "all_reduce" for step in plan.steps):  # its shares are rounded
+                received.clear()
+                assert_runs(plan, comm, ["shared"])
+                assert comm.allreduce(sum(received), MPI.MAX) == plan.traffic_bytes, plan
+
+
+def jax_is_not_imported(comm):
+    src, dst = transpose(comm)
+    redist.redistribute({"a": tiles(src, dst, "f4", comm.rank)[0]}, dst, src=src, comm=comm)
+    assert "mpi4py" in sys.modules and "jax" not in sys.modules

@@ -1,0 +1,81 @@
+"""Trees of tiles."""
+
+import collections
+import tracemalloc
+
+import numpy as np
+
+import redist
+from redist import Layout, Mesh
+from tests.on_mpi.support import assert_same, refused, tiles, transpose
+
+Velocity = collections.namedtuple("Velocity", "u v")
+
+
+def structure_is_kept(comm):
+    src, dst = transpose(comm)
+    (a, want_a), (b, want_b) = (tiles(src, dst, dtype, comm.rank) for dtype in ("f4", "c16"))
+    items = [("velocity", Velocity(a, b)), ("layers", [(a,), {1: b}, []]), ("step", 7)]
+    x = collections.OrderedDict(items[:: -1 if comm.rank else 1])  # filled in another order
+    got = redist.redistribute(x, {"velocity": dst, "layers": dst, "step": None}, src=src, comm=comm)
+    assert type(got) is collections.OrderedDict and list(got) == list(x)
+    assert got["step"] == 7 and type(got["layers"][0]) is tuple and got["layers"][2] == []
+    for tile in (got["velocity"].u, got["layers"][0][0]):
+        assert_same(tile, want_a)
+    for tile in (got["velocity"].v, got["layers"][1][1]):
+        assert_same(tile, want_b)
+    assert x["layers"][1][1] is b
+    assert redist.redistribute({}, dst, src=src, comm=comm) == {}
+
+
+def mismatches_name_the_path(comm):
+    src, dst = transpose(comm)
+    tile, _ = tiles(src, dst, "f4", comm.rank)
+    x = {"w": [tile, tile], "b": tile}
+    with refused(r"dst\['w'\] is a list with length 1, but x\['w'\] is a list with length 2"):
+        redist.redistribute(x, {"w": [dst], "b": dst}, src=src, comm=comm)
+    with refused(r"src is a dict with keys \['w'\], but x is a dict with keys \['b', 'w'\]"):
+        redist.redistribute(x, dst, src={"w": src}, comm=comm)
+    with refused(r"dst\['b'\] is a tuple with length 2, but x\['b'\] is a leaf"):
+        redist.redistribute(x, {"w": dst, "b": (None, "x")}, src=src, comm=comm)
+    with refused("disagree about which leaves to move"):
+        redist.redistribute(x if comm.rank else x["w"], dst, src=src, comm=comm)
+    x["w"][1] = tile.T if comm.rank else tile
+    with refused(r"rank 1: x\['w'\]\[1\] has shape \(24, 6\)"):
+        redist.redistribute(x, dst, src=src, comm=comm, donate=True)
+    assert x["b"] is tile and x["w"][0] is tile
+    x["w"][1] = x
+    with refused("the depth of x"):
+        redist.redistribute(x, dst, src=src, comm=comm)
+
+
+def donation_frees_each_source(comm):
+    src, dst = transpose(comm, (256, 512))
+    tile, want = tiles(src, dst, "f8", comm.rank)
+    redist.redistribute(tile, dst, src=src, comm=comm)
+    peaks = {}
+    for donate in (False, True):
+        tracemalloc.start()
+        x = {"layers": [tile.copy() for _ in range(10)]}
+        got = redist.redistribute(x, dst, src=src, comm=comm, donate=donate)
+        peaks[donate] = tracemalloc.get_traced_memory()[1] / tile.nbytes
+        tracemalloc.stop()
+        for layer in got["layers"]:
+            assert_same(layer, want)
+    assert peaks[True] < 13 and peaks[False] >= 20, peaks
+
+
+def other_meshes(comm):
+    """From ranks 0 and 1 to rank 2, which starts with nothing and so knows no dtype."""
+    src = Layout(Mesh({"x": 2}), (5, 3), ("x",))
+    dst = Layout(Mesh({"y": 1}, devices=[2]), (5, 3))
+    (a, want_a), (b, want_b) = (tiles(src, dst, dtype, comm.rank) for dtype in (">i2", "c8"))
+    x = None if comm.rank == 2 else {"a": a, "b": b}
+    got = redist.redistribute(x, {"a": dst, "b": dst}, src=src, comm=comm)
+    assert_same(got["a"], want_a)
+    assert_same(got["b"], want_b)
+    assert_same(redist.redistribute(got["a"], src, src=dst, comm=comm), a)
+    with refused("rank 2: x must be None on a rank outside the mesh"):
+        redist.redistribute(np.zeros(3) if a is None else a, dst, src=src, comm=comm)
+    with refused(r"disagree about the dtype of x: rank 1 has dtype\('complex64'\)"):
+        redist.redistribute(b if comm.rank == 1 else a, dst, src=src, comm=comm)

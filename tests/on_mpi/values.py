@@ -1,0 +1,186 @@
+"""Every rank gets exactly its tile."""
+
+import itertools
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+import redist
+from redist import Layout, Mesh, Plan
+from redist.backends.mpi import datatypes, link, prepare
+from redist.synthesis import scheduling
+from tests.on_mpi.support import (
+    METHODS,
+    STRATEGIES,
+    assert_runs,
+    assert_same,
+    by,
+    random_bits,
+    random_problem,
+    tile_of,
+    tiles,
+    transpose,
+)
+
+KINDS = ("even", "uneven", "sums", "meshes")
+
+
+def random_plans(comm, count):
+    """Seeded plans of every strategy, half of them in small chunks. The ranks share the planning."""
+    cases = itertools.cycle(itertools.product(KINDS, STRATEGIES))
+    mine = []
+    for seed, (kind, strategy) in itertools.islice(enumerate(cases), comm.rank, count, comm.size):
+        rng = np.random.default_rng([comm.size, seed])
+        plan = redist.plan(*random_problem(rng, comm.size, kind), "int32", strategy=strategy)
+        if plan.steps and rng.random() < 0.5:
+            schedule = scheduling.within(plan.steps, 1024 + plan.peak_tile_bytes // 2)
+            plan = Plan(plan.src, plan.dst, plan.dtype, plan.steps, schedule)
+        mine.append(plan)
+    return [plan for plans in comm.allgather(mine) for plan in plans]
+
+
+def random_problems(comm, count=36):
+    plans = random_plans(comm, count)
+    for plan in plans:
+        assert_runs(plan, comm, METHODS[1:])
+    if comm.size == 8:
+        kinds = {"slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "exchange"}
+        assert {step.kind for plan in plans for step in plan.steps} >= kinds
+
+
+def one_shot_calls(comm):
+    """Large enough for the default method to stream, with many pieces and a short last one."""
+    mesh = Mesh({"x": comm.size} if comm.size < 4 else {"x": comm.size // 2, "y": 2})
+    axes, shape = tuple(mesh.shape), (24, 1009, 24)
+    src, dst = Layout(mesh, shape, axes), Layout(mesh, shape, (None, None, axes[::-1]))
+    tile, want = tiles(src, dst, "float32", comm.rank)
+    for options in [*({"strategy": name} for name in STRATEGIES), {"max_temp_bytes": 100_000}]:
+        first, second = (
+            redist.redistribute(tile, dst, src=src, comm=comm, **options) for _ in "12"
+        )
+        assert_same(first, want, options)
+        assert_same(second, want, options)
+        assert not np.shares_memory(first, second) and not np.shares_memory(first, tile)
+    plan = Plan.from_json(redist.plan(src, dst, "float32").to_json())
+    assert_same(redist.redistribute(tile, dst, comm=comm, plan=plan), want)
+
+
+def every_dtype(comm):
+    padded = np.dtype([("tag", "u1"), ("where", "f8", 3)], align=True)
+    packed = np.dtype([("id", ">i2"), ("name", "S3")])
+    plain = ["?", "i1", "f2", ">f8", "c8", "c16", "g", "M8[ns]", "m8[s]", "U3", "S5", "V70000"]
+    narrow = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4]
+    src, dst = transpose(comm, (4, 6))
+    for dtype in [*plain, *narrow, padded, packed]:
+        assert_runs(redist.plan(src, dst, dtype), comm)
+
+
+def sums_of_every_dtype(comm):
+    mesh = Mesh({"x": comm.size})
+    src = Layout(mesh, (7, 50), unreduced=["x"])
+    for dtype in ["i1", "u2", "i8", "f2", ml_dtypes.bfloat16, "f4", ">f8", "c8"]:
+        for spec in [(), ("x",), (None, "x")]:
+            assert_runs(redist.plan(src, Layout(mesh, src.shape, spec), dtype), comm, METHODS[1:])
+    # Overflow is NumPy's, and silent whatever np.seterr says.
+    for dtype, value, total in [("i1", 100, np.int64(100 * comm.size)), ("f2", 6e4, np.inf)]:
+        plan = redist.plan(src, Layout(mesh, src.shape), dtype)
+        for method in METHODS:
+            with prepare(by(plan, method), comm) as move, np.errstate(all="raise"):
+                got = move(np.full(src.shape, value, dtype))
+            assert_same(got, np.full(src.shape, total).astype(dtype))
+
+
+def replicas_of_a_sum_have_the_same_bits(comm):
+    mesh = Mesh({"x": comm.size})
+    plan = redist.plan(Layout(mesh, (300, 301), unreduced=["x"]), Layout(mesh, (300, 301)), "f4")
+    tile = np.random.default_rng(comm.rank).normal(size=(300, 301)).astype("f4")
+    for method in METHODS:
+        with prepare(by(plan, method), comm) as move:
+            got = move(tile)
+        assert_same(got, comm.bcast(got))
+        np.testing.assert_allclose(got, comm.allreduce(tile.astype("f8")), atol=1e-5)
+
+
+def _arrangements(shape, dtype):
+    """Views of `shape`, each with the array that it lies in, which is full of 7s."""
+    ghosts, wide = (
+        np.full([n + 2 for n in shape], 7, dtype),
+        np.full([2 * n for n in shape], 7, dtype),
+    )
+    fortran, mirrored = np.full(shape, 7, dtype, order="F"), np.full(shape, 7, dtype)
+    records = np.full(shape, 7, [("odd", "u1"), ("value", dtype)])["value"]
+    yield ghosts[1:-1, 1:-1, 1:-1], ghosts
+    yield wide[::2, ::2, ::2], wide
+    yield fortran, fortran
+    yield mirrored[::-1, :, ::-1], mirrored
+    yield records, records
+
+
+def any_strides(comm):
+    mesh, shape = Mesh({"x": comm.size}), (6, 40, 10)
+    rows, columns = Layout(mesh, shape, ("x",)), Layout(mesh, shape, (None, None, "x"))
+    flipped = Layout(Mesh({"x": comm.size}, range(comm.size)[::-1]), shape, (None, "x"))
+    partial = Layout(mesh, shape, unreduced=["x"])
+    problems = [(rows, columns), (rows, rows), (partial, flipped), (partial, Layout(mesh, shape))]
+    for (src, dst), method in itertools.product(problems, METHODS[1:]):
+        values, want = tiles(src, dst, "f8", comm.rank)
+        with prepare(by(redist.plan(src, dst, "f8", max_temp_bytes=8000), method), comm) as move:
+            for tile, _ in _arrangements(values.shape, "f8"):
+                tile[...] = values
+                tile.flags.writeable = False
+                for out, around in _arrangements(want.shape, "f8"):
+                    assert move(tile, out=out) is out
+                    assert_same(out, want, method)
+                    out[...] = 7
+                    assert (around == 7).all()
+            if src is rows:
+                assert (move(np.broadcast_to(3.0, values.shape)) == 3).all()
+
+
+def scalars_and_empty_arrays(comm):
+    mesh, last = Mesh({"x": comm.size}), Mesh({"x": 1}, [comm.size - 1])
+    problems = [
+        (Layout(last, ()), Layout(mesh, ())),
+        (Layout(mesh, (), unreduced=["x"]), Layout(mesh, ())),
+        transpose(comm, (0, 4)),
+        transpose(comm, (1, 1)),
+        (Layout(mesh, (0, 3), unreduced=["x"]), Layout(mesh, (0, 3), (None, "x"))),
+    ]
+    for (src, dst), strategy in itertools.product(problems, STRATEGIES):
+        assert_runs(redist.plan(src, dst, "f4", strategy=strategy), comm)
+    scalar = Layout(mesh, ())
+    assert redist.redistribute(np.float32(3), scalar, src=scalar, comm=comm) == 3
+
+
+def messages_are_split_at_the_limit(comm):
+    """With the limit lowered from 1 GiB, no datatype is larger than it."""
+    sizes, describe = [], datatypes._datatype
+
+    def measured(box, origin):
+        kind = describe(box, origin)
+        sizes.append(kind.size)
+        return kind
+
+    with mock.patch.multiple(datatypes, MAX_MESSAGE_BYTES=1000, _datatype=measured):
+        for strategy in STRATEGIES:
+            plan = redist.plan(*transpose(comm, (6, 1000)), "f4", strategy=strategy)
+            assert_runs(plan, comm, ["datatypes"])
+    assert len(sizes) > 12 and max(sizes) <= 1000
+
+
+def two_nodes(comm):
+    """Ranks 0 and 1 are taken for one node, 2 and 3 for another."""
+    with mock.patch.object(link, "_survey", return_value=((0, 0, 1, 1), True)):
+        nodes = comm.Dup()
+        link.link_of(nodes)
+    for plan in random_plans(comm, 24):
+        assert_runs(plan, nodes, ["shared"])
+
+    # Every tile has a replica on each node, so none need cross between them.
+    mesh = Mesh({"node": 2, "core": 2})
+    src, dst = Layout(mesh, (64, 64), ("core",)), Layout(mesh, (64, 64), (None, "core"))
+    whole = random_bits((64, 64), "f4", seed=comm.rank // 2)
+    got = redist.redistribute(tile_of(whole, src, comm.rank), dst, src=src, comm=nodes)
+    assert_same(got, tile_of(whole, dst, comm.rank))
+    nodes.Free()

@@ -1,0 +1,71 @@
+"""The MPI back end and front end, under a real mpirun.
+
+The checks are the functions in tests/on_mpi/. Starting ranks takes longer than most checks do, so
+one launch runs all of those for its number of ranks, and each test looks up its own outcome.
+"""
+
+import functools
+
+import pytest
+
+from tests.mpirun import mpirun
+
+ANYWHERE = ["values.random_problems", "values.one_shot_calls"]
+CHECKS = {
+    1: [*ANYWHERE, "values.scalars_and_empty_arrays", "trees.structure_is_kept"],
+    2: [
+        *ANYWHERE,
+        "values.every_dtype",
+        "values.sums_of_every_dtype",
+        "values.any_strides",
+        "values.scalars_and_empty_arrays",
+        "values.messages_are_split_at_the_limit",
+        "refusals.bad_tiles",
+        "refusals.bad_outputs",
+        "refusals.bad_arguments",
+        "refusals.no_room_in_shared_memory",
+        "resources.user_messages_are_left_alone",
+        "resources.nothing_leaks",
+        "resources.temporaries_keep_the_budget",
+        "resources.jax_is_not_imported",
+        "trees.structure_is_kept",
+        "trees.mismatches_name_the_path",
+        "trees.donation_frees_each_source",
+    ],
+    3: [*ANYWHERE, "refusals.disagreements", "refusals.wrong_communicator", "trees.other_meshes"],
+    4: [
+        *ANYWHERE,
+        "values.sums_of_every_dtype",
+        "values.replicas_of_a_sum_have_the_same_bits",
+        "values.two_nodes",
+        "resources.temporaries_keep_the_budget",
+        "resources.traffic_is_the_plans",
+    ],
+    6: ANYWHERE,
+    8: ANYWHERE,
+}
+
+
+@functools.cache
+def launch(ranks):
+    return mpirun(ranks, "-m", "tests.on_mpi", *CHECKS[ranks])
+
+
+@pytest.mark.parametrize(("ranks", "check"), [(n, c) for n in CHECKS for c in CHECKS[n]])
+def test_on_ranks(ranks, check):
+    output = launch(ranks).stdout
+    assert f"passed {check} " in output, output
+
+
+@pytest.mark.parametrize("ranks", CHECKS)
+def test_the_job_ends_cleanly_and_in_silence(ranks):
+    """MPICH reports handles that are still allocated when it finalises."""
+    result = launch(ranks)
+    assert result.returncode == 0, result.stdout
+    assert all(line.startswith("passed") for line in result.stdout.splitlines()), result.stdout
+
+
+def test_a_check_that_fails_on_one_rank_is_reported():
+    result = mpirun(2, "-m", "tests.on_mpi", "support.fails_on_the_last_rank")
+    assert result.returncode != 0
+    assert "passed" not in result.stdout
