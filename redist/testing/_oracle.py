@@ -1,0 +1,215 @@
+"""The oracle: make the whole array, and slice it.
+
+It reads layouts by their public attributes and does its own arithmetic, so it shares no fault
+with the planner, the routes or `Layout.index`.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from redist.typesys import Factor, Layout, Mesh, RedistError, dtypes
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import show
+
+Array = NDArray[Any]
+Tiles = dict[int, Array]
+Box = tuple[slice, ...]
+
+
+def assert_redistributes(
+    fn: Callable[[Tiles, Layout, Layout], Mapping[int, Any]],
+    src: Layout,
+    dst: Layout,
+    *,
+    dtype: Any = "float32",
+) -> None:
+    """Check that `fn(tiles, src, dst)` turns the tiles of `src` into those of `dst`.
+
+    Tiles are `{device id: array}`. Their values are whole numbers whose sums are exact in `dtype`,
+    so the comparison is exact. The `AssertionError` names the device and the index that differ.
+
+    >>> mesh = Mesh({"x": 2})
+    >>> rows, columns = Layout(mesh, (2, 2), ["x"]), Layout(mesh, (2, 2), [None, "x"])
+    >>> def transpose(tiles, src, dst):
+    ...     return {device: tile.T for device, tile in tiles.items()}
+    >>> assert_redistributes(transpose, rows, columns)
+    Traceback (most recent call last):
+    AssertionError: [2@x, 2] -> [2, 2@x] on x=2: device 0 has 2.0 at index [1, 0] of its tile, but
+    element [1, 0] of the array is 3.0; 2.0 is element [0, 1]. 2 of 2 devices are wrong.
+    """
+    __tracebackhide__ = True
+    if not callable(fn):
+        raise RedistError(f"fn must be a function of (tiles, src, dst), got {show(fn)}")
+    for name, layout in (("src", src), ("dst", dst)):
+        if not isinstance(layout, Layout):
+            raise RedistError(f"{name} must be a redist.Layout, got {show(layout)}")
+    if src.shape != dst.shape:
+        raise RedistError(f"src has shape {src.shape} and dst has {dst.shape}; they must agree")
+    parts = addends(src, dtype)
+    result = fn(scatter(src, parts), src, dst)
+    if fault := _fault(result, dst, _total(parts)):
+        meshes = src.mesh if src.mesh == dst.mesh else f"{src.mesh} -> {dst.mesh}"
+        raise AssertionError(f"{src} -> {dst} on {meshes}: {fault}")
+
+
+class Example(NamedTuple):
+    given: Tiles
+    expected: Tiles
+
+
+def example(src: Layout, dst: Layout, dtype: Any = "float32") -> Example:
+    """Tiles of `src`, and the tiles of `dst` that a plan makes of them.
+
+    Over the axes that stay unreduced, a plan leaves each partial sum on its own side.
+    """
+    parts = addends(src, dtype)
+    if not dst.unreduced:
+        return Example(scatter(src, parts), scatter(dst, [_total(parts)]))
+    old, new = _addend_of(src), _addend_of(dst)
+    sources = defaultdict(set)
+    for device, number in new.items():
+        sources[number].add(old[device])
+    sums = [_total(parts[k] for k in sources[number]) for number in range(len(sources))]
+    return Example(scatter(src, parts), scatter(dst, sums))
+
+
+def addends(layout: Layout, dtype: Any) -> list[Array]:
+    """One whole array for each partial sum of `layout`, or just one if it has none.
+
+    Elements count up from 1 where the dtype has room for that, and else are random.
+    """
+    element, count = dtypes.as_dtype(dtype), len(set(_addend_of(layout).values()))
+    size, most = math.prod(layout.shape), _largest_exact(element) // count
+    if not most:
+        raise RedistError(f"dtype {element} is too narrow for exact sums of {count} addends")
+    if count == 1 and size <= most:
+        values = np.arange(1, size + 1)
+    else:
+        values = np.random.default_rng(0).integers(min(1, most - 1), most + 1, count * size)
+    typed = (values - 1j * values[::-1] if element.kind == "c" else values).astype(element)
+    return [part.reshape(layout.shape) for part in np.split(typed, count)]
+
+
+def scatter(layout: Layout, parts: list[Array]) -> Tiles:
+    """Fresh tiles of the array whose partial sums are `parts`."""
+    addend = _addend_of(layout)
+    return {device: np.array(parts[addend[device]][box]) for device, box in boxes(layout).items()}
+
+
+def boxes(layout: Layout) -> dict[int, Box]:
+    """The part of the array that each device holds."""
+    splits = [layout.split] * len(layout.shape) if isinstance(layout.split, str) else layout.split
+    columns = []
+    for size, entry, split in zip(layout.shape, layout.spec, splits, strict=True):
+        axes = () if entry is None else (entry,) if isinstance(entry, str | Factor) else entry
+        tiles, count = _read(axes, layout.mesh)
+        edges = [0, *itertools.accumulate(_lengths(size, count, split))]
+        columns.append([slice(edges[tile], edges[tile + 1]) for tile in tiles])
+    return {device: tuple(box) for device, *box in zip(layout.mesh.devices, *columns, strict=True)}
+
+
+def _lengths(size: int, count: int, split: str | tuple[int, ...]) -> Iterable[int]:
+    if not isinstance(split, str):
+        return split
+    if split == "balanced":
+        return (size // count + (tile < size % count) for tile in range(count))
+    length = -(-size // count)
+    return (max(0, min(length, size - tile * length)) for tile in range(count))
+
+
+def _read(axes: Iterable[str | Factor], mesh: Mesh) -> tuple[NDArray[np.int64], int]:
+    """Each device's row-major coordinate on `axes`, and the number of coordinates."""
+    number, count = np.zeros(len(mesh.devices), np.int64), 1
+    for axis in axes:
+        if isinstance(axis, str):
+            size, sizes = mesh.shape[axis], list(mesh.shape.values())
+            inner = math.prod(sizes[list(mesh.shape).index(axis) + 1 :])
+            coordinate = np.resize(np.arange(size).repeat(inner), len(number))
+        else:
+            whole = _read(axis.base, mesh)[0] if axis.base else np.arange(len(number))
+            size, coordinate = axis.size, whole // axis.stride % axis.size
+        number, count = number * size + coordinate, count * size
+    return number, count
+
+
+def _addend_of(layout: Layout) -> dict[int, int]:
+    numbers = _read(layout.unreduced, layout.mesh)[0].tolist()
+    return dict(zip(layout.mesh.devices, numbers, strict=True))
+
+
+def _total(parts: Iterable[Array]) -> Array:
+    first, *rest = parts
+    return np.asarray(sum(rest, first), first.dtype)
+
+
+def _largest_exact(dtype: DType) -> int:
+    """The end of the run of whole numbers that `dtype` holds exactly."""
+    if dtype.kind == "b":
+        return 1
+    if not dtypes.summable(dtype):
+        raise RedistError(f"dtype must be a type of numbers or bool, got {dtype}")
+    native = dtype.newbyteorder("=") if dtype.kind != "V" else dtype
+    describe: Any = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
+    info = describe(native)
+    significant = 2.0 ** (info.nmant + 1) if hasattr(info, "nmant") else math.inf
+    return int(min(significant, float(info.max), 2**31 - 1))
+
+
+def _fault(result: object, dst: Layout, array: Array) -> str | None:
+    """What is wrong with `result` as the tiles of `array` under `dst`."""
+    places = boxes(dst)
+    if not isinstance(result, Mapping):
+        return f"fn must return {{device id: tile}}, but returned {show(result)}"
+    if missing := [device for device in places if result.get(device) is None]:
+        return f"device {missing[0]} has no tile; fn returned tiles for {show(list(result))}"
+    if extra := [key for key, tile in result.items() if key not in places and tile is not None]:
+        return f"fn returned a tile for {show(extra[0])}, which is no device of the target"
+    tiles = {device: np.asarray(result[device]) for device in places}
+    for device, tile in tiles.items():
+        shape = tuple(part.stop - part.start for part in places[device])
+        if (tile.dtype, tile.shape) != (array.dtype, shape):
+            return (
+                f"device {device} has {tile.dtype} of shape {tile.shape}, but its tile is "
+                f"{array.dtype} of shape {shape}"
+            )
+    if dst.unreduced:
+        return _fault_in_sums(tiles, dst, array)
+    wrong = [device for device, tile in tiles.items() if (tile != array[places[device]]).any()]
+    if not wrong:
+        return None
+    first = _difference(tiles[wrong[0]], places[wrong[0]], array)
+    return f"device {wrong[0]} has {first}. {len(wrong)} of {len(tiles)} devices are wrong."
+
+
+def _fault_in_sums(tiles: Tiles, dst: Layout, array: Array) -> str | None:
+    """Any partial sums will do, if replicas agree on them and they add up."""
+    places, addend = boxes(dst), _addend_of(dst)
+    holders: defaultdict[str, dict[int, int]] = defaultdict(dict)  # by box, then by addend
+    for device, tile in tiles.items():
+        twin = holders[str(places[device])].setdefault(addend[device], device)
+        if twin != device and (differs := tile != tiles[twin]).any():
+            index = np.argwhere(differs)[0].tolist()
+            return f"device {device} and its replica, device {twin}, differ at index {index}"
+    for group in (list(by_addend.values()) for by_addend in holders.values()):
+        total, box = _total(tiles[device] for device in group), places[group[0]]
+        if (total != array[box]).any():
+            return f"the sum over devices {show(group)} has {_difference(total, box, array)}"
+    return None
+
+
+def _difference(tile: Array, box: Box, array: Array) -> str:
+    local = np.argwhere(tile != array[box])[0].tolist()
+    index = [part.start + i for part, i in zip(box, local, strict=True)]
+    found, origins = tile[tuple(local)], np.argwhere(array == tile[tuple(local)])
+    origin = f"; {found} is element {origins[0].tolist()}" if len(origins) == 1 else ""
+    return (
+        f"{found} at index {local} of its tile, but element {index} of the array is "
+        f"{array[tuple(index)]}{origin}"
+    )
