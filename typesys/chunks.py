@@ -24,10 +24,13 @@ class Schedule(NamedTuple):
     Attributes:
         chunk: the window's shape, or None to move whole tiles.
         method: a back end's own choice, such as MPI's way of sending; None leaves it to choose.
+        recast: whether a spare target tile may be spent on building it as plain bits. XLA's CPU
+            compiler needs that to write bfloat16 and the like both exactly and quickly.
     """
 
     chunk: Shape | None = None
     method: str | None = None
+    recast: bool = False
 
 
 class Sweep(NamedTuple):

@@ -57,6 +57,11 @@ def bits(dtype: DType) -> int:
     return int(match[1]) if match else 8 * dtype.itemsize
 
 
+def narrow(dtype: DType) -> bool:
+    """Whether this is one of the machine-learning types, which compilers are apt to widen."""
+    return dtype.type.__module__ == ml_dtypes.__name__
+
+
 def nbytes(elements: int, dtype: DType) -> int:
     return -(-elements * bits(dtype) // 8)
 

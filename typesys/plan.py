@@ -94,7 +94,7 @@ class Plan:
     @cached_property
     def temp_bytes(self) -> int:
         """An upper bound on the memory needed besides the source and target tiles."""
-        return scratch.temp_bytes(self.steps, self.schedule.chunk)
+        return scratch.temp_bytes(self.steps, self.schedule)
 
     @cached_property
     def optimal(self) -> bool:

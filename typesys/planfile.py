@@ -137,7 +137,7 @@ def _schedule(entry: dict[str, Any]) -> Schedule:
     chunk = None if entry.get("chunk") is None else _get(entry, "chunk", list)
     method = None if entry.get("method") is None else _get(entry, "method", str)
     lengths = None if chunk is None else tuple(integer(n, "a chunk's length") for n in chunk)
-    return Schedule(lengths, method)
+    return Schedule(lengths, method, _get(entry, "recast", bool))
 
 
 def _dump_dtype(dtype: DType) -> str:

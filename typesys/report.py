@@ -57,7 +57,7 @@ def _traffic(plan: Plan) -> str:
 
 
 def _schedule(plan: Plan) -> str:
-    chunk, method = plan.schedule
+    chunk, method = plan.schedule.chunk, plan.schedule.method
     count = chunks.count(chunks.cell_shape(plan.steps), chunk) if chunk else 1
     return (f", in {count} chunks" if count > 1 else "") + (f", by {method}" if method else "")
 

@@ -33,7 +33,7 @@ def groups(step: Step) -> Ints:
     """The positions in each group of a collective, one row a group."""
     everyone = np.arange(step.before.mesh.size)
     first = everyone[digits.value(step.factors, everyone) == 0]
-    return np.asarray(member(step, first[:, None], np.arange(step.group_size)))
+    return np.reshape(member(step, first[:, None], np.arange(step.group_size)), (len(first), -1))
 
 
 def _others(step: Step) -> Factors:

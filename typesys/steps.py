@@ -1,5 +1,6 @@
 """Steps: the collectives as typing rules. A step that breaks its rule cannot be built."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -57,6 +58,19 @@ class Step:
     @property
     def group_size(self) -> int:
         return digits.size(self.factors)
+
+    @cached_property
+    def rounds(self) -> int:
+        """How often devices wait for each other. For an uneven exchange, an upper bound."""
+        if self.kind != "exchange":
+            return 1
+        blocks = math.prod(
+            a.parts // math.gcd(a.parts, b.parts)
+            if a.even and b.even
+            else min(a.parts, b.longest // max(a.longest - 1, 1) + 2)
+            for a, b in zip(self.before.cuts, self.after.cuts, strict=True)
+        )
+        return blocks * -(-self.after.mesh.size // self.before.mesh.size)
 
     @cached_property
     def traffic_bytes(self) -> int:

@@ -1,7 +1,5 @@
 """The cost model: the seconds that a plan takes on a machine."""
 
-import math
-
 import numpy as np
 
 from redist.synthesis.topology import Link, Machine
@@ -18,27 +16,13 @@ def seconds(plan: Plan, machine: Machine) -> float:
         return 0.0
     chunk = plan.schedule.chunk
     repeats = chunks.count(chunks.cell_shape(plan.steps), chunk) if chunk else 1
-    total = scratch.copied_bytes(plan.steps, chunk) / machine.preset.copy_bytes_per_second
+    total = scratch.copied_bytes(plan.steps, plan.schedule) / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
         latency = max((link.latency_seconds for link in loads), default=0.0)
-        total += repeats * rounds(step) * latency
+        total += repeats * step.rounds * latency
         total += sum(load / link.bytes_per_second for link, load in loads.items())
     return total
-
-
-def rounds(step: Step) -> int:
-    """How many times the devices wait for each other. For an uneven exchange, an upper bound."""
-    if step.kind != "exchange":
-        return 1
-    before, after = step.before, step.after
-    blocks = math.prod(
-        a.parts // math.gcd(a.parts, b.parts)
-        if a.even and b.even
-        else min(a.parts, b.longest // max(a.longest - 1, 1) + 2)
-        for a, b in zip(before.cuts, after.cuts, strict=True)
-    )
-    return blocks * -(-after.mesh.size // before.mesh.size)
 
 
 def _loads(step: Step, machine: Machine) -> dict[Link, float]:

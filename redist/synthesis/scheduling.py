@@ -1,11 +1,10 @@
 """Choosing the chunks that a plan runs in."""
 
-import bisect
 import math
 
 from redist.synthesis.route import Steps
 from redist.synthesis.topology import Preset
-from redist.typesys import Schedule, chunks, scratch
+from redist.typesys import Schedule, chunks, dtypes, scratch
 
 _SLACK = 2**16
 
@@ -17,24 +16,24 @@ def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
     """
     if not steps:
         return Schedule()
-    tile = max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
-    limits = (budget, preset.scratch_bytes, 2 * tile + _SLACK)
-    return within(steps, min(limit for limit in limits if limit is not None))
+    dtype, target = steps[0].dtype, steps[-1].after.tile_size
+    tile = max(steps[0].before.tile_size, target) * dtype.itemsize
+    limit = 2 * tile + _SLACK if budget is None else min(2 * tile + _SLACK, budget)
+    wish = preset.scratch_bytes or limit
+    if preset.recasts and dtypes.narrow(dtype):
+        spare = within(steps, min(wish + target * dtype.itemsize, limit), recast=True)
+        if scratch.temp_bytes(steps, spare) <= limit:
+            return spare
+    return within(steps, min(wish, limit))
 
 
-def within(steps: Steps, budget: int) -> Schedule:
-    whole = scratch.temp_bytes(steps, None)
-    if whole <= budget:
-        return Schedule()
-
-    def temp_bytes(elements: int) -> int:
-        return scratch.temp_bytes(steps, chunks.window(steps, elements))
-
-    cell = chunks.cell_shape(steps)
-    sizes = [
-        math.prod(cell) >> halvings for halvings in reversed(range(1, math.prod(cell).bit_length()))
-    ]
-    if not sizes or temp_bytes(1) >= whole:
-        return Schedule()
-    fitting = max(bisect.bisect_right(sizes, budget, key=temp_bytes) - 1, 0)
-    return Schedule(chunks.window(steps, sizes[fitting]))
+def within(steps: Steps, budget: int, *, recast: bool = False) -> Schedule:
+    """The schedule with the largest chunks whose temporaries fit, else the one that needs least."""
+    elements = math.prod(chunks.cell_shape(steps))
+    tried = [Schedule(recast=recast)]
+    while scratch.temp_bytes(steps, tried[-1]) > budget:
+        if elements <= 1:
+            return min(tried, key=lambda one: scratch.temp_bytes(steps, one))
+        elements //= 2
+        tried.append(Schedule(chunks.window(steps, elements), recast=recast))
+    return tried[-1]

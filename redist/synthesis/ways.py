@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from redist.synthesis import collectives, cost, sums, weak
+from redist.synthesis import collectives, sums, weak
 from redist.synthesis.problem import Problem, padded_shape
 from redist.synthesis.route import Route, Steps
 from redist.synthesis.topology import Machine
@@ -65,7 +65,7 @@ class Ways:
         yield from found
         preset = self.machine.preset
         native = preset.native_first and self.machine.uniform and least <= needed
-        small = cost.rounds(exchange[0]) * dst.mesh.size <= preset.exchange_messages
+        small = exchange[0].rounds * dst.mesh.size <= preset.exchange_messages
         if not found or (self.strategy == "auto" and small and needed and not native):
             yield exchange
 

@@ -1,0 +1,6 @@
+"""The JAX back end: plans as `shard_map` and `lax` collectives. `redist.redistribute` uses it."""
+
+from redist.backends.jax.arrays import run
+from redist.backends.jax.tiles import run_tile
+
+__all__ = ["run", "run_tile"]

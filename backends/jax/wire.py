@@ -1,0 +1,51 @@
+"""Elements in transit. Narrow types travel as plain bits.
+
+XLA's CPU compiler widens a narrow float to move it, in collectives and even in slices, which
+doubles the traffic and can change a NaN's payload. It leaves unsigned integers alone.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from redist.typesys import dtypes
+from redist.typesys.dtypes import DType
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """`x` with each narrow element in an unsigned integer of at least a byte."""
+    if not dtypes.narrow(x.dtype):
+        return x
+    width = dtypes.bits(x.dtype)
+    return lax.bitcast_convert_type(x, f"uint{width}").astype(f"uint{max(width, 8)}")
+
+
+def from_bits(x: jax.Array, dtype: DType) -> jax.Array:
+    if x.dtype == dtype:
+        return x
+    return lax.bitcast_convert_type(x.astype(f"uint{dtypes.bits(dtype)}"), dtype)
+
+
+def send(
+    collective: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: DType, rank: int
+) -> jax.Array:
+    """Apply `collective` to messages of bits, which make up the last `rank` dimensions of `x`.
+
+    Elements of less than a byte are packed on the way.
+    """
+    width = dtypes.bits(dtype)
+    if width >= 8:
+        return collective(x)
+    leading, message = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
+    flat = x.reshape(*leading, -1)
+    count = flat.shape[-1]
+    shifts = range(0, 8, width)
+    flat = jnp.pad(flat, [(0, 0)] * len(leading) + [(0, -count % len(shifts))])
+    fields = jnp.split(flat, len(shifts), axis=-1)
+    packed = collective(
+        sum((f << s for f, s in zip(fields[1:], shifts[1:], strict=True)), fields[0])
+    )
+    flat = jnp.concatenate([packed >> shift & (2**width - 1) for shift in shifts], axis=-1)
+    return flat[..., :count].reshape(*packed.shape[:-1], *message)
