@@ -1,0 +1,157 @@
+"""Replaces each reshard by its plan, and leaves a module that XLA compiles as usual."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from redist._pass import ops
+from redist._pass.ops import Module, Op, Value
+from redist._pass.planner import InexpressibleError, Move, Planner
+from redist._pass.sharding import (
+    ANNOTATION,
+    RESHARD,
+    Axis,
+    Sharding,
+    annotate,
+    on_tiles,
+    sharding_of,
+)
+from redist.backends.jax import run_tile
+from redist.typesys import Layout, Plan
+from redist.typesys.layout import Shape
+
+# XLA's importer knows none of these, but makes each of them again from a sharding constraint.
+_NOTES = (
+    RESHARD,
+    "sdy.all_reduce",
+    "sdy.reduce_scatter",
+    "sdy.replicated_to_unreduced",
+    "sdy.sharded_to_unreduced",
+)
+
+
+def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...]) -> None:
+    callees: dict[tuple[Plan, str | None, frozenset[str]], str] = {}
+    for op in ops.find(module, RESHARD):
+        move = Move.of(op)
+        try:
+            plan = planner.plan(move)
+        except InexpressibleError:
+            continue
+        if not plan.steps:
+            continue
+        mesh = move.meshes[0]
+        if (key := (plan, mesh, move.manual)) not in callees:
+            axes = tuple(planner.axes(mesh).items())
+            code = _tile_program(plan, axes, platforms)
+            callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
+        with ir.InsertionPoint(op), op.location:
+            ops.replace(op, [_run(plan, callees[key], move, op.operands[0])])
+
+    for op in ops.walk(module):
+        if op.name in _NOTES:
+            with ir.InsertionPoint(op), op.location:
+                target = {"sharding": sharding_of(op.result).write()}
+                note = ops.create("sdy.sharding_constraint", op.operands, [op.result.type], target)
+            ops.replace(op, note.results)
+    for loop in ops.find(module, "stablehlo.while"):
+        # With it, XLA crashes on a loop that closes over an array. It finds the same ones again.
+        if ANNOTATION in loop.attributes:
+            del loop.attributes[ANNOTATION]
+
+
+def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
+    src, dst = (s._replace(mesh=m) for s, m in zip((move.src, move.dst), move.meshes, strict=True))
+
+    def call(tile: Value) -> Value:
+        result = ops.tensor(plan.dst.tile_shape, tile)
+        target = {"callee": ir.FlatSymbolRefAttr.get(callee)}
+        return ops.create("func.call", [tile], [result], target).result
+
+    source = (_resize(value, _padded(plan.src), src), src, plan.src.tile_shape)
+    target = (ops.tensor(_padded(plan.dst), value), dst)
+    if src.mesh == dst.mesh:
+        return _resize(on_tiles(call, [source], target, plan.src.mesh.shape), move.shape, dst)
+
+    # A shard_map has one mesh. Tiles stacked by device lie alike on both, so hand them over so.
+    def stacked(mesh: str | None, layout: Layout) -> Sharding:
+        by_device = tuple(map(Axis, layout.mesh.shape))
+        return Sharding(mesh, (by_device, *[()] * (len(move.shape) - 1)))
+
+    stack = ops.tensor(_stacked(plan.dst.tile_shape, plan.dst.mesh.size), value)
+    tiles = on_tiles(call, [source], (stack, stacked(src.mesh, plan.src)), plan.src.mesh.shape)
+    handed = (tiles, stacked(dst.mesh, plan.dst), plan.dst.tile_shape)
+    return _resize(on_tiles(lambda t: t, [handed], target, plan.dst.mesh.shape), move.shape, dst)
+
+
+def _padded(layout: Layout) -> Shape:
+    return tuple(cut.parts * cut.longest for cut in layout.cuts)
+
+
+def _stacked(tile: Shape, devices: int) -> Shape:
+    return (devices * tile[0], *tile[1:])
+
+
+def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
+    """Pad uneven tiles to one shape, or cut the padding off. XLA holds them padded anyway."""
+    growth = [new - old for new, old in zip(shape, ops.shape(value), strict=True)]
+    if not any(growth):
+        return value
+    zeros, result = [0] * len(shape), [ops.tensor(shape, value)]
+    if max(growth) > 0:
+        filler = _zero(value)
+        sizes = _arrays(edge_padding_low=zeros, edge_padding_high=growth, interior_padding=zeros)
+        return annotate(ops.create("stablehlo.pad", [value, filler], result, sizes), sharding)
+    sizes = _arrays(start_indices=zeros, limit_indices=shape, strides=[1] * len(shape))
+    return annotate(ops.create("stablehlo.slice", [value], result, sizes), sharding)
+
+
+def _arrays(**lists: Sequence[int]) -> dict[str, object]:
+    return {name: ir.DenseI64ArrayAttr.get(list(values)) for name, values in lists.items()}
+
+
+def _zero(like: Value) -> Value:
+    false = ir.Attribute.parse("dense<false> : tensor<i1>")
+    constant = ops.create("stablehlo.constant", [], [false.type], {"value": false})
+    return ops.create("stablehlo.convert", constant.results, [ops.tensor((), like)]).result
+
+
+@functools.lru_cache(maxsize=256)
+def _tile_program(
+    plan: Plan, axes: tuple[tuple[str, int], ...], platforms: tuple[str, ...]
+) -> bytes:
+    """A module whose function `redistribute` runs `plan` on a tile, all of `axes` being manual."""
+
+    @jax.jit
+    def redistribute(tile: jax.Array) -> jax.Array:
+        return run_tile(plan, tile, tuple(plan.src.mesh.shape))
+
+    names, sizes = zip(*axes, strict=True)
+    mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))
+    spec = PartitionSpec(names)  # type: ignore[no-untyped-call]
+    main = jax.shard_map(redistribute, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    # The caller's mesh and precision have no say in how a plan is written down.
+    with jax.set_mesh(None), jax.enable_x64(plan.dtype.itemsize > 4):
+        shape = _stacked(plan.src.tile_shape, mesh.size)
+        tiles = jax.ShapeDtypeStruct(shape, plan.dtype, sharding=NamedSharding(mesh, spec))
+        lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=platforms)
+    return ops.bytecode(lowered.compiler_ir())
+
+
+def _link(module: Module, code: bytes, prefix: str, mesh: str | None) -> str:
+    """Add the functions of a tile program to `module`, and return the name of `redistribute`."""
+    library = ir.Module.parse(code)
+    functions = [f for f in ops.find(library, "func.func") if ops.symbol(f) != "main"]
+    renamed = {ops.symbol(op): mesh for op in ops.find(library, "sdy.mesh")}
+    renamed |= {ops.symbol(function): f"{prefix}.{ops.symbol(function)}" for function in functions}
+    for function in functions:
+        for old, new in renamed.items():
+            ir.SymbolTable.replace_all_symbol_uses(old, new, function)
+        ir.SymbolTable.set_symbol_name(function, renamed[ops.symbol(function)])
+        module.body.append(function)
+    return f"{prefix}.redistribute"

@@ -1,0 +1,74 @@
+"""The pass over one module, from XLA's input to XLA's input."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+
+from redist._pass import explicit, lowering, ops, rules, trials
+from redist._pass.ops import Module, Op
+from redist._pass.planner import InexpressibleError, Move, Planner, Synthesize
+from redist._pass.report import Reshard
+from redist._pass.sharding import RESHARD, sharding_of
+from redist._pass.sites import Site
+from redist.typesys import RedistError
+
+
+class Rewrite(NamedTuple):
+    module: Module
+    reshards: tuple[Reshard, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def rewrite(
+    original: Module,
+    synthesize: Synthesize,
+    platforms: tuple[str, ...],
+    measure: trials.Measure | None,
+    definition: str,
+) -> Rewrite:
+    """Rewrite a copy of `original`.
+
+    Args:
+        measure: gives the traffic of a module under XLA. Without it there are no trials.
+        definition: the line to show for a reshard that has none of its own.
+    """
+    with original.context, ir.Location.unknown():
+        module = ops.copy_module(original)
+        explicit.propagate(module)
+        planner = Planner(module, synthesize)
+
+        def finish(module: Module) -> None:
+            rules.apply_rules(module, planner)
+            lowering.lower_reshards(module, planner, platforms)
+
+        left = list(trials.better_left(module, finish, measure))
+        notes = [_note(op, reason, definition) for op, reason in left if reason]
+        explicit.insert_reshards(module, [op for op, _ in left])
+        rules.apply_rules(module, planner)
+        reshards = [_describe(op, planner, definition) for op in ops.find(module, RESHARD)]
+        lowering.lower_reshards(module, planner, platforms)
+        module.operation.verify()
+    moving = [r for r in reshards if r.count and (r.plan is None or r.plan.traffic_bytes)]
+    return Rewrite(module, tuple(moving), tuple(dict.fromkeys(notes)))
+
+
+def _describe(op: Op, planner: Planner, definition: str) -> Reshard:
+    move, site = Move.of(op), Site.of(op)
+    location, plan, reason = site.location or definition, None, None
+    try:
+        plan = planner.plan(move)
+    except InexpressibleError as error:
+        reason = str(error)
+    except RedistError as error:
+        raise RedistError(f"{location}: {error}") from None
+    ends = (move.describe(end) for end in (move.src, move.dst))
+    return Reshard(location, *ends, plan, site.count, site.open_ended, reason)
+
+
+def _note(op: Op, reason: str, definition: str) -> str:
+    name = op.name.partition(".")[2]
+    return f"{Site.of(op).location or definition}: the {name} stays with XLA: {reason}."

@@ -1,0 +1,116 @@
+"""From Shardy's shardings to layouts, and from a reshard to its plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.extend.mlir.dialects import sdy
+
+from redist._pass import ops
+from redist._pass.ops import Module, Op, Value
+from redist._pass.sharding import Axis, Sharding, manual_axes, sharding_of
+from redist.typesys import Factor, Layout, Mesh, Plan, RedistError, dtypes
+from redist.typesys.dtypes import DType
+from redist.typesys.layout import Shape
+from redist.typesys.plan import check_ends
+
+Synthesize = Callable[[Layout, Layout, DType], Plan]
+
+
+class InexpressibleError(Exception):
+    """No pair of layouts says what a reshard does. The message says why."""
+
+
+class Move(NamedTuple):
+    """What a reshard asks for. Rules vary it to price a reshard that does not exist yet."""
+
+    shape: Shape
+    dtype: DType
+    src: Sharding
+    dst: Sharding
+    manual: frozenset[str]
+
+    @classmethod
+    def of(cls, op: Op) -> Move:
+        """The move from the first operand of `op` to its result."""
+        value = op.operands[0]
+        ends = sharding_of(value), sharding_of(op.result)
+        return cls(ops.shape(value), ops.dtype(value), *ends, manual_axes(op.result))
+
+    @property
+    def meshes(self) -> tuple[str | None, str | None]:
+        """The source's mesh and the target's. A replicated value lies on any mesh."""
+        src, dst = self.src, self.dst
+        return dst.mesh if src.replicated else src.mesh, src.mesh if dst.replicated else dst.mesh
+
+    @property
+    def is_noop(self) -> bool:
+        alike = (self.src.dims, self.src.unreduced) == (self.dst.dims, self.dst.unreduced)
+        return alike and (self.src.replicated or self.src.mesh == self.dst.mesh)
+
+    def describe(self, sharding: Sharding) -> str:
+        """One end of the move, in the notation of layouts."""
+        groups = (",".join(map(str, axes)) for axes in sharding.dims)
+        dims = (
+            f"{size}@({axes})" if "," in axes else f"{size}@{axes}" if axes else str(size)
+            for size, axes in zip(self.shape, groups, strict=True)
+        )
+        unreduced = f"{{U:{','.join(map(str, sharding.unreduced))}}}" if sharding.unreduced else ""
+        return f"{dtypes.short_name(self.dtype)}[{', '.join(dims)}]{unreduced}"
+
+
+class Planner:
+    """Plans the moves of one module, whose meshes it knows by name."""
+
+    def __init__(self, module: Module, synthesize: Synthesize) -> None:
+        self._synthesize = synthesize
+        meshes = [op for op in ops.statements(module.body) if op.name == "sdy.mesh"]
+        self._meshes = {ops.symbol(op): sdy.MeshAttr(op.attributes["mesh"]) for op in meshes}
+
+    def axes(self, mesh: str | None) -> dict[str, int]:
+        axes = map(sdy.MeshAxisAttr, self._meshes[mesh].axes if mesh else ())
+        return {axis.name: axis.size for axis in axes}
+
+    def layouts(self, move: Move) -> tuple[Layout, Layout]:
+        """Inside a `shard_map`, they lie on the axes that it leaves to the compiler."""
+        src_mesh, dst_mesh = move.meshes
+        if move.manual and src_mesh != dst_mesh:
+            raise InexpressibleError("it changes mesh inside a shard_map")
+        src = self._layout(move.shape, move.src._replace(mesh=src_mesh), move.manual)
+        dst = self._layout(move.shape, move.dst._replace(mesh=dst_mesh), move.manual)
+        try:
+            check_ends(src, dst, move.dtype)
+        except RedistError as error:
+            raise InexpressibleError(str(error)) from error
+        return src, dst
+
+    def plan(self, move: Move) -> Plan:
+        return self._synthesize(*self.layouts(move), move.dtype)
+
+    def cost(self, move: Move) -> float:
+        """The traffic of the move's plan, or infinity where it has none."""
+        try:
+            return 0 if move.is_noop else self.plan(move).traffic_bytes
+        except (InexpressibleError, RedistError):
+            return math.inf
+
+    def layout(self, value: Value, sharding: Sharding) -> Layout:
+        return self._layout(ops.shape(value), sharding, manual_axes(value))
+
+    def _layout(self, shape: Shape, sharding: Sharding, manual: frozenset[str]) -> Layout:
+        if sharding.mesh and self._meshes[sharding.mesh].device_ids:
+            raise InexpressibleError("its mesh takes the program's devices in an order of its own")
+        mesh = Mesh({axis: n for axis, n in self.axes(sharding.mesh).items() if axis not in manual})
+
+        def factor(axis: Axis) -> str | Factor:
+            if axis.size is None:
+                return axis.name
+            return Factor(mesh.factor(axis.name).span // (axis.before * axis.size), axis.size)
+
+        spec = [tuple(map(factor, axes)) for axes in sharding.dims]
+        try:
+            return Layout(mesh, shape, spec, unreduced=tuple(map(factor, sharding.unreduced)))
+        except RedistError as error:
+            raise InexpressibleError(str(error)) from error

@@ -1,0 +1,131 @@
+"""A lowered function and its rewrite: compiles both, and keeps the one that moves less.
+
+Measuring is what makes "never more traffic than `jax.jit`" hold for every program. It costs a
+second compilation, of programs that have a reshard to replace.
+"""
+
+from __future__ import annotations
+
+
+import functools
+import math
+import textwrap
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.mlir import ir
+from jax.stages import Compiled, Lowered
+
+from redist._jax import moves
+from redist._pass import internals, ops, pipeline, xla
+from redist._pass.pipeline import Rewrite
+from redist._pass.report import Figures, Report
+from redist.synthesis import Options, synthesize
+from redist.typesys import Layout, Plan
+from redist.typesys.dtypes import DType
+from redist.typesys.report import format_bytes
+
+
+class Choice(NamedTuple):
+    """The executable to run. `figures` are XLA's and, where it was compared, the chosen one's."""
+
+    compiled: Compiled
+    xla: Figures | None = None
+    note: str | None = None
+
+
+class Program:
+    def __init__(self, lowered: Lowered, options: Options, definition: str) -> None:
+        module: Any = lowered.compiler_ir()
+        self.original = internals.with_module(lowered, module)
+        self._options = options
+        self._platforms, self._device_count, self._devices = internals.lowered_for(lowered)
+        self._choice: Choice | None = None
+        self._rewrite = self._run_pass(module, definition)
+        self._has_plans = any(reshard.plan for reshard in self._rewrite.reshards)
+        self.module = self._rewrite.module if self._has_plans else module
+
+    def compile(self, compiler_options: Any = None, **arguments: Any) -> Choice:
+        if compiler_options is not None or any(arguments.values()):
+            return self._choose(compiler_options=compiler_options, **arguments)
+        self._choice = self._choice or self._choose()
+        return self._choice
+
+    def report(self) -> Report:
+        choice = self.compile()
+        figures = Figures.of(choice.compiled)
+        unplanned = choice.xla if self._has_plans else figures
+        notes = (*self._rewrite.notes, *filter(None, [choice.note]))
+        return Report(self._rewrite.reshards, notes, *figures, *(unplanned or (None, None)))
+
+    def _run_pass(self, module: Any, definition: str) -> Rewrite:
+        if self._device_count == 1:
+            return Rewrite(module)
+        if not jax.config.jax_use_shardy_partitioner:
+            return Rewrite(module, notes=(_give_up("jax_use_shardy_partitioner is off"),))
+        if internals.has_symbolic_shapes(self.original):
+            return Rewrite(module, notes=(_give_up("a plan needs shapes that are numbers"),))
+        try:
+            measure = self._measure if self._devices else None
+            return pipeline.rewrite(module, self._synthesize, self._platforms, measure, definition)
+        except ir.MLIRError as error:
+            return Rewrite(module, notes=(_give_up(f"the pass failed on it ({error})"),))
+
+    def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
+        devices = self._devices if src.mesh.size == self._device_count else None
+        preset = self._platforms[0] if self._platforms[0] in ("cpu", "tpu") else "gpu"
+        hosts = devices and [moves.host(device) for device in devices]
+        return synthesize(src, dst, dtype, self._options.on(preset, src.mesh, hosts))
+
+    def _measure(self, module: Any, *, planned: bool) -> float:
+        if not planned and self._xla_aborts:
+            return math.inf
+        return xla.traffic_bytes(module, self._devices)
+
+    @functools.cached_property
+    def _xla_aborts(self) -> bool:
+        return xla.aborts_on(self.original.compiler_ir(), self._device_count)
+
+    def _choose(self, **arguments: Any) -> Choice:
+        if not self._has_plans:
+            return Choice(self.original.compile(**arguments))
+        try:
+            ours = internals.with_module(self.original, self.module).compile(**arguments)
+        except jax.errors.JaxRuntimeError as error:
+            theirs = self.original.compile(**arguments)  # raises if the fault is not the pass's
+            note = _give_up(f"its rewrite does not compile ({error})")
+            return Choice(theirs, Figures.of(theirs), note)
+
+        if self._xla_aborts:
+            return Choice(ours, None, "XLA by itself aborts the process on this program.")
+        # A copy, or JAX would cache this quiet compilation for `jax.jit` of the same function.
+        unplanned = ops.copy_module(self.original.compiler_ir())
+        try:
+            with internals.no_xla_warnings():
+                theirs = internals.with_module(self.original, unplanned).compile(**arguments)
+        except jax.errors.JaxRuntimeError as error:  # as when it would run out of memory
+            return Choice(ours, None, f"XLA by itself cannot compile this program: {_gist(error)}")
+
+        planned, figures = Figures.of(ours).traffic_bytes, Figures.of(theirs)
+        if self._prefers_plans(planned, figures.traffic_bytes):
+            return Choice(ours, figures)
+        cost = "as much" if planned == figures.traffic_bytes else format_bytes(planned)
+        note = f"The whole program stays with XLA: with these plans it would move {cost}."
+        return Choice(theirs, figures, note)
+
+    def _prefers_plans(self, planned: int, unplanned: int) -> bool:
+        """Only traffic decides, as it is the same in every process. Temporaries may not be."""
+        if self._options.max_temp_bytes is not None:  # XLA knows nothing of a budget
+            return True
+        return planned < unplanned or (planned == unplanned and self._options.strategy != "auto")
+
+
+def _give_up(reason: str) -> str:
+    note = f"The whole program stays with XLA: {_gist(reason)}."
+    warnings.warn(f"redist.jit: {note}", RuntimeWarning, stacklevel=2)
+    return note
+
+
+def _gist(message: object) -> str:
+    return textwrap.shorten(str(message), 400, placeholder=" ...")

@@ -1,0 +1,165 @@
+"""Shardy's annotations as plain values: reading them from a program, and writing them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+
+from redist._pass import ops
+from redist._pass.ops import Op, Value
+
+RESHARD = "sdy.reshard"
+ALL_REDUCE = "sdy.all_reduce"
+MANUAL = "sdy.manual_computation"
+ANNOTATION = "sdy.sharding"
+
+
+class Axis(NamedTuple):
+    """A mesh axis, or the sub-axis of `size` that follows its first `before` ways."""
+
+    name: str
+    before: int = 1
+    size: int | None = None
+
+    @classmethod
+    def read(cls, attribute: Any) -> Axis:
+        axis = sdy.AxisRefAttr(attribute)
+        if axis.sub_axis_info is None:
+            return cls(axis.name)
+        part = sdy.SubAxisInfoAttr(axis.sub_axis_info)
+        return cls(axis.name, part.pre_size, part.size)
+
+    def write(self) -> Any:
+        part = self.size and sdy.SubAxisInfoAttr.get(self.before, self.size)
+        return sdy.AxisRefAttr.get(self.name, part)
+
+    def __str__(self) -> str:
+        return f"{self.name}:({self.before}){self.size}" if self.size else self.name
+
+
+Axes = tuple[Axis, ...]
+
+
+class Sharding(NamedTuple):
+    """How a value lies. One that the program does not annotate is replicated, on no named mesh."""
+
+    mesh: str | None
+    dims: tuple[Axes, ...]
+    unreduced: Axes = ()
+
+    @classmethod
+    def read(cls, attribute: Any) -> Sharding:
+        sharding = sdy.TensorShardingAttr(attribute)
+        dims = [sdy.DimensionShardingAttr(dim).axes for dim in sharding.dimension_shardings]
+        return cls(
+            ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value,
+            tuple(tuple(map(Axis.read, axes)) for axes in dims),
+            tuple(map(Axis.read, sharding.unreduced_axes)),
+        )
+
+    def write(self) -> Any:
+        dims = [sdy.DimensionShardingAttr.get([a.write() for a in d], True) for d in self.dims]
+        return sdy.TensorShardingAttr.get(self.mesh, dims, [], [a.write() for a in self.unreduced])
+
+    @property
+    def axes(self) -> Axes:
+        return sum(self.dims, self.unreduced)
+
+    @property
+    def replicated(self) -> bool:
+        return not self.axes
+
+
+def per_value(shardings: Iterable[Sharding]) -> Any:
+    return sdy.TensorShardingPerValueAttr.get([sharding.write() for sharding in shardings])
+
+
+def sharding_of(value: Value) -> Sharding:
+    """How `value` lies over the axes that are not manual where it is defined."""
+    attribute = _annotation(value)
+    if attribute is None:
+        return Sharding(None, ((),) * (value.type.rank if ops.is_array(value) else 0))
+    sharding = Sharding.read(attribute)
+    if ops.producer(value) is None and (manual := manual_axes(value)):
+        dims = tuple(tuple(a for a in axes if a.name not in manual) for axes in sharding.dims)
+        return sharding._replace(dims=dims)
+    return sharding
+
+
+def manual_axes(value: Value) -> frozenset[str]:
+    """The axes of the `shard_map`s around the place where `value` is defined."""
+    producer = ops.producer(value)
+    holder = value.owner.owner.operation if producer is None else producer.parent
+    around = [op for op in (holder, *ops.ancestors(holder)) if op.name == MANUAL]
+    return frozenset(name for op in around for name in _names(op.attributes["manual_axes"]))
+
+
+def annotate(op: Op, sharding: Sharding) -> Value:
+    """Set the sharding of the one result of `op`, and return that result."""
+    if sharding.mesh is not None:
+        op.attributes[ANNOTATION] = per_value([sharding])
+    elif ANNOTATION in op.attributes:
+        del op.attributes[ANNOTATION]
+    return op.result
+
+
+def reshard(value: Value, target: Sharding) -> Value:
+    """A new reshard, at the current insertion point."""
+    target = target._replace(mesh=target.mesh or sharding_of(value).mesh)
+    if target.mesh is None:
+        return value
+    return ops.create(RESHARD, [value], [value.type], {"sharding": target.write()}).result
+
+
+def on_tiles(
+    compute: Callable[..., Value],
+    operands: Sequence[tuple[Value, Sharding, Sequence[int]]],
+    result: tuple[Any, Sharding],
+    axes: Iterable[str],
+) -> Value:
+    """A new `shard_map` over `axes`, in which `compute` builds one device's work.
+
+    Each operand comes with its sharding and the shape of its tile, and the result is given as its
+    type and sharding.
+    """
+    values, shardings, tiles = zip(*operands, strict=True)
+    attributes = {
+        "in_shardings": per_value(shardings),
+        "out_shardings": per_value([result[1]]),
+        "manual_axes": sdy.ManualAxesAttr.get([ir.StringAttr.get(axis) for axis in axes]),
+    }
+    op = ops.create(MANUAL, values, [result[0]], attributes, regions=1)
+    block = op.regions[0].blocks.append(*map(ops.tensor, tiles, values))
+    with ir.InsertionPoint(block):
+        ops.create("sdy.return", [compute(*block.arguments)], [])
+    return op.result
+
+
+def _annotation(value: Value) -> Any:
+    op = ops.producer(value)
+    if op is not None:
+        for name in ("sharding", "out_sharding") if op.name.startswith("sdy.") else ():
+            if name in op.attributes:
+                return op.attributes[name]
+        return _entry(op, "out_shardings" if op.name == MANUAL else ANNOTATION, value.result_number)
+    holder = value.owner.owner.operation
+    if holder.name == "func.func" and "arg_attrs" in holder.attributes:
+        attributes = holder.attributes["arg_attrs"][value.arg_number]
+        return attributes[ANNOTATION] if ANNOTATION in attributes else None
+    if holder.name == "stablehlo.while":
+        return _entry(holder, ANNOTATION, value.arg_number)
+    return _entry(holder, "in_shardings", value.arg_number)
+
+
+def _entry(op: Op, name: str, place: int) -> Any:
+    if name not in op.attributes:
+        return None
+    return sdy.TensorShardingPerValueAttr(op.attributes[name]).shardings[place]
+
+
+def _names(attribute: Any) -> list[str]:
+    axes = sdy.ManualAxesAttr(attribute)
+    return [axes[place] for place in range(len(axes))]

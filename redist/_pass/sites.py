@@ -1,0 +1,93 @@
+"""Where an operation stands in the user's source, and how often it runs."""
+
+from __future__ import annotations
+
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+
+from redist._pass import ops
+from redist._pass.ops import Op, Value
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]) + "/",
+)
+
+
+class Site(NamedTuple):
+    location: str | None
+    count: int  # type: ignore[assignment]
+    open_ended: bool  # inside a loop whose trips depend on data, which counts once
+
+    @classmethod
+    def of(cls, op: Op) -> Site:
+        return cls(_line(op), *_runs(op))
+
+
+def called_from(inner: Any, call: Any) -> Any:
+    """The location of an inlined operation: JAX's name for it, over both stacks of frames."""
+    if not isinstance(inner, ir.NameLoc) or not isinstance(call, ir.NameLoc):
+        return call if isinstance(inner, ir.UnknownLoc) else inner
+    stack = call.child_loc
+    if any(_frames(inner)):
+        stack = ir.Location.callsite(inner.child_loc, [stack])
+    return ir.Location.name(f"{call.name_str}/{inner.name_str}", stack)
+
+
+def _frames(location: Any) -> Iterator[tuple[str, int]]:
+    """Files and lines, the innermost first."""
+    if isinstance(location, ir.FileLineColLoc):
+        yield location.filename, location.start_line
+    elif isinstance(location, ir.NameLoc):
+        yield from _frames(location.child_loc)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from _frames(location.callee)
+        yield from _frames(location.caller)
+
+
+def _line(op: Op) -> str | None:
+    """The innermost line outside installed packages, or else the innermost one."""
+    frames = list(_frames(op.location))
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    return next((f"{file}:{line}" for file, line in own or frames), None)
+
+
+def _runs(op: Op) -> tuple[int, bool]:
+    *around, function, module = ops.ancestors(op)
+    trips = [_trips(loop) for loop in around if loop.name == "stablehlo.while"]
+    count, open_ended = 1, None in trips
+    if ops.symbol(function) != "main":
+        calls = ops.find(module, "func.call")
+        callers = [_runs(c) for c in calls if ops.symbol(c, "callee") == ops.symbol(function)]
+        count = sum(runs for runs, _ in callers) or 1
+        open_ended |= any(unknown for _, unknown in callers)
+    for n in trips:
+        count *= 1 if n is None else n
+    return count, open_ended
+
+
+def _trips(loop: Op) -> int | None:
+    """The trips of a loop that counts from one constant up to another, as `scan` does."""
+    tested, carried = (list(ops.body(loop, region).arguments) for region in (0, 1))
+    test = ops.made_by(_returned(loop, 0)[0], "stablehlo.compare")
+    if test is None or "LT" not in str(test.attributes["comparison_direction"]):
+        return None
+    counter, limit = test.operands
+    if counter not in tested:
+        return None
+    place = tested.index(counter)
+    advance = ops.made_by(_returned(loop, 1)[place], "stablehlo.add")
+    if advance is None or advance.operands[0] != carried[place]:
+        return None
+    start, stop, step = map(ops.scalar, (loop.operands[place], limit, advance.operands[1]))
+    if not all(isinstance(n, int) for n in (start, stop, step)) or step <= 0:
+        return None
+    return len(range(start, stop, step))
+
+
+def _returned(loop: Op, region: int) -> list[Value]:
+    return list(ops.statements(ops.body(loop, region))[-1].operands)

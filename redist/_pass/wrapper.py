@@ -1,0 +1,102 @@
+"""What `redist.jit` returns, and its stages: JAX's own, with the pass between two of them."""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from typing import Any
+
+import jax
+from jax import stages
+
+from redist._jax import compat
+from redist._pass import internals
+from redist._pass.program import Program
+from redist.synthesis import Options
+
+# A program lives as long as JAX caches the lowering that it was made from.
+_PROGRAMS: weakref.WeakKeyDictionary[object, dict[Options, Program]] = weakref.WeakKeyDictionary()
+
+
+class Jitted:
+    """A jitted function that runs the rewritten program."""
+
+    # Not in `__dict__`, which JAX's transformations copy to the functions that they return.
+    __slots__ = ("__dict__", "__weakref__", "_dispatch", "_options", "_plain")
+
+    def __init__(self, plain: Any, options: Options) -> None:
+        functools.update_wrapper(self, plain.__wrapped__, updated=())
+        self._plain, self._options = plain, options
+        self._dispatch = internals.dispatcher(plain, functools.partial(_prepare, plain, options))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatch(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self._plain, self._options)
+
+    def __repr__(self) -> str:
+        return f"<redist.jit of {self._plain.__wrapped__!r}>"
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
+        return Traced(self._plain.trace(*args, **kwargs), self._options)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> stages.Lowered:
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._plain.clear_cache()
+        internals.clear_dispatcher(self._dispatch)
+
+
+class Traced:
+    """A `jax.stages.Traced` that lowers through the pass."""
+
+    def __init__(self, plain: stages.Traced, options: Options) -> None:
+        self._plain, self._options = plain, options
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._plain, name)
+
+    def lower(self, **arguments: Any) -> stages.Lowered:
+        return Lowered(_program(self._plain, self._options, **arguments))
+
+
+class Lowered(stages.Lowered):
+    """Shows the rewritten module, and compiles to the better of that and the original."""
+
+    def __init__(self, program: Program) -> None:
+        internals.with_module(program.original, program.module, into=self)
+        self._program = program
+
+    def compile(self, compiler_options: Any = None, **arguments: Any) -> stages.Compiled:
+        return self._program.compile(compiler_options, **arguments).compiled
+
+
+def program_of(jitted: Any, /, *args: Any, **kwargs: Any) -> Program:
+    """The program of a function from `jax.jit` or `redist.jit`."""
+    if isinstance(jitted, Jitted):
+        return _program(jitted._plain.trace(*args, **kwargs), jitted._options)
+    return _program(jitted.trace(*args, **kwargs), Options())
+
+
+def _program(traced: stages.Traced, options: Options, **arguments: Any) -> Program:
+    lowered = traced.lower(**arguments)
+    programs = _PROGRAMS.setdefault(internals.lowering_key(lowered), {})
+    if options not in programs:
+        programs[options] = Program(lowered, options, internals.source_line(traced))
+    return programs[options]
+
+
+def _prepare(plain: Any, options: Options, /, *args: Any, **kwargs: Any) -> stages.Compiled | None:
+    """What to run for this call, or None where JAX would not compile it as a program of its own."""
+    if not compat.is_eager() or jax.config.jax_disable_jit:
+        return None
+    return _program(plain.trace(*args, **kwargs), options).compile().compiled
