@@ -14,20 +14,20 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import array as _array
+from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import mesh as _mesh
 from jax._src import sharding_impls as _sharding_impls
 from jax._src.lib import xla_client as _xla_client
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 # From 0.11 on, an unreduced array wraps a plain one that has a leading dimension for each
 # unreduced axis. Before, it is a plain array whose replicas differ.
 _UnreducedArray: Any = getattr(_array, "UnreducedArray", None)
-
-ArrayImpl: Any = _array.ArrayImpl
 
 
 # The state of tracing.
@@ -84,17 +84,56 @@ def device_order(sharding: Sharding) -> tuple[Any, ...]:
     return tuple(sharding._device_assignment)
 
 
-def expand_unreduced(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """From 0.11 on, no unreduced type may reach a lowering rule: `rule` is traced instead."""
+def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Lower `primitive` by `rule(platform, ctx, *operands, **params)`, unreduced types and all."""
+
+    def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
+        mlir.register_lowering(primitive, functools.partial(rule, "gpu"))
+        for platform in ("cpu", "tpu"):
+            mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
+
+    register(primitive, rule)
     if _UnreducedArray is None:
         return
 
-    def is_high(*avals: Any, **params: Any) -> bool:
-        result, _ = primitive.abstract_eval(*avals, **params)
-        return any(aval.is_high for aval in (*avals, result))
+    # JAX unwraps unreduced arrays before it lowers anything, so a twin takes the plain arrays.
+    twin = Primitive(primitive.name)
 
-    primitive.is_high = is_high  # type: ignore[method-assign]
-    primitive.to_lojax = rule  # type: ignore[method-assign]
+    def result(avals: Sequence[Any], params: dict[str, Any]) -> Any:
+        return primitive.abstract_eval(*avals, **params)[0]
+
+    def to_lojax(*operands: Any, **params: Any) -> Any:
+        if not is_staging():
+            return primitive.impl(*operands, **params)
+        avals = tuple(map(jax.typeof, operands))
+        plain = twin.bind(*map(_plain, operands), avals=avals, **params)
+        return result(avals, params).raise_val(plain)
+
+    def twin_rule(platform: str, ctx: Any, *operands: Any, avals: Any, **params: Any) -> Any:
+        return rule(platform, ctx.replace(avals_in=avals), *operands, **params)
+
+    twin.def_abstract_eval(lambda *_, avals, **params: result(avals, params).lo_ty()[0])
+    register(twin, twin_rule)
+    vars(primitive).update(
+        is_high=lambda *avals, **params: any(a.is_high for a in (*avals, result(avals, params))),
+        to_lojax=to_lojax,
+    )
+
+
+def lower_fun(fun: Callable[..., Any], ctx: Any, avals: Sequence[Any], operands: Any) -> Any:
+    """Lower `fun` with its operands taken to be of the types `avals`."""
+
+    def on_plain(*values: Any) -> Any:
+        return _plain(fun(*(a.raise_val(v) for a, v in zip(avals, values, strict=True))))
+
+    ctx = ctx.replace(avals_in=tuple(aval.lo_ty()[0] for aval in avals))
+    return mlir.lower_fun(on_plain, multiple_results=False)(ctx, *operands)
+
+
+def is_sum(spec: PartitionSpec) -> bool:
+    """Whether any unreduced axes hold addends. From 0.11 on, they may hold maxima or minima."""
+    kind = getattr(spec, "unreduced_kind", None)
+    return kind is None or kind.name == "sum"
 
 
 # Arrays and their buffers.
@@ -109,11 +148,21 @@ def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[jax.Array]) 
     """The array made of `tiles`, with no copy. Unlike JAX's own function, it keeps a weak type."""
     aval: Any = array_type(like, sharding)
     if _UnreducedArray is None or not aval.is_high:
-        return ArrayImpl(aval, sharding, list(tiles), committed=True)
+        return _array.ArrayImpl(aval, sharding, list(tiles), committed=True)
     [plain] = aval.lo_ty()
     assert isinstance(sharding, NamedSharding)
     stacked = sharding.update(spec=plain.sharding.spec)
-    return aval.raise_val(ArrayImpl(plain, stacked, list(tiles), committed=True))
+    return aval.raise_val(_array.ArrayImpl(plain, stacked, list(tiles), committed=True))
+
+
+def relabel(x: jax.Array, like: ShapedArray, sharding: Sharding) -> jax.Array:
+    """The buffers of `x` that are on the devices of `sharding`, as an array laid out by it."""
+    return assemble(like, sharding, [t for t in buffers(x) if t.device in sharding.device_set])
+
+
+def addresses(x: jax.Array) -> set[object]:
+    """What an array has in common with any other that shares a buffer with it."""
+    return {id(x)} if x.is_deleted() else {id(x), *(t.unsafe_buffer_pointer() for t in buffers(x))}
 
 
 def array_type(like: ShapedArray, sharding: Sharding) -> ShapedArray:
@@ -131,7 +180,8 @@ def from_host(
     aval: ShapedArray, sharding: Sharding, tiles: list[NDArray[np.generic]], devices: list[Any]
 ) -> jax.Array:
     """The array made of NumPy tiles, at a fraction of the cost of `jax.device_put`."""
-    return _xla_client.batched_device_put(aval, sharding, tiles, devices, True)
+    with _config.explicit_device_put_scope():
+        return _xla_client.batched_device_put(aval, sharding, tiles, devices, True)
 
 
 def _plain(x: jax.Array) -> Any:

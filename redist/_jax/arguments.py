@@ -1,0 +1,155 @@
+"""Turn what the user gives as `src` and `dst` into shardings, or refuse it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from redist._jax import compat, shardings
+from redist._jax.shardings import AnyMesh
+from redist.typesys import Factor, Layout, RedistError, interop
+from redist.typesys.errors import show
+from redist.typesys.layout import Shape
+
+PLACEMENTS = (NamedSharding, PartitionSpec, Layout, Sharding, jax.Device)
+
+
+class Leaf(NamedTuple):
+    """All that matters about one leaf of a call, short of its values.
+
+    Attributes:
+        aval: its type; for PRNG keys, that of their data.
+        shape: its shape as the user sees it, which for keys lacks their data's last dimension.
+        sharding: where it lies, or None for a tracer or a value on the host.
+        dst, src: as the user gave them.
+    """
+
+    aval: Any
+    shape: Shape
+    sharding: Sharding | None
+    committed: bool
+    dst: Any
+    src: Any
+
+
+@contextlib.contextmanager
+def about(what: str) -> Iterator[None]:
+    """Begin any refusal with `what`, if there is one."""
+    try:
+        yield
+    except RedistError as error:
+        if not what:
+            raise
+        raise RedistError(f"{what}: {error}") from None
+
+
+def check_placement(name: str, value: Any) -> None:
+    if value is not None and not isinstance(value, PLACEMENTS):
+        raise RedistError(
+            f"{name} must be a NamedSharding, a PartitionSpec, a redist.Layout or None, "
+            f"got {show(value)}"
+        )
+
+
+def meshes_at_hand(own: AnyMesh | None, *given: Any) -> list[AnyMesh]:
+    """The meshes that a `PartitionSpec` may mean, best first: the context's, then the array's."""
+    named = [value.mesh for value in given if isinstance(value, NamedSharding)]
+    found = (jax.sharding.get_abstract_mesh(), own, *named)
+    meshes = [mesh for mesh in found if mesh is not None and not mesh.empty]
+    concrete = [m for m in (compat.context_mesh(), *meshes) if isinstance(m, Mesh) and not m.empty]
+    return [with_devices(mesh, concrete) for mesh in meshes]
+
+
+def with_devices(mesh: AnyMesh, others: Sequence[AnyMesh]) -> AnyMesh:
+    """An abstract mesh on the devices of the first of `others` with its axes, if there is one."""
+    for other in others:
+        order = shardings.devices(other)
+        if order and not isinstance(mesh, Mesh) and other.shape_tuple == mesh.shape_tuple:
+            return shardings.on_devices(mesh, order)
+    return mesh
+
+
+def resolve(name: str, value: Any, shape: Shape, meshes: Sequence[AnyMesh]) -> NamedSharding:
+    """The sharding that the argument `name` stands for, on an array of `shape`."""
+    with about(f"{name} = {show(value)}"):
+        if isinstance(value, Layout):
+            return _from_layout(value, shape, meshes)
+        if isinstance(value, PartitionSpec):
+            if not meshes:
+                raise RedistError(
+                    "a PartitionSpec needs a mesh, and x lies on none; pass a NamedSharding, or "
+                    "use jax.set_mesh"
+                )
+            return _from_spec(value, shape, meshes[0])
+        if isinstance(value, jax.Device):
+            value = jax.sharding.make_single_device_sharding(value)
+        sharding = shardings.named(value, len(shape))
+        mesh = with_devices(sharding.mesh, meshes)
+        return _from_spec(sharding.spec, shape, mesh, sharding.memory_kind)
+
+
+def _from_spec(
+    spec: PartitionSpec, shape: Shape, mesh: AnyMesh, memory_kind: str | None = None
+) -> NamedSharding:
+    if PartitionSpec.UNCONSTRAINED in spec.partitions:
+        raise RedistError("UNCONSTRAINED names no layout; give each dimension its axes or None")
+    if not compat.is_sum(spec):
+        raise RedistError("redist reduces partial sums only, not maxima or minima")
+    Layout(interop.mesh_from_jax(mesh), shape, spec)
+    try:
+        sharding = NamedSharding(mesh, spec, memory_kind=memory_kind)
+    except ValueError as error:
+        raise RedistError(f"JAX cannot represent it: {error}") from None
+    _check_even(sharding, shape, mesh.explicit_axes, "JAX has no uneven tiles on Explicit axes")
+    return sharding
+
+
+def _from_layout(layout: Layout, shape: Shape, meshes: Sequence[AnyMesh]) -> NamedSharding:
+    if layout.shape != shape:
+        raise RedistError(f"it has shape {layout.shape}, but x has shape {shape}")
+    twin = next((mesh for mesh in meshes if mesh.shape_tuple == layout.mesh.axes), None)
+    if twin is not None and twin.size > jax.device_count() and _has_spec(layout):
+        # A program is being lowered for devices that are not here.
+        return _from_spec(
+            shardings.Spec(*layout.spec, unreduced=set(layout.unreduced)), shape, twin
+        )
+    sharding = layout.to_jax()
+    mesh = sharding.mesh
+    if twin is not None:
+        mesh = shardings.on_devices(twin, mesh.devices.flat)
+    elif meshes and meshes[0].are_all_axes_explicit:
+        mesh = mesh.update(axis_types=(AxisType.Explicit,) * len(mesh.axis_names))
+    return _from_spec(sharding.spec, shape, mesh)
+
+
+def _has_spec(layout: Layout) -> bool:
+    whole_axes = not any(isinstance(axis, Factor) for axis in sum(layout.axes, layout.unreduced))
+    ceil = Layout(layout.mesh, layout.shape, layout.spec, unreduced=layout.unreduced)
+    return whole_axes and layout == ceil
+
+
+def check_array(name: str, sharding: NamedSharding, shape: Shape) -> None:
+    """Refuse a sharding that a value inside `jit` may have, but no array."""
+    with about(f"{name} = {show(sharding.spec)}"):
+        if not isinstance(sharding.mesh, Mesh):
+            raise RedistError("its mesh is abstract; outside jit, pass one that has devices")
+        reason = "JAX holds uneven tiles only inside jit, on Auto axes"
+        _check_even(sharding, shape, sharding.mesh.axis_names, reason)
+
+
+def _check_even(sharding: NamedSharding, shape: Shape, among: Sequence[str], reason: str) -> None:
+    for d, (size, entry) in enumerate(
+        zip(shape, shardings.entries(sharding, len(shape)), strict=True)
+    ):
+        axes = [axis for axis in entry if axis in among]
+        parts = math.prod(sharding.mesh.shape[axis] for axis in axes)
+        if size % parts:
+            raise RedistError(
+                f"dimension {d} has size {size}, which the {parts} tiles of {', '.join(axes)} do "
+                f"not divide, and {reason}; pad it to {size + -size % parts} or split another"
+            )

@@ -1,0 +1,74 @@
+"""One call of `redistribute`: take it apart into leaves, and hand them on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from redist._jax import arguments, compat, eager, traced, trees
+from redist._jax.arguments import Leaf
+from redist.synthesis import Options
+from redist.typesys import Plan, RedistError
+from redist.typesys.errors import show
+
+
+def redistribute(
+    x: Any, dst: Any, src: Any, plan: Plan | None, donate: bool, options: Options
+) -> Any:
+    leaves, tree = jax.tree.flatten(x)
+    targets, sources = trees.per_leaf("dst", dst, x, tree), trees.per_leaf("src", src, x, tree)
+    values, described = list(leaves), []
+    for i, (value, target, source) in enumerate(zip(leaves, targets, sources, strict=True)):
+        try:
+            values[i], leaf = _describe(value, target, source)
+        except RedistError:
+            with arguments.about(trees.names(tree)[i]):
+                raise
+        described.append(leaf)
+
+    if compat.is_eager():
+        moved = eager.prepare(tuple(described), tree, plan, options).run(values, donate)
+    else:
+        moved = list(values)
+        names = trees.names(tree)
+        for i, leaf, share in traced.shares(described, options):
+            with arguments.about(names[i]):
+                moved[i] = traced.redistribute(values[i], leaf, plan, share)
+
+    for i, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
+        if leaf is not value:
+            moved[i] = jax.random.wrap_key_data(moved[i], impl=jax.random.key_impl(leaf))
+    return tree.unflatten(moved)
+
+
+def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:
+    """The data to move, which for PRNG keys is not the value itself, and its description."""
+    if dst is None:
+        return value, None
+    arguments.check_placement("dst", dst)
+    arguments.check_placement("src", src)
+    if isinstance(value, jax.Array):
+        concrete = not isinstance(value, jax.core.Tracer)
+        if concrete and value.is_deleted():
+            raise RedistError(
+                f"x, of type {jax.typeof(value)}, has been deleted; if it was donated, pass what "
+                "that call returned"
+            )
+        data = (
+            jax.random.key_data(value)
+            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+            else value
+        )
+        where = (data.sharding, data.committed) if concrete else (None, False)
+        return data, Leaf(jax.typeof(data), value.shape, *where, dst, src)
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
+        raise RedistError(f"x must be an array, got {show(value)}; a dst of None leaves it alone")
+    try:
+        aval = jax.typeof(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RedistError(f"JAX cannot hold x = {show(value)}: {error}") from None
+    if aval.dtype == jax.dtypes.float0:  # the gradient of an integer, which has no data
+        return value, None
+    return value, Leaf(aval, aval.shape, None, False, dst, src)

@@ -1,0 +1,109 @@
+"""A move between two of JAX's shardings, and its plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from redist._jax import shardings
+from redist.synthesis import Options, synthesize
+from redist.typesys import Layout, Mesh, Plan, RedistError, interop, volumes
+from redist.typesys.errors import show
+
+
+@dataclass(frozen=True, repr=False)
+class Move:
+    """What is asked for one array; also the primitive's parameter.
+
+    Attributes:
+        plan: the plan to run, if it is settled. It has been checked against `src` and `dst`.
+        unknown: the side that only the compiler or the actual array can tell. Its sharding here is
+            the part that types show.
+        ties: for each dimension of the operand `like`, the dimension that it stands for.
+        batch: dimensions from `vmap` that stay split as they are, as far as `dst` allows.
+    """
+
+    src: NamedSharding
+    dst: NamedSharding
+    options: Options
+    plan: Plan | None = None
+    unknown: Literal["src", "dst"] | None = None
+    ties: tuple[int, ...] = ()
+    batch: tuple[int, ...] = ()
+
+    @property
+    def host_kind(self) -> str | None:
+        """The kind of host memory that either side is in."""
+        sides = filter(shardings.in_host_memory, (self.src, self.dst))
+        return next((side.memory_kind for side in sides), None)
+
+    def __repr__(self) -> str:
+        src, dst = (
+            "?" if self.unknown == name else getattr(self, name).spec for name in ("src", "dst")
+        )
+        return f"{src}->{dst}"
+
+
+def in_one_program(move: Move) -> Move:
+    """`move` with both sides on the devices that either names. One program has one device order."""
+    src, dst = shardings.devices(move.src.mesh), shardings.devices(move.dst.mesh)
+    if move.src.mesh.size != move.dst.mesh.size or (src and dst and src != dst):
+        there, here = (interop.mesh_from_jax(side.mesh) for side in (move.src, move.dst))
+        raise RedistError(
+            f"x lies on the mesh {there} and dst on {here}, but inside jit JAX allows only one "
+            "list of devices, in one order; call redistribute outside jit"
+        )
+    if not (order := src or dst):
+        return move
+    sides = (
+        shardings.on_mesh(s, shardings.on_devices(s.mesh, order)) for s in (move.src, move.dst)
+    )
+    return replace(move, src=next(sides), dst=next(sides))
+
+
+def plan_for(move: Move, aval: ShapedArray, platform: str) -> Plan:
+    """The plan for a move with both sides known, priced for `platform` and the devices' hosts."""
+    if move.plan is not None:
+        return move.plan
+    src, dst = (Layout.from_jax(side, aval.shape) for side in (move.src, move.dst))
+    devices = shardings.devices(move.src.mesh)
+    preset = platform if platform in ("cpu", "tpu") else "gpu"
+    options = move.options.on(preset, src.mesh, devices and [host(d) for d in devices])
+    return synthesize(src, dst, np.dtype(aval.dtype), options)
+
+
+def host(device: Any) -> int:
+    """A number shared by the devices that fast links join: a slice, or else a process."""
+    if device.platform == "cpu":
+        return int(device.process_index)
+    return int(
+        getattr(device, "slice_index", 0 if device.platform == "tpu" else device.process_index)
+    )
+
+
+def tile_bytes(move: Move, aval: ShapedArray) -> tuple[int, int]:
+    """The sizes of the source's tile and the target's, where both are even."""
+    src, dst = (math.prod(side.shard_shape(aval.shape)) for side in (move.src, move.dst))
+    return src * aval.dtype.itemsize, dst * aval.dtype.itemsize
+
+
+def check_side(plan: Plan, name: str, sharding: NamedSharding, aval: ShapedArray) -> None:
+    """Refuse a plan for another dtype, or whose `src` or `dst` is not `sharding`."""
+    if plan.dtype != aval.dtype:
+        raise RedistError(
+            f"plan is for {plan.dtype}, but x is {aval.dtype}; make one with dtype='{aval.dtype}'"
+        )
+    planned, actual = getattr(plan, name), Layout.from_jax(sharding, aval.shape)
+    if shardings.devices(sharding.mesh) is None and actual.mesh.size == planned.mesh.size:
+        mesh = Mesh(actual.mesh.shape, planned.mesh.order)
+        actual = Layout(mesh, aval.shape, sharding.spec)
+    if planned.mesh.order != actual.mesh.order or not volumes.same_tiles(planned, actual):
+        raise RedistError(
+            f"plan = {show(plan)} has {name} {planned} on {planned.mesh}, but here {name} is "
+            f"{actual} on {actual.mesh}; make a plan for these layouts, or leave it out"
+        )

@@ -1,0 +1,118 @@
+"""Small operations on JAX's shardings. Everything past the argument checks is a `NamedSharding`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from redist._jax import compat
+from redist.typesys.mesh import Ints
+
+AnyMesh = Mesh | AbstractMesh
+Devices = tuple[Any, ...]
+
+Spec: Any = PartitionSpec  # JAX leaves its constructor unannotated
+
+
+def entries(sharding: NamedSharding, rank: int) -> tuple[tuple[str, ...], ...]:
+    """The axes that split each of `rank` dimensions."""
+    given = [
+        () if e is None else e if isinstance(e, tuple) else (e,) for e in sharding.spec.partitions
+    ]
+    return (*given, *[()] * (rank - len(given)))
+
+
+def with_entries(sharding: NamedSharding, axes: Sequence[Any]) -> NamedSharding:
+    return sharding.update(spec=sharding.spec.update(partitions=tuple(axes)))
+
+
+def on_mesh(sharding: NamedSharding, mesh: AnyMesh) -> NamedSharding:
+    return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+
+
+def devices(mesh: AnyMesh) -> Devices | None:
+    """The devices in row-major order, or None for an abstract mesh."""
+    return tuple(mesh.devices.flat) if isinstance(mesh, Mesh) else None
+
+
+def on_devices(mesh: AnyMesh, order: Sequence[Any]) -> Mesh:
+    grid = np.array(order, dtype=object).reshape(mesh.axis_sizes)
+    return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+
+
+def line(order: Sequence[Any]) -> Mesh:
+    """A mesh of one axis."""
+    return Mesh(np.array(order, dtype=object), ("devices",))
+
+
+def all_auto(mesh: AnyMesh) -> AbstractMesh:
+    """The abstract mesh on which a value's type says nothing of where it lies."""
+    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+
+
+def hides_axes(mesh: AnyMesh) -> bool:
+    """Whether a value on `mesh` may be split in a way that its type does not show."""
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def in_host_memory(sharding: Sharding) -> bool:
+    return sharding.memory_kind not in (None, "device")
+
+
+def cotangent(sharding: NamedSharding) -> NamedSharding:
+    """The sharding of a gradient, in which unreduced and reduced axes trade places."""
+    return sharding.update(spec=sharding.spec.to_ct_spec())
+
+
+def named(sharding: Sharding, rank: int, hint: AnyMesh | None = None) -> NamedSharding:
+    """Any sharding as a `NamedSharding`: over the axes of `hint` if they can express it."""
+    if isinstance(sharding, NamedSharding):
+        return sharding
+    order, tiling = compat.device_order(sharding), compat.hlo_sharding(sharding, rank)
+    if tiling.is_replicated() or len(order) == 1:
+        return NamedSharding(line(order), Spec(), memory_kind=sharding.memory_kind)
+    grid = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())
+    strides = [
+        _strides(np.moveaxis(grid, d, 0).reshape(n, -1)[:, 0]) for d, n in enumerate(grid.shape)
+    ]
+    edges = sorted({1, len(order), *itertools.chain.from_iterable(itertools.chain(*strides))})
+    own = [high // low for low, high in itertools.pairwise(edges)][::-1]
+    for mesh in (hint, _numbered(own)):
+        if mesh is not None and mesh.size == len(order):
+            spec = Spec(*(_axes_within(runs, mesh) for runs in strides[:rank]))
+            guess = NamedSharding(on_devices(mesh, order), spec, memory_kind=sharding.memory_kind)
+            if compat.hlo_sharding(guess, rank) == tiling:
+                return guess
+    # The tiles are dealt to the devices in no regular order, so the grid itself is the mesh.
+    mesh = on_devices(_numbered(grid.shape), [order[place] for place in grid.flat])
+    return NamedSharding(mesh, Spec(*mesh.axis_names[:rank]), memory_kind=sharding.memory_kind)
+
+
+def _numbered(sizes: Sequence[int]) -> AbstractMesh:
+    names = tuple(f"axis{i}" for i in range(len(sizes)))
+    return AbstractMesh(tuple(sizes), names, axis_types=(AxisType.Auto,) * len(sizes))
+
+
+def _strides(places: Ints) -> list[tuple[int, int]]:
+    """The runs, major to minor, in which a row of mesh positions counts up: (stride, span) each."""
+    if len(places) == 1:
+        return []
+    stride = max(int(places[1] - places[0]), 1)
+    breaks = np.flatnonzero(np.diff(places) != stride)
+    length = max(int(breaks[0]) + 1, 2) if len(breaks) else len(places)
+    return [*_strides(places[::length]), (stride, stride * length)]
+
+
+def _axes_within(runs: list[tuple[int, int]], mesh: AnyMesh) -> tuple[str, ...]:
+    sizes = mesh.axis_sizes
+    return tuple(
+        name
+        for low, high in runs
+        for i, name in enumerate(mesh.axis_names)
+        if sizes[i] > 1 and low <= math.prod(sizes[i + 1 :]) and math.prod(sizes[i:]) <= high
+    )
