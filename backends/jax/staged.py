@@ -1,14 +1,14 @@
 """Plans whose source or target is in host memory, taken through device memory chunk by chunk."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from redist.backends.jax import boxes, tiles, wire
-from redist.typesys import Plan, RedistError, chunks, dtypes
+from redist.backends.jax.boxes import Tile
+from redist.typesys import Plan, RedistError, chunks
 from redist.typesys.layout import Shape
 
 Space = jax.memory.Space
@@ -21,21 +21,25 @@ def run_tile(
 ) -> jax.Array:
     """Like `tiles.run_tile`, from whichever memory holds `tile` into `space`."""
     if not plan.steps or not plan.dst.tile_size:
-        return _put(tiles.run_tile(plan, tile, axis_names), space)
+        return put(tiles.run_tile(plan, tile, axis_names), space)
     cell, chunk = chunks.cell_shape(plan.steps), window(plan, budget)
-    source = tile.reshape(chunks.by_cells(plan.src.tile_shape, cell, chunk))
-    out = _put(jnp.zeros(chunks.by_cells(plan.dst.tile_shape, cell, chunk), tile.dtype), space)
+    old, new = (chunks.by_cells(end.tile_shape, cell, chunk) for end in (plan.src, plan.dst))
 
-    def move(part: Plan, start: boxes.Start, out: jax.Array) -> jax.Array:
+    def move(part: Plan, start: boxes.Start, source: Tile, target: Tile) -> Tile:
         corner = [index for first in start for index in (0, first)]
         before, after = part.src.tile_shape, part.dst.tile_shape
-        piece = fetch(source, corner, in_cells(before, source.shape)).reshape(before)
+        piece = fetch(source, corner, in_cells(before, old)).reshape(before)
         moved = tiles.run_tile(part, piece, axis_names)
-        return store(out, corner, moved.reshape(in_cells(after, out.shape)))
+        return store(target, corner, moved.reshape(in_cells(after, new)))
 
-    for sweep in chunks.sweeps(cell, chunk):
-        out = boxes.for_each_window(sweep, functools.partial(move, _part(plan, sweep.extent)), out)
-    return out.reshape(plan.dst.tile_shape)
+    typical = _part(plan, chunk)
+    source = Tile.of(tile.reshape(old), in_cells(typical.src.tile_shape, old))
+    target = Tile.of(jnp.zeros(new, tile.dtype), in_cells(typical.dst.tile_shape, new))
+    target = target._replace(array=put(target.array, space))
+    for sweep in reversed(chunks.sweeps(cell, chunk)):
+        each = functools.partial(move, _part(plan, sweep.extent))
+        target = boxes.fill(source, target, sweep, each)
+    return target.array.reshape(plan.dst.tile_shape)
 
 
 def window(plan: Plan, budget: int | None) -> Shape:
@@ -74,30 +78,15 @@ def in_cells(part: Shape, by_cells: Shape) -> Shape:
     return sum(((n, size // n) for n, size in zip(by_cells[::2], part, strict=True)), ())
 
 
-def fetch(tile: jax.Array, start: boxes.Start, extent: Shape) -> jax.Array:
+def fetch(tile: Tile, start: boxes.Start, extent: Shape) -> jax.Array:
     """A box of a tile in any memory, in device memory."""
-    return _exactly(lambda tile: _put(boxes.read(tile, start, extent), Space.Device), tile)
+    return wire.from_bits(put(tile.read(start, extent), Space.Device), tile.array.dtype)
 
 
-def store(tile: jax.Array, start: boxes.Start, box: jax.Array) -> jax.Array:
+def store(tile: Tile, start: boxes.Start, box: jax.Array) -> Tile:
     """A tile in any memory, with `box` written into it."""
-    space = jax.typeof(tile).memory_space
-    return _exactly(lambda tile, box: boxes.write(tile, start, _put(box, space)), tile, box)
+    return tile.write(start, put(wire.to_bits(box), jax.typeof(tile.array).memory_space))
 
 
-def _put(x: jax.Array, space: Space) -> jax.Array:
+def put(x: jax.Array, space: Space) -> jax.Array:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
-
-
-def _exactly(copy: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
-    """The CPU copies narrow floats exactly only as bits. An accelerator does so as they are, and
-    would have to leave the cast of a tile in host memory to the host."""
-    dtype = operands[0].dtype
-    if not dtypes.narrow(dtype):
-        return copy(*operands)
-
-    def as_bits(*operands: jax.Array) -> jax.Array:
-        return wire.from_bits(copy(*map(wire.to_bits, operands)), dtype)
-
-    copied: jax.Array = lax.platform_dependent(*operands, cpu=as_bits, default=copy)
-    return copied

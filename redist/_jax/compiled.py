@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from redist._jax import compat, moves, primitive, shardings
 from redist._jax.moves import Move
+from redist.typesys import dtypes
 
 
 @functools.lru_cache(maxsize=1024)
@@ -20,7 +21,7 @@ def single(aval: ShapedArray, move: Move) -> Callable[[jax.Array], jax.Array]:
     """A program has one device order, the source's. If the target has another, the plan still
     brings each device the tile that it is to have, and only the result's label is put right."""
     settled = in_source_order(move, aval)
-    program = compile_for(
+    program: Callable[[jax.Array], jax.Array] = compile_for(
         functools.partial(primitive.bind, settled), [aval], [move.src], settled.dst
     )
     if settled.dst.mesh == move.dst.mesh:
@@ -36,7 +37,7 @@ def in_source_order(move: Move, aval: ShapedArray) -> Move:
 
 def compile_for(
     fun: Callable[..., Any], avals: Sequence[ShapedArray], src: Sequence[NamedSharding], dst: Any
-) -> jax.stages.Compiled:
+) -> Any:
     operands = [
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
         for aval, sharding in zip(avals, src, strict=True)
@@ -46,4 +47,7 @@ def compile_for(
         return fun(*arrays)
 
     with compat.no_context():
-        return jax.jit(redistribute, out_shardings=dst).lower(*operands).compile()
+        jitted = jax.jit(redistribute, out_shardings=dst)
+        program = jitted.lower(*operands).compile()
+    # JAX 0.10 mislabels the memory layout of int4 and the like, which only `jit` forgives.
+    return compat.no_context()(jitted) if dtypes.bits(avals[0].dtype) < 8 else program

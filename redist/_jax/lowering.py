@@ -1,7 +1,7 @@
 """Lowering a move: plan it for the platform at hand, and hand the plan to the back end.
 
-By now types have done their work, so values are taken as lying on Auto meshes, where they may go
-from any sharding to any other. Only partial sums keep their types, as JAX has no other word for them.
+By now types have done their work, so values are taken to lie on Auto meshes, where they may go from
+any sharding to any other. Only partial sums keep their types: JAX has no other word for them.
 """
 
 from __future__ import annotations
@@ -20,27 +20,29 @@ from redist._jax import compat, moves, shardings
 from redist._jax.moves import Move
 from redist.backends import jax as backend
 from redist.backends.jax import staged
-from redist.typesys import RedistError
+from redist.typesys import Layout, RedistError
 
 Space = jax.memory.Space
+
+_SCOPE = "redistribute"  # names the operations in profiles
 
 
 def lower(platform: str, ctx: Any, *operands: Any, move: Move, devices: Any) -> Any:
     move = moves.in_one_program(move)
     if move.unknown and shardings.hides_axes(getattr(move, move.unknown).mesh):
         return _lower_unknown(platform, ctx, operands, move)
-    aval, src, dst = ctx.avals_in[0], move.src, move.dst
-    if not (src.spec.unreduced or dst.spec.unreduced):
-        src, dst = _untyped(src), _untyped(dst)
-    run = _run(move, aval, platform)
-    return compat.lower_fun(
-        lambda x: run(x, src, dst), ctx, [compat.array_type(aval, src)], operands[:1]
-    )
+    aval = ctx.avals_in[0]
+    src, dst = (move.src, move.dst) if move.src.spec.unreduced else _untyped(move)
+    run = jax.named_scope(_SCOPE)(functools.partial(_run(move, aval, platform), src=src, dst=dst))
+    return compat.lower_fun(run, ctx, [compat.array_type(aval, src)], operands[:1])
 
 
-def _untyped(sharding: NamedSharding) -> NamedSharding:
-    spec = shardings.Spec(*sharding.spec.partitions)
-    return NamedSharding(shardings.all_auto(sharding.mesh), spec, memory_kind=sharding.memory_kind)
+def _untyped(move: Move) -> tuple[NamedSharding, NamedSharding]:
+    def untyped(side: NamedSharding) -> NamedSharding:
+        spec = shardings.Spec(*side.spec.partitions)
+        return NamedSharding(shardings.all_auto(side.mesh), spec, memory_kind=side.memory_kind)
+
+    return shardings.on_common_mesh(untyped(move.src), untyped(move.dst))
 
 
 def _run(move: Move, aval: ShapedArray, platform: str) -> Callable[..., jax.Array]:
@@ -57,29 +59,18 @@ def _run(move: Move, aval: ShapedArray, platform: str) -> Callable[..., jax.Arra
 
 def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
     """Leave planning until XLA has propagated shardings, and tells what it has found."""
-    if move.src.spec.unreduced or move.dst.spec.unreduced:
-        raise RedistError("partial sums on a mesh that also has Auto axes need src= inside jit")
-    if move.host_kind and move.options.max_temp_bytes is not None and platform != "cpu":
-        raise RedistError(
-            "to stage host memory within max_temp_bytes inside jit, on Auto axes, pass src="
-        )
-    mesh = move.dst.mesh
-    if (order := shardings.devices(mesh) or tuple(jax.devices()[: mesh.size])) and len(
-        order
-    ) < mesh.size:
-        raise RedistError(
-            f"x lies on Auto axes of an abstract mesh {dict(mesh.shape)}, where only a compiler "
-            "could tell how; pass src=, or use Explicit axes"
-        )
-    mesh = shardings.on_devices(shardings.all_auto(mesh), order)  # lowering only counts them
+    _check_unknown(move, platform)
     avals = ctx.avals_in if move.unknown == "dst" else ctx.avals_in[:1]
-    rank = avals[0].ndim
+    rank, (_, dst), devices = avals[0].ndim, _untyped(move), shardings.devices(move.dst.mesh)
+    # Lowering only counts the devices, so any will do.
+    mesh = shardings.on_devices(dst.mesh, devices or jax.devices()[: dst.mesh.size])
 
     def partition(_: Any, given: Any, result: Any) -> Any:
-        src, dst = (shardings.named(s.sharding, rank, mesh) for s in (given[0], result))
-        if shardings.devices(move.dst.mesh) is None:
-            src, dst = (shardings.on_mesh(side, side.mesh.abstract_mesh) for side in (src, dst))
-        plan = moves.plan_for(Move(src, dst, move.options), avals[0], platform)
+        src, dst = (
+            Layout.from_jax(shardings.named(told.sharding, rank, side.mesh), told.shape)
+            for told, side in ((given[0], move.src), (result, move.dst))
+        )
+        plan = moves.plan_on(src, dst, avals[0].dtype, move.options, platform, devices)
 
         def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
             return backend.run_tile(plan, tile, mesh.axis_names)
@@ -89,17 +80,34 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
     found: Any = custom_partitioning(lambda x, *like: x)
     found.def_partition(partition, sharding_rule=_rule(move, rank), decode_shardings=False)
     free = PartitionSpec.UNCONSTRAINED
-    axes = [free if d in move.batch else e for d, e in enumerate(shardings.entries(move.dst, rank))]
+    axes = [free if d in move.batch else e for d, e in enumerate(shardings.entries(dst, rank))]
 
-    def fun(x: jax.Array, *like: jax.Array) -> jax.Array:
+    @jax.named_scope(_SCOPE)
+    def run(x: jax.Array, *like: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            y = found(jax.device_put(x, Space.Device), *like)
+            y = found(staged.put(x, Space.Device), *like)
             if move.unknown == "src":
                 y = jax.lax.with_sharding_constraint(y, shardings.Spec(*axes))
-            return jax.device_put(y, ctx.avals_out[0].memory_space)  # type: ignore[no-any-return]
+            return staged.put(y, ctx.avals_out[0].memory_space)
 
-    bare = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
-    return compat.lower_fun(fun, compat.with_devices(ctx, mesh), bare, operands[: len(avals)])
+    bare = [ShapedArray(a.shape, a.dtype, memory_space=a.memory_space) for a in avals]
+    return compat.lower_fun(run, compat.with_devices(ctx, mesh), bare, operands[: len(avals)])
+
+
+def _check_unknown(move: Move, platform: str) -> None:
+    """Refuse what cannot be done from within XLA's partitioner."""
+    if move.src.spec.unreduced or move.dst.spec.unreduced:
+        task = "to sum over unreduced axes"
+    elif move.host_kind and move.options.max_temp_bytes is not None and platform != "cpu":
+        task = "to stage host memory within max_temp_bytes"
+    elif shardings.devices(move.dst.mesh) is None and move.dst.mesh.size > jax.device_count():
+        task = "to lower for devices that are not here"
+    else:
+        return
+    raise RedistError(
+        f"x lies on the Auto axes {getattr(move, move.unknown or 'src').mesh.auto_axes}, where "
+        f"only the compiler can tell how; {task}, pass src= or use Explicit axes"
+    )
 
 
 def _rule(move: Move, rank: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -72,9 +73,26 @@ def plan_for(move: Move, aval: ShapedArray, platform: str) -> Plan:
         return move.plan
     src, dst = (Layout.from_jax(side, aval.shape) for side in (move.src, move.dst))
     devices = shardings.devices(move.src.mesh)
+    return plan_on(src, dst, np.dtype(aval.dtype), move.options, platform, devices)
+
+
+def plan_on(
+    src: Layout,
+    dst: Layout,
+    dtype: Any,
+    options: Options,
+    platform: str,
+    devices: Sequence[Any] | None,
+) -> Plan:
+    return synthesize(src, dst, dtype, options_on(options, src.mesh, platform, devices))
+
+
+def options_on(
+    options: Options, mesh: Mesh, platform: str, devices: Sequence[Any] | None
+) -> Options:
+    """`options` with the default topology of `mesh`, whose `devices` may be unknown."""
     preset = platform if platform in ("cpu", "tpu") else "gpu"
-    options = move.options.on(preset, src.mesh, devices and [host(d) for d in devices])
-    return synthesize(src, dst, np.dtype(aval.dtype), options)
+    return options.on(preset, mesh, [host(device) for device in devices] if devices else None)
 
 
 def host(device: Any) -> int:

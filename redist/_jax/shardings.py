@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from redist.typesys.mesh import Ints
 
 AnyMesh = Mesh | AbstractMesh
 Devices = tuple[Any, ...]
+Run = tuple[int, int]  # a digit of a device's position: its stride, and that of the next
 
 Spec: Any = PartitionSpec  # JAX leaves its constructor unannotated
 
@@ -80,9 +81,7 @@ def named(sharding: Sharding, rank: int, hint: AnyMesh | None = None) -> NamedSh
     strides = [
         _strides(np.moveaxis(grid, d, 0).reshape(n, -1)[:, 0]) for d, n in enumerate(grid.shape)
     ]
-    edges = sorted({1, len(order), *itertools.chain.from_iterable(itertools.chain(*strides))})
-    own = [high // low for low, high in itertools.pairwise(edges)][::-1]
-    for mesh in (hint, _numbered(own)):
+    for mesh in (hint, _cut_at(itertools.chain(*strides), len(order))):
         if mesh is not None and mesh.size == len(order):
             spec = Spec(*(_axes_within(runs, mesh) for runs in strides[:rank]))
             guess = NamedSharding(on_devices(mesh, order), spec, memory_kind=sharding.memory_kind)
@@ -98,8 +97,8 @@ def _numbered(sizes: Sequence[int]) -> AbstractMesh:
     return AbstractMesh(tuple(sizes), names, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def _strides(places: Ints) -> list[tuple[int, int]]:
-    """The runs, major to minor, in which a row of mesh positions counts up: (stride, span) each."""
+def _strides(places: Ints) -> list[Run]:
+    """The runs, major to minor, in which a row of mesh positions counts up."""
     if len(places) == 1:
         return []
     stride = max(int(places[1] - places[0]), 1)
@@ -108,11 +107,37 @@ def _strides(places: Ints) -> list[tuple[int, int]]:
     return [*_strides(places[::length]), (stride, stride * length)]
 
 
-def _axes_within(runs: list[tuple[int, int]], mesh: AnyMesh) -> tuple[str, ...]:
+def _axes_within(runs: list[Run], mesh: AnyMesh) -> tuple[str, ...]:
+    spans = _spans(mesh).items()
+    return tuple(name for low, high in runs for name, (a, b) in spans if low <= a < b <= high)
+
+
+def on_common_mesh(src: NamedSharding, dst: NamedSharding) -> tuple[NamedSharding, NamedSharding]:
+    """Two untyped shardings on one abstract mesh, if the axes of their meshes nest.
+
+    Given two meshes, the XLA of JAX 0.10 would keep one, and gather any output that lies on parts
+    of its axes.
+    """
+    spans = [_spans(side.mesh) for side in (src, dst)]
+    mesh = _cut_at([*spans[0].values(), *spans[1].values()], src.mesh.size)
+    if src.mesh == dst.mesh or mesh.size != src.mesh.size:
+        return src, dst
+    sides = []
+    for side, span in zip((src, dst), spans, strict=True):
+        runs = ([span[axis] for axis in entry] for entry in entries(side, 0))
+        spec = Spec(*(_axes_within(run, mesh) for run in runs))
+        sides.append(NamedSharding(mesh, spec, memory_kind=side.memory_kind))
+    return sides[0], sides[1]
+
+
+def _spans(mesh: AnyMesh) -> dict[str, Run]:
     sizes = mesh.axis_sizes
-    return tuple(
-        name
-        for low, high in runs
-        for i, name in enumerate(mesh.axis_names)
-        if sizes[i] > 1 and low <= math.prod(sizes[i + 1 :]) and math.prod(sizes[i:]) <= high
-    )
+    return {
+        a: (math.prod(sizes[i + 1 :]), math.prod(sizes[i:])) for i, a in enumerate(mesh.axis_names)
+    }
+
+
+def _cut_at(runs: Iterable[Run], size: int) -> AbstractMesh:
+    """The coarsest mesh in which each run is made of whole axes; too small, if there is none."""
+    edges = sorted({1, size, *itertools.chain(*runs)}, reverse=True)
+    return _numbered([high // low for high, low in itertools.pairwise(edges)] or [1])

@@ -21,6 +21,7 @@ from jax.sharding import NamedSharding, Sharding
 from redist._jax import compat, moves, shardings
 from redist._jax.moves import Move
 from redist.backends.jax import run_tile, staged, wire
+from redist.backends.jax.boxes import Tile
 from redist.typesys import Layout, Plan, Step, chunks
 from redist.typesys.layout import Shape
 from redist.typesys.messages import Messages, messages
@@ -155,7 +156,7 @@ def _zeros(shape: Shape, dtype: Any, where: Sharding) -> Callable[[], jax.Array]
 
 @functools.partial(jax.jit, static_argnums=(1, 3, 4))
 def _read(tile: jax.Array, view: Shape, start: list[int], box: Shape, shape: Shape) -> jax.Array:
-    return staged.fetch(tile.reshape(view), start, box).reshape(shape)
+    return staged.fetch(Tile.of(tile.reshape(view), box), start, box).reshape(shape)
 
 
 def _write(
@@ -169,8 +170,8 @@ def _writer(where: Sharding) -> Callable[..., jax.Array]:
     space = jax.memory.Space.Host if shardings.in_host_memory(where) else jax.memory.Space.Device
 
     def write(tile: jax.Array, view: Shape, start: list[int], box: Shape, piece: jax.Array) -> Any:
-        viewed = jax.device_put(tile, space).reshape(view)
-        return staged.store(viewed, start, piece.reshape(box)).reshape(tile.shape)
+        viewed = Tile.of(staged.put(tile, space).reshape(view), box)
+        return staged.store(viewed, start, piece.reshape(box)).array.reshape(tile.shape)
 
     return jax.jit(write, static_argnums=(1, 3), donate_argnums=0, out_shardings=where)
 
