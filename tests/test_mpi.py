@@ -31,6 +31,8 @@ CHECKS = {
         "trees.structure_is_kept",
         "trees.mismatches_name_the_path",
         "trees.donation_frees_each_source",
+        "tuning.ranks_agree_on_a_plan_that_runs",
+        "tuning.refusals",
     ],
     3: [*ANYWHERE, "refusals.disagreements", "refusals.wrong_communicator", "trees.other_meshes"],
     4: [
@@ -69,3 +71,9 @@ def test_a_check_that_fails_on_one_rank_is_reported():
     result = mpirun(2, "-m", "tests.on_mpi", "support.fails_on_the_last_rank")
     assert result.returncode != 0
     assert "passed" not in result.stdout
+
+
+def test_the_fft_example_equals_numpys():
+    result = mpirun(4, "examples/fft_mpi.py", "--shape", 9, 7, 10)
+    assert result.returncode == 0, result.stdout
+    assert "FFT of (9, 7, 10) on p=2, q=2 equals numpy.fft.fftn" in result.stdout

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection
 from functools import lru_cache
+from typing import TypeGuard
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def check_tile(
                 f"got {_describe(tile)}"
             )
         return None
-    if not isinstance(tile, np.ndarray | np.generic) or _is_masked(tile):
+    if not _is_plain(tile):
         raise RedistError(
             f"{name} must be a plain NumPy array of shape {shape}, this rank's tile of {layout}, "
             f"got {_describe(tile)}"
@@ -91,25 +92,25 @@ def check_tile(
 def check_writable(out: object, tile: Array | None) -> None:
     if not isinstance(out, np.ndarray) or not out.flags.writeable:
         raise RedistError(f"out must be a writable array, got a read-only {type(out).__name__}")
-    if 0 in out.strides and out.size:
-        if any(
-            size > 1 and not stride for size, stride in zip(out.shape, out.strides, strict=True)
-        ):
-            raise RedistError(f"out has strides {out.strides}, so its elements overlap; copy it")
+    if 0 in out.strides and out.size and max(np.compress(np.equal(out.strides, 0), out.shape)) > 1:
+        raise RedistError(f"out has strides {out.strides}, so its elements overlap; copy it")
     if tile is not None and _may_overlap(tile, out):
         raise RedistError("out overlaps the input tile; pass another array, or None for a new one")
 
 
 def _may_overlap(a: Array, b: Array) -> bool:
+    """Exact, so that interleaved views pass, unless that would take long."""
     try:
-        return bool(np.shares_memory(a, b, 100_000))  # interleaved views are told apart
+        return bool(np.shares_memory(a, b, 100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def _is_masked(tile: object) -> bool:
+def _is_plain(tile: object) -> TypeGuard[Array]:
     """A mask would be lost on the way. The first test spares most calls the import of numpy.ma."""
-    return type(tile) is not np.ndarray and isinstance(tile, np.ma.MaskedArray)
+    return type(tile) is np.ndarray or (
+        isinstance(tile, np.ndarray | np.generic) and not isinstance(tile, np.ma.MaskedArray)
+    )
 
 
 def _describe(value: object) -> str:

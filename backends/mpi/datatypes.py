@@ -27,7 +27,7 @@ class _Side(NamedTuple):
 
 
 class Datatypes:
-    """Runs a route; as a collective if it has a `group`, whose messages must be within the limit."""
+    """Runs a route; as a collective if given a `group`, which needs messages within the limit."""
 
     def __init__(self, link: Link, route: Route, group: Group | None, owner: Handles) -> None:
         self._link, self._route, self._group = link, route, group

@@ -116,8 +116,8 @@ def link_of(comm: object) -> Link:
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         shown = "MPI.COMM_NULL" if comm == MPI.COMM_NULL else repr(comm)
         raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")
-    link: Link | None = comm.Get_attr(_LINK_KEY)
-    if link is None:
+    link = comm.Get_attr(_LINK_KEY)
+    if not isinstance(link, Link):
         link = Link(comm, *_survey(comm))
         comm.Set_attr(_LINK_KEY, link)
     return link

@@ -23,6 +23,7 @@ Array: TypeAlias = NDArray[Any]
 CACHE_BYTES = 512 * 1024
 # NumPy spends about 10 ns on starting each innermost loop. Past this run length that is noise.
 _LONG_RUN_BYTES = 2048
+_FEW_ROWS = 512  # and this many loops cost less than making the views that would save them
 
 
 class _Slicing(NamedTuple):
@@ -61,7 +62,8 @@ def paired(source: Array, target: Array, limit: int) -> Iterator[tuple[Array, Ar
 
 
 def copy(source: Array, target: Array) -> None:
-    if source.size <= 1024 and source.dtype.names is None:  # NumPy would skip a record's padding
+    small = source.nbytes <= CACHE_BYTES and source.size <= _FEW_ROWS * source.shape[-1]
+    if small and source.dtype.names is None:  # NumPy would skip a record's padding
         target[...] = source
         return
     for old, new in paired(source, target, CACHE_BYTES):

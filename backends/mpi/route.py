@@ -12,7 +12,7 @@ import numpy as np
 from redist.backends.mpi.frame import Box, Frame
 from redist.typesys import Step, routes
 from redist.typesys.mesh import Ints
-from redist.typesys.messages import Messages, messages
+from redist.typesys.messages import Messages, messages, messages_of
 from redist.typesys.rounds import rounds
 from redist.typesys.steps import POINT_TO_POINT
 
@@ -32,13 +32,13 @@ class Route(NamedTuple):
 
 
 class Load(NamedTuple):
-    """A step's traffic in figures that all ranks share, so that all make the same choices."""
+    """A rank's traffic in a step. Choices rest on the maximum of each figure over all ranks."""
 
-    peers: int  # the most that any rank sends to or receives from
-    message_bytes: int  # the largest message, in one window
-    run_bytes: int  # the shortest contiguous run at either end of a message
-    near: bool  # some message stays within a node
-    far: bool  # some message leaves its node
+    peers: int  # that it sends to, or that it receives from
+    message_bytes: int  # in its largest message, in one window
+    runs: int  # contiguous runs at either end of a message, in one window
+    near: int  # 1 if a message stays within its node
+    far: int  # 1 if a message leaves its node
 
 
 class Traffic:
@@ -46,33 +46,35 @@ class Traffic:
 
     def __init__(self, step: Step, frame: Frame, rank: int) -> None:
         self.step, self._frame, self._rank = step, frame, rank
-        table = messages(step)
-        stays = table.sender == table.receiver
-        self._remote, self._kept = (
-            table.select(~stays),
-            table.select(stays & (table.sender == rank)),
-        )
+        table = messages_of(step, rank)
+        self._remote, self._kept = _remote(table), table.select(table.sender == table.receiver)
         self.group: list[int] = []
-        if step.kind not in POINT_TO_POINT:
-            groups = step.before.mesh.ids[routes.groups(step)].reshape(-1, step.group_size)
-            self.group = sorted(groups[(groups == rank).any(axis=1)].ravel().tolist())
+        mesh = step.before.mesh
+        if step.kind not in POINT_TO_POINT and rank in mesh.order:
+            members = routes.member(step, mesh.position(rank), np.arange(step.group_size))
+            self.group = sorted(mesh.ids[members].tolist())
 
     def load(self, hosts: Sequence[int]) -> Load:
-        table, itemsize = self._remote, self.step.dtype.itemsize
+        table, step = self._remote, self.step
         if not len(table.sender):
-            return Load(0, 0, 0, near=False, far=False)
-        peers = max(np.bincount(table.sender).max(), np.bincount(table.receiver).max())
-        elements = self._frame.window_size(int(table.extent.prod(axis=1).max()))
-        ends = (self.step.before, self.step.after)
-        run = min(_shortest_run(table.extent, end.tile_shape) for end in ends)
+            return Load(0, 0, 0, 0, 0)
+        sent, sizes = int((table.sender == self._rank).sum()), table.extent.prod(axis=1)
+        run = np.minimum(*(_run(table.extent, end.tile_shape) for end in (step.before, step.after)))
         near = np.take(hosts, table.sender) == np.take(hosts, table.receiver)
-        return Load(int(peers), elements * itemsize, run * itemsize, near.any(), not near.all())
+        return Load(
+            peers=max(sent, len(sizes) - sent),
+            message_bytes=self._frame.window_size(int(sizes.max())) * step.dtype.itemsize,
+            runs=self._frame.window_size(int((sizes // run).max())),
+            near=int(near.any()),
+            far=int(not near.all()),
+        )
 
     def route(self, *, in_turns: bool = False) -> Route:
-        """Unless `in_turns`, the messages of an exchange all have turn 0."""
+        """Unless `in_turns`, which takes all ranks' messages, those of an exchange have turn 0."""
         box, sends, receives = self._frame.box, [], []
         by_rounds = in_turns and self.step.kind in POINT_TO_POINT
-        for turn, table in enumerate(rounds(self._remote) if by_rounds else [self._remote]):
+        tables = rounds(_remote(messages(self.step))) if by_rounds else [self._remote]
+        for turn, table in enumerate(tables):
             for _, peer, start, _, extent in _rows(table.select(table.sender == self._rank)):
                 sends.append(Part(self._turn(self._rank, peer, turn), peer, box(start, extent)))
             for peer, _, _, start, extent in _rows(table.select(table.receiver == self._rank)):
@@ -110,17 +112,21 @@ class Traffic:
         return shift % len(self.group) - 1
 
 
+def _remote(table: Messages) -> Messages:
+    return table.select(table.sender != table.receiver)
+
+
 def _rows(table: Messages) -> Iterator[tuple[Any, ...]]:
     return zip(*(column.tolist() for column in table), strict=True)
 
 
-def _shortest_run(extent: Ints, tile_shape: Sequence[int]) -> int:
-    """The fewest consecutive elements that any of these boxes has in a row-major tile."""
+def _run(extent: Ints, tile_shape: Sequence[int]) -> Ints:
+    """For each box, how many of its elements are consecutive in a row-major tile."""
     run, whole = np.ones(len(extent), np.int64), np.ones(len(extent), bool)
     for lengths, size in zip(extent.T[::-1], tile_shape[::-1], strict=True):
         run *= np.where(whole, lengths, 1)
         whole &= lengths == size
-    return int(run.min())
+    return run
 
 
 def _shares(shape: Sequence[int], count: int) -> list[Box]:

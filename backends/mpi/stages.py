@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,15 +15,15 @@ from redist.backends.mpi.pieces import CACHE_BYTES, Array, copy
 from redist.backends.mpi.route import Load, Traffic
 from redist.backends.mpi.streams import DEPTH, Rings, Streams
 from redist.typesys.errors import RedistError
-from redist.typesys.steps import POINT_TO_POINT, SUMMING
+from redist.typesys.steps import POINT_TO_POINT, SUMMING, Step
 
 METHODS = ("datatypes", "packed", "shared")
 
-# A stream costs some 15 microseconds of Python for each message. MPI does better by itself on
-# messages below these sizes; docs/performance/mpi.md has the measurements.
-_SMALL_MESSAGE_BYTES = 64 * 1024
-_FEW_RUNS = 256
-_QUICK_DATATYPES = MPI.get_vendor()[0] == "Open MPI"  # the others spend about 25 ns on each run
+# Round figures, in seconds, from the table of methods in docs/performance/mpi.md: what Python
+# spends on a stream, and what MPI spends on a datatype beyond the time that a stream would copy.
+_STREAM, _STREAM_PIECE = 40e-6, 12e-6
+_DATATYPE_BYTE = 0.15e-9
+_DATATYPE_RUN = 8e-9 if MPI.get_vendor()[0] == "Open MPI" else 150e-9
 
 _MAX_LANES = 8
 _RING_BYTES = 6 * CACHE_BYTES  # all of a rank's outgoing slots
@@ -40,10 +41,12 @@ def make_stage(
     link: Link, traffic: Traffic, method: str | None, room: int, owner: Handles
 ) -> Stage:
     """Collectively set up a step that may use `room` bytes. `owner` gets its MPI handles."""
-    load, step = traffic.load(link.hosts), traffic.step
+    figures = array("q", traffic.load(link.hosts))
+    link.collective("Allreduce", MPI.IN_PLACE, figures, MPI.MAX)
+    load, step = Load(*figures), traffic.step
     if not load.peers:
         return _local(traffic)
-    chosen = method or _default_method(load, room)
+    chosen = _method(method, load, step, room)
     if chosen == "datatypes" and step.kind not in SUMMING:
         fits = load.message_bytes <= datatypes.MAX_MESSAGE_BYTES
         collective = fits and step.kind not in POINT_TO_POINT
@@ -52,7 +55,7 @@ def make_stage(
     if chosen == "datatypes" and reductions.can_sum(step.dtype):
         return _reduction(link, traffic, link.group(traffic.group, step.group_size, owner), room)
     if chosen == "shared" and load.near:
-        rings = _rings(load, step.dtype.itemsize, room // (3 if load.far else 2))
+        rings = _rings(load, step.dtype.itemsize, room // 3 if load.far else _shared_room(room))
         if link.reserve_shared(rings.one_way_bytes):
             return _streams(link, traffic, load, rings, shared=True)
         if method:
@@ -63,11 +66,21 @@ def make_stage(
     return _streams(link, traffic, load, _rings(load, step.dtype.itemsize, room // 2), shared=False)
 
 
-def _default_method(load: Load, room: int) -> str:
-    few_runs = _QUICK_DATATYPES or load.message_bytes <= _FEW_RUNS * load.run_bytes
-    if (load.message_bytes <= _SMALL_MESSAGE_BYTES and few_runs) or room < 4096:
-        return "datatypes"
-    return "shared"
+def _method(asked: str | None, load: Load, step: Step, room: int) -> str:
+    if room <= min(load.message_bytes // 64, 4096):
+        return "datatypes"  # the plan's bound leaves nothing to stage in
+    if asked is not None:
+        return asked
+    if load.runs <= 1 and step.kind not in SUMMING:
+        return "datatypes"  # MPI copies a contiguous message only once
+    pieces = load.message_bytes / _rings(load, step.dtype.itemsize, _shared_room(room)).slot_bytes
+    by_datatypes = load.runs * _DATATYPE_RUN + load.message_bytes * _DATATYPE_BYTE
+    return "datatypes" if by_datatypes < _STREAM + pieces * _STREAM_PIECE else "shared"
+
+
+def _shared_room(room: int) -> int:
+    """Only a sender has slots in shared memory, but its peers' show in its resident set too."""
+    return room * 2 // 3
 
 
 def _rings(load: Load, itemsize: int, room: int) -> Rings:

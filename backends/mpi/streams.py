@@ -123,7 +123,8 @@ class Streams:
 
         def post(piece: Array, slot: int) -> list[MPI.Request]:
             _pack(piece, memory, slot)
-            address, requests = array("q", (slot,)), []
+            address = array("q", (slot,))
+            requests: list[MPI.Request] = []
             for peer in peers:
                 requests += comm.Irecv(_NOTHING, peer, _DONE), comm.Isend(address, peer, _READY)
             return requests

@@ -44,7 +44,7 @@ def redistribute(
     donate: bool = False,
     **options: Any,
 ) -> Any:
-    """`redist.redistribute` on the ranks of `comm`. Whatever it raises, it raises on all of them."""
+    """`redist.redistribute` on the ranks of `comm`. What it refuses, it refuses on all."""
     link = link_of(comm)
     with Agreement(link) as agreement:
         chosen = _check_arguments(dst, plan, donate, options)

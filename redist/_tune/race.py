@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from statistics import median
 
-TOLERANCE = 0.04  # candidates this close to each other are not worth telling apart
-CONFIDENCE = 2.0  # in standard errors
-MAX_ROUNDS = 10
+TOLERANCE = 0.05  # candidates this close to each other are not worth telling apart
+CONFIDENCE = 1.5  # in standard errors
+MAX_ROUNDS = 20
+_MIN_ROUNDS = 3  # a leader must show that it was not lucky
 _PRIOR_NOISE = 0.15  # the spread of a log time, until it has been measured
 _PRIOR_WEIGHT = 3  # in samples
 
@@ -58,7 +59,8 @@ def race(
                 report(runners)
         leader = _sort(runners)
         report(runners)
-        if sum(runner.standing is not Standing.POOR for runner in runners) == 1:
+        alone = sum(runner.standing is not Standing.POOR for runner in runners) == 1
+        if alone and len(leader.log_times) >= _MIN_ROUNDS:
             break
     return leader.index
 

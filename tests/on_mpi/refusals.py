@@ -128,7 +128,7 @@ def wrong_communicator(comm):
 
 
 def no_room_in_shared_memory(comm):
-    plan = redist.plan(*transpose(comm, (512, 1024)), "f4")
+    plan = redist.plan(*transpose(comm, (2048, 1024)), "f4", topology="mpi")
     full = mock.Mock(side_effect=OSError(28, "No space left on device") if comm.rank else None)
     with mock.patch.object(memory.os, "posix_fallocate", full):
         assert_runs(plan, comm, [None])

@@ -27,7 +27,7 @@ KINDS = ("even", "uneven", "sums", "meshes")
 
 
 def random_plans(comm, count):
-    """Seeded plans of every strategy, half of them in small chunks. The ranks share the planning."""
+    """Seeded plans of every strategy, half of them in small chunks. Ranks share the planning."""
     cases = itertools.cycle(itertools.product(KINDS, STRATEGIES))
     mine = []
     for seed, (kind, strategy) in itertools.islice(enumerate(cases), comm.rank, count, comm.size):

@@ -1,0 +1,102 @@
+"""What people use on MPI without redist. Each is set up once and then called as `run(tile, out)`.
+
+A function here is a context manager. It gives None for a problem that it cannot do.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util.dtlib import from_numpy_dtype
+
+from redist import Layout
+
+Run = Callable[[Any, Any], object]
+
+
+def _place(layout: Layout, rank: int) -> dict[str, int]:
+    shape = layout.mesh.shape
+    return dict(zip(shape, map(int, np.unravel_index(rank, tuple(shape.values()))), strict=True))
+
+
+def _same_replica(src: Layout, a: int, b: int) -> bool:
+    """Whether two ranks belong to the same copy of the source. Each rank reads from its own."""
+    used, here, there = sum(src.axes, ()), _place(src, a), _place(src, b)
+    return all(here[axis] == there[axis] for axis in here if axis not in used)
+
+
+def _subarray(own: tuple[slice, ...], other: tuple[slice, ...], dtype: Any) -> MPI.Datatype | None:
+    """The part of the tile `own` that lies in the box `other`."""
+    pairs = list(zip(own, other, strict=True))
+    starts = [max(a.start, b.start) - a.start for a, b in pairs]
+    sizes = [min(a.stop, b.stop) - max(a.start, b.start) for a, b in pairs]
+    if min(sizes) <= 0:
+        return None
+    with contextlib.ExitStack() as stack:
+        element = from_numpy_dtype(dtype)
+        stack.callback(element.Free)
+        return element.Create_subarray([a.stop - a.start for a in own], sizes, starts).Commit()
+
+
+@contextlib.contextmanager
+def alltoallw(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterator[Run]:
+    """One Alltoallw over subarray types. It receives only what the rank lacks."""
+    sides = []
+    for own, other in ((src, dst), (dst, src)):
+        types = [
+            _subarray(own.index(comm.rank), other.index(peer), dtype)
+            if _same_replica(src, comm.rank, peer)
+            else None
+            for peer in range(comm.size)
+        ]
+        counts = [int(kind is not None) for kind in types]
+        sides.append((counts, [0] * comm.size, [kind or MPI.BYTE for kind in types]))
+    sends, receives = sides
+    yield lambda tile, out: comm.Alltoallw((tile, *sends), (out, *receives))
+    for kind in sends[-1] + receives[-1]:
+        kind.free()
+
+
+@contextlib.contextmanager
+def mpi4py_fft(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterator[Run | None]:
+    """mpi4py-fft's Transfer, which moves the axes of one dimension to an undivided one."""
+    from mpi4py_fft.pencil import Transfer
+
+    changed = [d for d, (a, b) in enumerate(zip(src.axes, dst.axes, strict=True)) if a != b]
+    gains, loses = ([d for d in changed if not end.axes[d]] for end in (src, dst))
+    if (len(changed), len(gains), len(loses)) != (2, 1, 1) or (
+        src.axes[loses[0]] != dst.axes[gains[0]]
+    ):
+        yield None
+        return
+    moving = src.axes[loses[0]]
+    places = [_place(src, rank) for rank in range(comm.size)]
+    rest = [[n for axis, n in place.items() if axis not in moving] for place in places]
+    group = comm.Split(rest.index(rest[comm.rank]), src.index(comm.rank)[loses[0]].start)
+    before, after = src.local_shape(comm.rank), dst.local_shape(comm.rank)
+    transfer = Transfer(group, src.shape, dtype, before, gains[0], after, loses[0])
+    yield transfer.forward
+    transfer.destroy()
+    group.Free()
+
+
+@contextlib.contextmanager
+def gather(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterator[Run]:
+    """Gather the whole array on every rank, then slice it."""
+    whole, box = np.empty(src.shape, dtype), dst.index(comm.rank)
+    with alltoallw(src, Layout(src.mesh, src.shape), dtype, comm) as assemble:
+
+        def run(tile: Any, out: Any) -> None:
+            assemble(tile, whole)
+            out[...] = whole[box]
+
+        yield run
+
+
+@contextlib.contextmanager
+def floor(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterator[Run]:
+    """A local copy of one target tile. It redistributes nothing."""
+    other = np.ones(dst.local_shape(comm.rank), dtype)
+    yield lambda tile, out: np.copyto(out, other)

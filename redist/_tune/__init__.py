@@ -1,0 +1,48 @@
+"""`redist.tune`: race candidate plans on the machine that will run them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from redist._tune import progress, race
+from redist._tune.track import Stopwatch, Track
+from redist.typesys import Layout, Plan
+
+__all__ = ["tune"]
+
+
+def tune(src: Layout, dst: Layout, dtype: Any = None, comm: Any = None, **options: Any) -> Plan:
+    """Time plans, chunk sizes and MPI methods on the real devices, and return the fastest.
+
+    It allocates a source and a target tile on each device. With `comm`, or under
+    `jax.distributed`, all processes call it together and get the same plan.
+
+    Args:
+        src: the layout that the array has.
+        dst: the layout that it should have.
+        dtype: the element type. It is required.
+        comm: an mpi4py communicator to race on. By default, JAX's devices with the meshes' ids.
+        **options: as for `redist.plan`. Every candidate keeps within `max_temp_bytes`.
+
+    >>> import redist
+    >>> mesh = redist.Mesh({"x": 2})
+    >>> src, dst = Layout(mesh, (64, 64), ("x", None)), Layout(mesh, (64, 64), (None, "x"))
+    >>> best = tune(src, dst, dtype="float32")
+    >>> best.dst == dst
+    True
+    """
+    with contextlib.closing(open_track(src, dst, dtype, comm, options)) as track:
+        with progress.progress(shown=track.leads) as report:
+            return track.plans[race.race(len(track.plans), Stopwatch(track), report)]
+
+
+def open_track(src: Any, dst: Any, dtype: Any, comm: Any, options: dict[str, Any]) -> Track:
+    """Each side imports its framework only when it is the one in use."""
+    if comm is None:
+        from redist._tune.on_jax import JaxTrack
+
+        return JaxTrack(src, dst, dtype, options)
+    from redist._tune.on_mpi import MpiTrack
+
+    return MpiTrack(src, dst, dtype, options, comm)

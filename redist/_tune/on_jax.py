@@ -1,0 +1,92 @@
+"""Racing on JAX's devices, in one process or under `jax.distributed`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+
+from redist._jax import compat, moves, shardings
+from redist._redistribute import redistribute
+from redist._tune.field import check_problem, field
+from redist.backends.jax import run_tile
+from redist.synthesis import Options
+from redist.typesys import Layout, Plan, RedistError
+from redist.typesys.dtypes import DType
+
+# None is whole tiles. CPUs like chunks that fit a cache; accelerators, few and large ones.
+_SCRATCH_SIZES = {"cpu": (None, 2**23, 2**21, 2**19), "accelerator": (None, 2**28, 2**26, 2**24)}
+
+
+class JaxTrack:
+    """Plans within one set of devices run on a stack of tiles, which holds uneven ones too."""
+
+    def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any]) -> None:
+        element, chosen = check_problem(src, dst, dtype), Options.parse(**options)
+        if compat.is_staging():
+            raise RedistError("tune times real runs, so call it outside jit and pass its plan in")
+        _check_dtype(element)
+        source, self._target = src.to_jax(), dst.to_jax()
+        devices = tuple(source.mesh.devices.flat)
+        platform = devices[0].platform
+        chosen = moves.options_on(chosen, src.mesh, platform, devices)
+        sizes = _SCRATCH_SIZES["cpu" if platform == "cpu" else "accelerator"]
+        self.plans, self.leads = field(src, dst, element, chosen, sizes), jax.process_index() == 0
+        self._stacked = set(src.mesh.order) == set(dst.mesh.order)
+        if self._stacked:
+            source = NamedSharding(shardings.line(devices), shardings.Spec("devices"))
+        shape = _stack_shape(src) if self._stacked else src.shape
+        with compat.no_context():
+            self._x = jax.jit(lambda: jnp.zeros(shape, element), out_shardings=source)()
+
+    def load(self, plan: Plan) -> Callable[[], object]:
+        if self._stacked:
+            run = _compile(plan, self._x)
+        else:
+            run = functools.partial(redistribute, dst=self._target, plan=plan)
+        return lambda: run(self._x).block_until_ready()
+
+    def slowest(self, seconds: float) -> float:
+        if jax.process_count() == 1:
+            return seconds
+        with compat.no_context():
+            return float(multihost_utils.process_allgather(np.float32(seconds)).max())
+
+    def close(self) -> None:
+        self._x.delete()
+
+
+def _check_dtype(dtype: DType) -> None:
+    try:
+        held = jax.typeof(np.zeros((), dtype)).dtype == dtype
+    except TypeError:
+        held = False
+    if not held:
+        raise RedistError(
+            f"JAX holds no arrays of dtype {dtype} here; 64-bit types need jax_enable_x64, and "
+            "comm= tunes for MPI"
+        )
+
+
+def _stack_shape(layout: Layout) -> tuple[int, ...]:
+    """All tiles, one after the other along their first dimension."""
+    return (layout.mesh.size * math.prod(layout.tile_shape[:1]), *layout.tile_shape[1:])
+
+
+def _compile(plan: Plan, stack: jax.Array) -> Callable[[jax.Array], Any]:
+    def move(tile: jax.Array) -> jax.Array:
+        return jnp.atleast_1d(run_tile(plan, tile.reshape(plan.src.tile_shape), ("devices",)))
+
+    line: Any = stack.sharding
+    with compat.no_context():
+        mapped = jax.shard_map(
+            move, mesh=line.mesh, in_specs=line.spec, out_specs=line.spec, check_vma=False
+        )
+        return jax.jit(mapped).lower(stack).compile()

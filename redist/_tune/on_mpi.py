@@ -1,0 +1,90 @@
+"""Racing on the ranks of a communicator."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from redist._mpi.front import options_on
+from redist._tune.field import check_problem, field
+from redist.backends.mpi import checks
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.frame import shape_on
+from redist.backends.mpi.link import Handles, link_of
+from redist.backends.mpi.pieces import Array
+from redist.backends.mpi.program import Program
+from redist.synthesis import Options
+from redist.typesys import Layout, Plan
+from redist.typesys.dtypes import DType
+
+_SCRATCH_SIZES = (2**23, 2**21, 2**19)
+
+
+class MpiTrack:
+    """All candidates share one communicator, one pair of tiles and one scratch buffer."""
+
+    def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any) -> None:
+        link = link_of(comm)
+        with Agreement(link) as agreement:
+            element, chosen = check_problem(src, dst, dtype), Options.parse(**options)
+            checks.check_meshes((src.mesh, dst.mesh), link.size)
+            agreement.state("the options", chosen)
+            plans = field(src, dst, element, options_on(chosen, src.mesh, link), _SCRATCH_SIZES)
+            for plan in plans:
+                checks.check_plan(plan, agreement)
+            self._tiles = [_tile(layout, element, link.rank) for layout in (src, dst)]
+        self.plans, self.leads = _with_methods(plans), not link.rank
+        self._link, self._programs = link.duplicate(), Handles()
+        self._scratch = np.empty(0, np.uint8)
+
+    def load(self, plan: Plan) -> Callable[[], object]:
+        program = self._programs.own(Program(plan, self._link))
+        with Agreement(self._link):
+            if program.scratch_bytes > self._scratch.size:
+                self._scratch = np.empty(program.scratch_bytes, np.uint8)
+        return functools.partial(self._run, program)
+
+    def _run(self, program: Program) -> None:
+        source, target = self._tiles
+        program(source, target, self._scratch)
+
+    def slowest(self, seconds: float) -> float:
+        figure = array("d", (seconds,))
+        self._link.collective("Allreduce", MPI.IN_PLACE, figure, MPI.MAX)
+        return figure[0]
+
+    def close(self) -> None:
+        self._programs.free()
+        self._link.close()
+
+
+def _tile(layout: Layout, dtype: DType, rank: int) -> Array | None:
+    """Zeros that are written: untouched pages would all be one page, and always in cache."""
+    shape = shape_on(layout, rank)
+    if shape is None:
+        return None
+    tile = np.empty(shape, dtype)
+    tile.reshape(-1).view(np.uint8).fill(0)
+    return tile
+
+
+def _with_methods(plans: list[Plan]) -> list[Plan]:
+    """Each plan by each method that makes a difference to it.
+
+    The default method stands in for "shared": it is that for large messages, but does not fail
+    where /dev/shm is full. Datatypes stage nothing, so a lone step's chunks do not matter to them.
+    """
+    entries: dict[object, Plan] = {}
+    for plan in plans:
+        for method in (None, "packed", "datatypes"):
+            entry = replace(plan, schedule=plan.schedule._replace(method=method))
+            staged = method != "datatypes" or len(plan.steps) > 1
+            key = (plan.steps, method, staged and plan.schedule.chunk) if plan.traffic_bytes else ()
+            entries.setdefault(key, entry)
+    return list(entries.values())

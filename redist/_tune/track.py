@@ -1,0 +1,55 @@
+"""What the race needs of a back end, and how a candidate is timed on one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from redist.typesys import Plan
+
+_SHORTEST_SAMPLE_SECONDS = 2e-3
+
+
+class Track(Protocol):
+    """The candidates for one problem, and the tiles to run them on. Its methods are collective."""
+
+    plans: list[Plan]  # the cost model's choice comes first
+    leads: bool  # true in one process, which shows the progress
+
+    def load(self, plan: Plan) -> Callable[[], object]:
+        """A function that runs `plan` once, to its end."""
+
+    def slowest(self, seconds: float) -> float:
+        """The largest of all processes' figures. It also lines them up for the next run."""
+
+    def close(self) -> None: ...
+
+
+class Stopwatch:
+    """Times a track's candidates by their index. All processes get the same readings."""
+
+    def __init__(self, track: Track) -> None:
+        self._track = track
+        self._loaded: dict[int, tuple[Callable[[], object], int]] = {}
+
+    def __call__(self, index: int) -> float:
+        if index not in self._loaded:
+            run = self._track.load(self._track.plans[index])
+            self._track.slowest(0)
+            self._loaded[index] = run, 1
+            # The first run pays for cold caches, but is a second chance if the next is disturbed.
+            return min(self._read(index), self._read(index))
+        return self._read(index)
+
+    def _read(self, index: int) -> float:
+        run, repeats = self._loaded[index]
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        seconds = self._track.slowest(time.perf_counter() - start) / repeats
+        self._loaded[index] = (
+            run,
+            max(1, min(int(_SHORTEST_SAMPLE_SECONDS / (seconds + 1e-9)), 200)),
+        )
+        return seconds
