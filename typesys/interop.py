@@ -15,7 +15,7 @@ def is_partition_spec(spec: object) -> bool:
 
 def spec_entries(spec: Any) -> tuple[Any, ...]:
     """A `PartitionSpec`'s entries. One with unreduced axes refuses to be iterated."""
-    return tuple(spec.update(unreduced=frozenset(), reduced=frozenset()))
+    return tuple(spec.partitions)
 
 
 def mesh_from_jax(mesh: Any) -> Mesh:

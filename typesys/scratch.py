@@ -31,20 +31,30 @@ def temp_bytes(steps: Sequence[Step], schedule: Schedule) -> int:
         total += first.tile_size + 2 * last.tile_size
     elif dtypes.narrow(dtype) and schedule.recast:
         total += last.tile_size * dtype.itemsize
-    return total and total + len(sweeps) * sum(map(_overhead, steps))
+    if not total and steps[0].kind in ("permute", "all_gather"):
+        return 0
+    return total + len(sweeps) * sum(map(_overhead, steps))
 
 
 def _overhead(step: Step) -> int:
     if step.kind == "exchange":
         return _SCALARS + step.rounds * (len(step.after.shape) + 3) * _BUFFER
-    return _SCALARS + 2 * _BUFFER * (step.group_size if step.kind == "all_to_all" else 1)
+    pieces = len(step.factors) if step.kind in ("slice", "all_gather") else step.group_size
+    return _SCALARS + 2 * _BUFFER * pieces
 
 
 def _exchange(step: Step, window: Shape, looped: bool) -> int:
     """A window sent and one received. Outside a loop, all rounds may hold theirs at once."""
     even = step.before.even and step.after.even
-    buffers = (2 if even else 4) * (1 if looped and even else step.rounds)
-    return buffers * math.prod(window) * step.dtype.itemsize
+    regular = even and step.before.mesh.size == step.after.mesh.size and not step.factors
+    if not regular:  # what is received is masked, by way of what the target held
+        count = 4
+    elif dtypes.narrow(step.dtype):
+        count = 2
+    else:
+        tiles = (step.before.tile_shape, step.after.tile_shape)
+        count = sum(window != tile for tile in tiles) if step.most_received else 0
+    return count * (1 if looped and even else step.rounds) * math.prod(window) * step.dtype.itemsize
 
 
 def _chain(steps: Sequence[Step], window: Shape, *, whole: bool) -> int:

@@ -1,50 +1,107 @@
-"""Reading and writing boxes of a tile, in the forms that XLA copies fastest."""
+"""Reading and writing boxes of a tile, in the forms that XLA copies fastest and in place.
+
+XLA's CPU compiler copies a whole tile if a write is followed by a reshape, or if it finds a
+dimension of size 1 to transpose. So a tile keeps one shape for as long as it is being written, with
+no such dimension, and the last write is that of a loop.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from redist.backends.jax import wire
+from redist.typesys import dtypes
 from redist.typesys.chunks import Sweep
 from redist.typesys.layout import Shape
 
 Start = Sequence[Any]  # integers, traced or not
 
 
-def _merged(shape: Shape, start: Start, extent: Shape) -> tuple[list[int], list[Any], list[int]]:
-    """The same box in as few dimensions as possible, so that the innermost copy is a long one."""
-    sizes: list[int] = []
-    firsts: list[Any] = []
-    lengths: list[int] = []
-    for size, first, length in zip(shape, start, extent, strict=True):
-        first = first if length < size else 0
-        if sizes and (length == size or lengths[-1] == 1) and sizes[-1] * size < 2**31:
-            sizes[-1] *= size
-            firsts[-1] = firsts[-1] * size + first
-            lengths[-1] *= length
-        else:
-            sizes.append(size)
-            firsts.append(first)
-            lengths.append(length)
-    index = jnp.result_type(int) if max(sizes, default=0) >= 2**31 else jnp.int32
-    return sizes, [jnp.asarray(first, index) for first in firsts], lengths
+class Tile(NamedTuple):
+    """A tile of `shape`, whose boxes are read and written as bits.
+
+    In `array`, each of the `runs` of dimensions is merged into one.
+    """
+
+    array: jax.Array
+    shape: Shape
+    runs: tuple[range, ...]
+
+    @classmethod
+    def of(cls, x: jax.Array, smallest: Shape | None = None) -> "Tile":
+        """`x`, with the dimensions that even the `smallest` box takes whole merged into the one
+        before, so that the innermost copy is a long one."""
+        runs: list[range] = []
+        for d, size in enumerate(x.shape):
+            before = math.prod(x.shape[runs[-1].start : d]) if runs else 0
+            whole = smallest is not None and runs and (smallest[d] == size or before == 1)
+            if whole and before * size < 2**31:
+                runs[-1] = range(runs[-1].start, d + 1)
+            else:
+                runs.append(range(d, d + 1))
+        return cls(x.reshape(_merge(x.shape, runs)), x.shape, tuple(runs))
+
+    def as_array(self, shape: Shape) -> jax.Array:
+        return self.array.reshape(shape)
+
+    def read(self, start: Start, extent: Shape) -> jax.Array:
+        firsts, lengths = self._firsts(start, extent), _merge(extent, self.runs)
+        bits = wire.to_bits(self.array)
+        return lax.dynamic_slice(bits, firsts, lengths, allow_negative_indices=False).reshape(
+            extent
+        )
+
+    def write(self, start: Start, box: jax.Array, wanted: Any = True) -> "Tile":
+        """The tile with `box` written where `wanted` holds, over what was blank."""
+        firsts, dtype, extent = self._firsts(start, box.shape), self.array.dtype, box.shape
+        lengths = _merge(extent, self.runs)
+
+        def by_box(array: jax.Array) -> jax.Array:
+            new = box if wanted is True else jnp.where(wanted, box, self.read(start, extent))
+            new = wire.from_bits(new, dtype).reshape(lengths)
+            return lax.dynamic_update_slice(array, new, firsts, allow_negative_indices=False)
+
+        def by_pass(array: jax.Array) -> jax.Array:
+            margins = [size - length for size, length in zip(array.shape, lengths, strict=True)]
+            new = jnp.where(wanted, box, 0).reshape(lengths)
+            framed = lax.pad(new, jnp.zeros((), new.dtype), [(m, m, 0) for m in margins])
+            corner = [margin - first for margin, first in zip(margins, firsts, strict=True)]
+            placed = lax.dynamic_slice(framed, corner, array.shape, allow_negative_indices=False)
+            return wire.from_bits(wire.to_bits(array) | placed, dtype, computed=True)
+
+        if not dtypes.narrow(dtype):
+            return self._replace(array=by_box(self.array))
+        # The CPU writes narrow floats exactly only by a pass over the whole tile: slow, but in
+        # place. A schedule that can afford it builds the tile as bits instead.
+        return self._replace(array=lax.platform_dependent(self.array, cpu=by_pass, default=by_box))
+
+    def _firsts(self, start: Start, extent: Shape) -> list[jax.Array]:
+        index = jnp.result_type(int) if max(self.array.shape, default=0) >= 2**31 else jnp.int32
+
+        def first(run: range) -> jax.Array:
+            cut = (d for d in run if extent[d] < self.shape[d])
+            return jnp.asarray(
+                sum(start[d] * math.prod(self.shape[d + 1 : run.stop]) for d in cut), index
+            )
+
+        return list(map(first, self.runs))
 
 
-def read(x: jax.Array, start: Start, extent: Shape) -> jax.Array:
-    sizes, firsts, lengths = _merged(x.shape, start, extent)
-    box = lax.dynamic_slice(x.reshape(sizes), firsts, lengths, allow_negative_indices=False)
-    return box.reshape(extent)
+def _merge(shape: Shape, runs: Sequence[range]) -> list[int]:
+    return [math.prod(shape[run.start : run.stop]) for run in runs]
 
 
-def write(x: jax.Array, start: Start, box: jax.Array) -> jax.Array:
-    sizes, firsts, lengths = _merged(x.shape, start, box.shape)
-    updated = lax.dynamic_update_slice(
-        x.reshape(sizes), box.reshape(lengths), firsts, allow_negative_indices=False
-    )
-    return updated.reshape(x.shape)
+def blank(shape: Shape, like: jax.Array, *, recast: bool) -> jax.Array:
+    """A tile to write into: of `like`'s type, or with `recast` of its bits."""
+    # It depends on `like`, or XLA shares one blank among several moves and copies it for each.
+    filler = wire.to_bits(like)[(0,) * like.ndim]
+    if dtypes.narrow(like.dtype) and not recast:
+        filler = wire.from_bits(wire.hidden_zero(filler), like.dtype, computed=True)
+    return jnp.broadcast_to(filler, shape)
 
 
 def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
@@ -55,23 +112,24 @@ def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return lax.pad(x, jnp.zeros((), x.dtype), edges)
 
 
-def for_each_window(
-    sweep: Sweep, visit: Callable[[Start, jax.Array], jax.Array], out: jax.Array
-) -> jax.Array:
-    """Fold `visit` over the starts of a sweep's windows. A loop reuses one window's buffers."""
+def fill(
+    source: Tile, target: Tile, sweep: Sweep, move: Callable[[Start, Tile, Tile], Tile]
+) -> Tile:
+    """`target` after a `move` for each window of `sweep`. The loop reuses one window's buffers."""
 
-    def body(number: Any, out: jax.Array) -> jax.Array:
+    def body(number: Any, written: jax.Array) -> jax.Array:
+        array = source.array
+        if dtypes.narrow(array.dtype):  # or XLA turns all of it into bits ahead of the loop
+            array, number = lax.optimization_barrier((array, number))  # type: ignore[no-untyped-call]
         start: list[Any] = []
         for origin, length, count in reversed(list(zip(*sweep, strict=True))):
-            start.insert(
-                0,
-                origin
-                if count == 1
-                else origin + lax.rem(number, jnp.asarray(count, number.dtype)) * length,
-            )
-            number = number if count == 1 else lax.div(number, jnp.asarray(count, number.dtype))
-        return visit(start, out)
+            if count > 1:
+                ways = jnp.asarray(count, number.dtype)
+                number, origin = lax.div(number, ways), origin + lax.rem(number, ways) * length
+            start.insert(0, origin)
+        return move(start, source._replace(array=array), target._replace(array=written)).array
 
     trips = math.prod(sweep.counts)
-    result: jax.Array = body(0, out) if trips == 1 else lax.fori_loop(0, trips, body, out)
-    return result
+    if trips == 1:
+        return move(sweep.origin, source, target)
+    return target._replace(array=lax.fori_loop(0, trips, body, target.array))

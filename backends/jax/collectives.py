@@ -1,6 +1,6 @@
 """One rule for each native collective. A rule maps the tile before a step to the tile after it.
 
-Uneven tiles are padded to the largest. Narrow types come as bits, except to the rules that sum.
+Uneven tiles are padded to the largest. Narrow types come and go as bits.
 """
 
 import functools
@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from redist.backends.jax import boxes, wire
 from redist.backends.jax.devices import Devices
-from redist.typesys import Step, routes
+from redist.typesys import Step, dtypes, routes
 from redist.typesys import factors as digits
 from redist.typesys.steps import Kind
 
@@ -49,17 +50,31 @@ def _put_together(step: Step, pieces: jax.Array) -> jax.Array:
 
 def _slice(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
     start = routes.read_offset(step, devices.position(step.after.mesh))
-    return boxes.read(_padded(step, tile), start, step.after.tile_shape)
+    return boxes.Tile.of(_padded(step, tile)).read(start, step.after.tile_shape)
 
 
 def _all_gather(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    gather = functools.partial(lax.all_gather, **_among(step, devices))
-    return _put_together(step, wire.send(gather, tile, step.dtype, tile.ndim))
+    return _put_together(step, _gathered(step, tile, devices))
+
+
+def _gathered(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
+    """Every member's tile, stacked. It travels flat, which leaves XLA no layout to change."""
+
+    def gather(x: jax.Array) -> jax.Array:
+        flat = lax.all_gather(x.ravel(), tiled=True, **_among(step, devices))
+        return jnp.reshape(flat, (step.group_size, *x.shape))
+
+    return wire.send(gather, tile, step.dtype, tile.ndim)
+
+
+def _swapped(step: Step, pieces: jax.Array, devices: Devices) -> jax.Array:
+    """The piece that each member had for this device, stacked."""
+    swap = functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, **_among(step, devices))
+    return wire.send(swap, pieces, step.dtype, pieces.ndim - 1)
 
 
 def _all_to_all(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    swap = functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, **_among(step, devices))
-    return _put_together(step, wire.send(swap, _take_apart(step, tile), step.dtype, tile.ndim))
+    return _put_together(step, _swapped(step, _take_apart(step, tile), devices))
 
 
 def _permute(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
@@ -68,13 +83,38 @@ def _permute(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
 
 
 def _reduce_scatter(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    summed: jax.Array = lax.psum_scatter(_take_apart(step, tile), **_among(step, devices))
-    return summed
+    native = functools.partial(lax.psum_scatter, **_among(step, devices))
+    return _sum(step, _take_apart(step, tile), native, lambda x: _sum_pieces(step, x, devices))
 
 
 def _all_reduce(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    summed: jax.Array = lax.psum(tile, **_among(step, devices))
-    return summed
+    def by_pieces(x: jax.Array) -> jax.Array:
+        n = step.group_size
+        pieces = boxes.resize(x.ravel(), [x.size + -x.size % n]).reshape(n, -1)
+        flat = _gathered(step, _sum_pieces(step, pieces, devices), devices).ravel()
+        return flat[: x.size].reshape(x.shape)
+
+    return _sum(step, tile, functools.partial(lax.psum, **_among(step, devices)), by_pieces)
+
+
+def _sum(
+    step: Step, bits: jax.Array, native: Callable[..., Any], by_pieces: Callable[..., Any]
+) -> Any:
+    """The native sum, except where that would send a narrow type wide."""
+
+    def as_numbers(bits: jax.Array) -> jax.Array:
+        return wire.to_bits(native(wire.from_bits(bits, step.dtype)))
+
+    if step.dtype == jnp.bfloat16:
+        return lax.platform_dependent(bits, cpu=by_pieces, default=as_numbers)
+    return by_pieces(bits) if dtypes.narrow(step.dtype) else native(bits)
+
+
+def _sum_pieces(step: Step, pieces: jax.Array, devices: Devices) -> jax.Array:
+    """A reduce-scatter of a narrow type: the addends travel as bits, and are added up wide."""
+    addends = wire.from_bits(_swapped(step, pieces, devices), step.dtype)
+    wide = addends.astype(jnp.int32 if jnp.issubdtype(step.dtype, jnp.integer) else jnp.float32)
+    return wire.to_bits(wide.sum(axis=0).astype(step.dtype))
 
 
 RULES: dict[Kind, Callable[[Step, jax.Array, Devices], jax.Array]] = {

@@ -1,6 +1,7 @@
 """The exchange, as rounds of `ppermute`, each of which goes window by window into the output."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,22 +10,34 @@ import numpy as np
 from jax import lax
 
 from redist.backends.jax import boxes, wire
+from redist.backends.jax.boxes import Tile
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.ends import Ends
-from redist.typesys import Step, chunks
+from redist.typesys import Schedule, Step, chunks
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
 from redist.typesys.messages import Messages, messages
 from redist.typesys.rounds import rounds
 
 
-def exchange(step: Step, ends: Ends, devices: Devices, chunk: Shape | None) -> jax.Array:
-    out = ends.blank(step.after.tile_shape)
-    for table in _rounds(step):
-        turn = _Round(step, table, ends, devices)
-        for sweep in chunks.sweeps(turn.box, chunk or turn.box):
-            out = boxes.for_each_window(sweep, functools.partial(turn.move, sweep.extent), out)
-    return ends.finish(out)
+def exchange(step: Step, tile: jax.Array, devices: Devices, schedule: Schedule) -> jax.Array:
+    turns, chunk = [_Round(step, table, devices) for table in _rounds(step)], schedule.chunk
+    # XLA fuses a plain local copy, which then has no temporary to bound.
+    work = [
+        (turn, sweep)
+        for turn in turns
+        for sweep in chunks.sweeps(turn.box, turn.box if turn.plain_copy else chunk or turn.box)
+    ]
+    work.sort(key=lambda pair: math.prod(pair[1].counts) > 1)
+    looped = math.prod(work[-1][1].counts) > 1
+    smallest = tuple(map(min, zip(*(sweep.extent for _, sweep in work), strict=True)))
+    blank = boxes.blank(step.after.tile_shape, tile, recast=schedule.recast)
+    source, target = (
+        Tile.of(tile, smallest),
+        Tile.of(blank, smallest if looped and 1 not in blank.shape else None),
+    )
+    for turn, sweep in work:
+        target = boxes.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
+    return target.as_array(target.shape)
 
 
 def _rounds(step: Step) -> list[Messages]:
@@ -49,13 +62,13 @@ def _rounds(step: Step) -> list[Messages]:
 class _Round:
     """Messages of which each device sends one and receives one at most, all padded to `box`."""
 
-    def __init__(self, step: Step, table: Messages, ends: Ends, devices: Devices) -> None:
+    def __init__(self, step: Step, table: Messages, devices: Devices) -> None:
         def own(ids: Ints, columns: Ints) -> list[Any]:
             by_rank = np.repeat(columns[:1], devices.mesh.size, axis=0)
             by_rank[devices.ranks(ids)] = columns
             return [devices.own(column) for column in by_rank.T]
 
-        self.step, self.table, self.ends, self.devices = step, table, ends, devices
+        self.dtype, self.table, self.devices = step.dtype, table, devices
         self.box: Shape = tuple(table.extent.max(axis=0).tolist())
         self.source, self.target = (
             own(table.sender, table.source),
@@ -67,39 +80,35 @@ class _Round:
             self.extent = own(table.receiver, table.extent)
             self.origin = own(table.receiver, table.source)
 
-    def move(self, extent: Shape, start: boxes.Start, out: jax.Array) -> jax.Array:
+    @property
+    def plain_copy(self) -> bool:
+        everyone = len(self.table.sender) == self.devices.mesh.size
+        return (
+            everyone and not self.ragged and np.array_equal(self.table.sender, self.table.receiver)
+        )
+
+    def move(self, extent: Shape, start: boxes.Start, source: Tile, target: Tile) -> Tile:
         """Move one window of every message."""
-        source, _ = _inside(self.source, start, extent, self.step.before.tile_shape, self.ragged)
-        target, lag = _inside(self.target, start, extent, out.shape, self.ragged)
+        read_at, _ = self._inside(source, self.source, start, extent)
+        write_at, lag = self._inside(target, self.target, start, extent)
         send = functools.partial(
             self.devices.permute, senders=self.table.sender, receivers=self.table.receiver
         )
-        piece = wire.send(send, self.ends.read(source, extent), self.step.dtype, len(extent))
+        piece = wire.send(send, source.read(read_at, extent), self.dtype, len(extent))
         wanted = self.active == 1
         if self.ragged:
-            _, lead = _inside(self.origin, start, extent, self.step.before.tile_shape, self.ragged)
-            piece = _shift(piece, {d: lead[d] - lag[d] for d in self.ragged})
+            _, lead = self._inside(source, self.origin, start, extent)
             for d in self.ragged:
-                index = lax.broadcasted_iota(np.int32, extent, d) - lag[d]
-                wanted &= (index >= 0) & (index < self.extent[d] - start[d])
-        if wanted is not True:
-            piece = jnp.where(wanted, piece, self.ends.peek(out, target, extent))
-        return self.ends.write(out, target, piece)
+                index = jnp.arange(piece.shape[d]) - lag[d]
+                piece = jnp.take(piece, index + lead[d], axis=d, mode="clip")
+                real = (index >= 0) & (index < self.extent[d] - start[d])
+                wanted &= lax.broadcast_in_dim(real, piece.shape, (d,))
+        return target.write(write_at, piece, wanted)
 
-
-def _inside(
-    corner: boxes.Start, start: boxes.Start, extent: Shape, tile: Shape, ragged: list[int]
-) -> tuple[list[Any], dict[int, Any]]:
-    """A window's start, moved back where padding would leave the tile, and by how much."""
-    first = [a + b for a, b in zip(corner, start, strict=True)]
-    back = {d: jnp.maximum(first[d] + extent[d] - tile[d], 0) for d in ragged}
-    return [index - back.get(d, 0) for d, index in enumerate(first)], back
-
-
-def _shift(x: jax.Array, by: dict[int, Any]) -> jax.Array:
-    """`x` with element i + by[d] at i, along each dimension d."""
-    for d, distance in by.items():
-        length = x.shape[d]
-        index = jnp.clip(jnp.arange(length) + distance, 0, length - 1)
-        x = jnp.take(x, index, axis=d, mode="clip")
-    return x
+    def _inside(
+        self, tile: Tile, corner: boxes.Start, start: boxes.Start, extent: Shape
+    ) -> tuple[list[Any], dict[int, Any]]:
+        """A window's start, moved back where padding would leave the tile, and by how much."""
+        first = [a + b for a, b in zip(corner, start, strict=True)]
+        back = {d: jnp.maximum(first[d] + extent[d] - tile.shape[d], 0) for d in self.ragged}
+        return [index - back.get(d, 0) for d, index in enumerate(first)], back

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from redist.backends.jax import boxes, wire
+from redist.backends.jax.boxes import Tile
 from redist.backends.jax.collectives import RULES
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.ends import Ends
 from redist.backends.jax.exchange import exchange
-from redist.typesys import Plan, RedistError, Step, chunks
+from redist.typesys import Layout, Plan, RedistError, Schedule, Step, chunks
 from redist.typesys.layout import Shape
-from redist.typesys.steps import SUMMING
 
 
 def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str]) -> jax.Array:
@@ -30,43 +29,45 @@ def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str]) -> jax.Arra
         return tile
     devices = Devices(plan.src.mesh, tuple(axis_names))
     devices.position(plan.src.mesh)  # computed here, outside any loop
-    chunk, ends = plan.schedule.chunk, Ends(tile, plan.schedule.recast)
     if chunks.lone_exchange(plan.steps):
-        return exchange(plan.steps[0], ends, devices, chunk)
-    if chunk is None:
-        return wire.from_bits(_run_steps(plan.steps, wire.to_bits(tile), devices), tile.dtype)
-    return _run_chunks(plan, chunk, ends, devices)
+        moved = exchange(plan.steps[0], tile, devices, plan.schedule)
+    elif plan.schedule.chunk is None:
+        moved = _run_steps(plan.steps, wire.to_bits(tile), devices)
+    else:
+        moved = _run_chunks(plan, plan.schedule.chunk, tile, devices)
+    return wire.from_bits(moved, tile.dtype)
 
 
 def _run_steps(steps: Sequence[Step], bits: jax.Array, devices: Devices) -> jax.Array:
     for step in steps:
         if step.kind == "exchange":
-            bits = exchange(step, Ends(bits), devices, None)
-        elif step.kind in SUMMING:
-            bits = wire.to_bits(RULES[step.kind](step, wire.from_bits(bits, step.dtype), devices))
+            bits = exchange(step, bits, devices, Schedule())
         else:
             bits = RULES[step.kind](step, bits, devices)
     return bits
 
 
-def _run_chunks(plan: Plan, chunk: Shape, ends: Ends, devices: Devices) -> jax.Array:
-    cell = chunks.cell_shape(plan.steps)
-    ends = ends.viewed_as(chunks.by_cells(plan.src.tile_shape, cell, chunk))
-    out = ends.blank(chunks.by_cells(plan.dst.tile_shape, cell, chunk))
-
-    def move(steps: Sequence[Step], start: boxes.Start, out: jax.Array) -> jax.Array:
+def _run_chunks(plan: Plan, chunk: Shape, tile: jax.Array, devices: Devices) -> jax.Array:
+    def move(steps: Sequence[Step], start: boxes.Start, source: Tile, target: Tile) -> Tile:
+        before, after = steps[0].before, steps[-1].after
         corner = [index for first in start for index in (0, first)]
-        before, after = steps[0].before.tile_shape, steps[-1].after.tile_shape
-        part = ends.read(corner, _windows(ends.source.shape, before)).reshape(before)
+        part = source.read(corner, _windows(source.shape, before)).reshape(before.tile_shape)
         moved = _run_steps(steps, part, devices)
-        return ends.write(out, corner, moved.reshape(_windows(out.shape, after)))
+        return target.write(corner, moved.reshape(_windows(target.shape, after)))
 
-    for sweep in chunks.sweeps(cell, chunk):
+    cell = chunks.cell_shape(plan.steps)
+    old, new = (chunks.by_cells(end.tile_shape, cell, chunk) for end in (plan.src, plan.dst))
+    typical = chunks.shrink(plan.steps, chunk)
+    source = Tile.of(tile.reshape(old), _windows(old, typical[0].before))
+    blank = boxes.blank(new, tile, recast=plan.schedule.recast)
+    target = Tile.of(blank, _windows(new, typical[-1].after))
+    for sweep in reversed(chunks.sweeps(cell, chunk)):
         steps = chunks.shrink(plan.steps, sweep.extent)
-        out = boxes.for_each_window(sweep, functools.partial(move, steps), out)
-    return ends.finish(out).reshape(plan.dst.tile_shape)
+        target = boxes.fill(source, target, sweep, functools.partial(move, steps))
+    return target.as_array(plan.dst.tile_shape)
 
 
-def _windows(by_cells: Shape, part: Shape) -> Shape:
-    """The shape of a chunk's part of a tile, with each dimension as (cells, window)."""
-    return sum(((n, size // n) for n, size in zip(by_cells[::2], part, strict=True)), ())
+def _windows(by_cells: Shape, chunk: Layout) -> Shape:
+    """The extent of one chunk in a tile that has each dimension as (cells, length)."""
+    pairs = zip(by_cells[::2], chunk.tile_shape, strict=True)
+    return sum(((cells, length // cells) for cells, length in pairs), ())

@@ -22,10 +22,24 @@ def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, f"uint{width}").astype(f"uint{max(width, 8)}")
 
 
-def from_bits(x: jax.Array, dtype: DType) -> jax.Array:
+def from_bits(x: jax.Array, dtype: DType, *, computed: bool = False) -> jax.Array:
+    """The inverse of `to_bits`.
+
+    LLVM undoes a pair of bitcasts around a choice, and x86 chooses between two bfloat16 as float32,
+    which flushes subnormals and quiets NaNs. So unless `x` is `computed` by an integer operation,
+    it goes through one here.
+    """
     if x.dtype == dtype:
         return x
+    if dtype == jnp.bfloat16 and not computed:
+        x = lax.platform_dependent(x, cpu=lambda x: x ^ hidden_zero(x), default=lambda x: x)
     return lax.bitcast_convert_type(x.astype(f"uint{dtypes.bits(dtype)}"), dtype)
+
+
+def hidden_zero(bits: jax.Array) -> jax.Array:
+    """A zero that compilers cannot see: 3 divides n^3 - n."""
+    n = bits & 3
+    return (n * n * n - n) % 3
 
 
 def send(

@@ -1,6 +1,7 @@
 """Choosing the chunks that a plan runs in."""
 
 import math
+from collections.abc import Iterator
 
 from redist.synthesis.route import Steps
 from redist.synthesis.topology import Preset
@@ -10,30 +11,39 @@ _SLACK = 2**16
 
 
 def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
-    """The largest chunks within the user's budget and the preset's, else the smallest there are.
+    """The largest chunks that suit the preset and keep the budget, else the smallest there are.
 
-    With no budget at all, temporaries still keep to two of the larger tile.
+    With no budget, temporaries still keep to two of the larger tile, where chunks can see to that.
     """
-    if not steps:
+    if not steps or not steps[0].before.tile_size:
         return Schedule()
-    dtype, target = steps[0].dtype, steps[-1].after.tile_size
-    tile = max(steps[0].before.tile_size, target) * dtype.itemsize
-    limit = 2 * tile + _SLACK if budget is None else min(2 * tile + _SLACK, budget)
-    wish = preset.scratch_bytes or limit
-    if preset.recasts and dtypes.narrow(dtype):
-        spare = within(steps, min(wish + target * dtype.itemsize, limit), recast=True)
-        if scratch.temp_bytes(steps, spare) <= limit:
-            return spare
-    return within(steps, min(wish, limit))
+    dtype = steps[0].dtype
+    usual = 2 * max(steps[0].before.tile_size, steps[-1].after.tile_size) * dtype.itemsize + _SLACK
+    limit = usual if budget is None else min(usual, budget)
+    wish = preset.scratch_bytes or usual
+    for recast in (True, False) if preset.recasts and dtypes.narrow(dtype) else (False,):
+        if scratch.temp_bytes(steps, Schedule(recast=recast)) <= min(wish, limit):
+            return Schedule(recast=recast)
+        least = _least(steps, recast)
+        if least < limit:
+            return within(steps, min(least + wish, limit), recast=recast)
+    recast = budget is None and preset.recasts and dtypes.narrow(dtype)
+    return within(steps, min(least + wish, math.inf if budget is None else budget), recast=recast)
 
 
-def within(steps: Steps, budget: int, *, recast: bool = False) -> Schedule:
+def within(steps: Steps, budget: float, *, recast: bool = False) -> Schedule:
     """The schedule with the largest chunks whose temporaries fit, else the one that needs least."""
+    goal = max(budget, _least(steps, recast))
+    return next(one for one in _halvings(steps, recast) if scratch.temp_bytes(steps, one) <= goal)
+
+
+def _least(steps: Steps, recast: bool) -> int:
+    ends = (Schedule(recast=recast), Schedule(chunks.window(steps, 1), recast=recast))
+    return min(scratch.temp_bytes(steps, one) for one in ends)
+
+
+def _halvings(steps: Steps, recast: bool) -> Iterator[Schedule]:
+    yield Schedule(recast=recast)
     elements = math.prod(chunks.cell_shape(steps))
-    tried = [Schedule(recast=recast)]
-    while scratch.temp_bytes(steps, tried[-1]) > budget:
-        if elements <= 1:
-            return min(tried, key=lambda one: scratch.temp_bytes(steps, one))
-        elements //= 2
-        tried.append(Schedule(chunks.window(steps, elements), recast=recast))
-    return tried[-1]
+    for halvings in range(1, elements.bit_length()):
+        yield Schedule(chunks.window(steps, elements >> halvings), recast=recast)

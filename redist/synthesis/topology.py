@@ -33,7 +33,8 @@ PRESETS = {
     "cpu": Preset(Link(4e9, 60e-6), Link(1e9, 100e-6), 4e9, 2**21, 2**12, recasts=True),
     "gpu": Preset(Link(200e9, 10e-6), Link(25e9, 20e-6), 1000e9, None, 2**12, native_first=True),
     "tpu": Preset(Link(90e9, 5e-6), Link(6e9, 50e-6), 600e9, None, 2**12, native_first=True),
-    "mpi": Preset(Link(6e9, 2e-6), Link(1e9, 20e-6), 6e9, 2**23, 2**20),
+    # A node's ranks share its network card, and MPI makes half the copies that the model counts.
+    "mpi": Preset(Link(6e9, 2e-6), Link(0.25e9, 20e-6), 12e9, 2**23, 2**20),
 }
 
 
