@@ -1,0 +1,81 @@
+"""The problems that benchmarks run: seeded random ones, and real ones from a file."""
+
+import json
+import math
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import redist
+from redist.typesys import dtypes
+
+
+class Problem(NamedTuple):
+    name: str
+    src: redist.Layout
+    dst: redist.Layout
+    dtype: np.dtype[Any]
+    reference_bytes: int | None = None  # the traffic of the plan that came with a case
+
+
+def mesh_of(text: str) -> redist.Mesh:
+    """A mesh such as "4x6", with axes named a, b and so on."""
+    return redist.Mesh({chr(ord("a") + i): int(size) for i, size in enumerate(text.split("x"))})
+
+
+def random_problems(
+    mesh: redist.Mesh, count: int, nbytes: int, seed: int = 0, ranks: Sequence[int] = range(1, 7)
+) -> Iterator[Problem]:
+    """Float32 arrays of about `nbytes`, between layouts that differ.
+
+    On either side, each mesh axis splits a random dimension with chance 3/4, in random order.
+    """
+    draw = random.Random(seed)
+
+    def spec(rank: int) -> list[list[str]]:
+        dims: list[list[str]] = [[] for _ in range(rank)]
+        for axis in draw.sample(list(mesh.shape), len(mesh.shape)):
+            if draw.random() < 0.75:
+                draw.choice(dims).append(axis)
+        return dims
+
+    for number in range(count):
+        rank = draw.choice(ranks)
+        while (src := spec(rank)) == (dst := spec(rank)):
+            pass
+        shape = list(map(math.lcm, _parts(src, mesh), _parts(dst, mesh)))
+        grow = random.Random(draw.random())  # so that every size has the same layouts
+        while 4 * math.prod(shape) * math.sqrt(2) < nbytes:
+            shape[grow.randrange(rank)] *= 2
+        layouts = (redist.Layout(mesh, shape, end) for end in (src, dst))
+        yield Problem(f"random-{number}", next(layouts), next(layouts), np.dtype("float32"))
+
+
+def cases(path: Path, max_bytes: int | None = None) -> Iterator[Problem]:
+    """The problems in a JSON file; docs/performance/jax.md has the keys.
+
+    A target that takes more than `max_bytes` on all devices together is scaled down.
+    """
+    for case in json.loads(path.read_bytes()):
+        mesh = redist.Mesh(case["mesh"])
+        other = redist.Mesh(case.get("dst_mesh", case["mesh"]), case.get("dst_device_ids"))
+        dtype, shape = dtypes.as_dtype(case["dtype"]), list(case["shape"])
+        units = list(map(math.lcm, _parts(case["src"], mesh), _parts(case["dst"], other)))
+        while True:
+            src = redist.Layout(mesh, shape, case["src"], unreduced=case.get("src_unreduced", ()))
+            dst = redist.Layout(other, shape, case["dst"])
+            held = max(end.tile_size * end.mesh.size for end in (src, dst)) * dtype.itemsize
+            d = max(range(len(shape)), key=lambda d: shape[d] // units[d], default=0)
+            if max_bytes is None or held <= max_bytes or shape[d] < 2 * units[d]:
+                break
+            shape[d] -= shape[d] // units[d] // 2 * units[d]  # even or uneven, as it was
+        received = case.get("shardy_elements_received")
+        known = None if received is None or shape != case["shape"] else received * dtype.itemsize
+        yield Problem(case["id"], src, dst, dtype, known)
+
+
+def _parts(spec: Sequence[Sequence[str]], mesh: redist.Mesh) -> list[int]:
+    return [math.prod(mesh.shape[axis] for axis in axes) for axes in spec]
