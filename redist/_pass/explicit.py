@@ -1,4 +1,4 @@
-"""Makes every reshard of a program an operation of its own, with Shardy's passes."""
+"""Makes every reshard of a program an operation of its own, with Shardy's passes, and back."""
 
 from __future__ import annotations
 
@@ -9,7 +9,23 @@ from jax.extend.mlir import ir
 
 from redist._pass import ops, sites
 from redist._pass.ops import Module, Op, Value
-from redist._pass.sharding import ALL_REDUCE, ANNOTATION, RESHARD, Sharding, sharding_of
+from redist._pass.sharding import (
+    ALL_REDUCE,
+    ANNOTATION,
+    RESHARD,
+    Sharding,
+    has_own_devices,
+    sharding_of,
+)
+
+# XLA's importer knows none of these, but makes each of them again from a sharding constraint.
+_NOTES = (
+    RESHARD,
+    ALL_REDUCE,
+    "sdy.reduce_scatter",
+    "sdy.replicated_to_unreduced",
+    "sdy.sharded_to_unreduced",
+)
 
 
 def propagate(module: Module) -> None:
@@ -31,11 +47,55 @@ def propagate(module: Module) -> None:
 def insert_reshards(module: Module, left: Sequence[Op] = ()) -> None:
     """Add an `sdy.reshard` wherever shardings clash, but for the operations `left` to XLA."""
     with _hidden(left):
-        before = {value: sharding_of(value) for op in ops.walk(module) for value in op.results}
         ops.run_passes(module, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})")
-    for op in ops.find(module, RESHARD):
-        if op.result not in before:
-            op.location = _cause(op, before).location
+
+
+def conceal(module: Module) -> None:
+    """Turn what is still explicit back into constraints, so that XLA takes the module as usual."""
+    for op in ops.walk(module):
+        if op.name in _NOTES:
+            with ir.InsertionPoint(op), op.location:
+                ops.replace(op, [_constrain(op.operands[0], sharding_of(op.result)).result])
+    for loop in ops.find(module, "stablehlo.while"):
+        if ANNOTATION in loop.attributes:
+            _pin_state(loop)
+    _pin_results(module)
+
+
+def _pin_results(module: Module) -> None:
+    """A result that Shardy left without a sharding is replicated, and must stay so."""
+    main = ir.SymbolTable(module.operation)["main"]
+    meshes = [ops.symbol(op) for op in ops.meshes(module) if not has_own_devices(op)]
+    if not meshes or "res_attrs" not in main.attributes:
+        return
+    results = [{a.name: a.attr for a in given} for given in main.attributes["res_attrs"]]
+    for attributes, kind in zip(results, main.type.results, strict=True):
+        if isinstance(kind, ir.RankedTensorType):
+            attributes.setdefault(ANNOTATION, Sharding(meshes[0], ((),) * kind.rank).write())
+    main.attributes["res_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, results)))
+
+
+def _pin_state(loop: Op) -> None:
+    """Trade a loop's annotation for constraints on its state, which XLA would else place anew.
+
+    XLA takes the arrays that a loop only passes on out of its state, and then crashes on an
+    annotation that still lists them.
+    """
+    blocks = [ops.body(loop, region) for region in (0, 1)]
+    ends = [ops.statements(block)[-1] for block in blocks]
+    states = [(block.arguments, ir.InsertionPoint.at_block_begin(block)) for block in blocks]
+    for values, place in (*states, (loop.results, ir.InsertionPoint.after(loop))):
+        for value in values:
+            if (sharding := sharding_of(value)).mesh and sharding.dims:
+                with place, loop.location:
+                    pin = _constrain(value, sharding)
+                value.replace_all_uses_except(pin.result, [pin, *ends])
+    del loop.attributes[ANNOTATION]
+
+
+def _constrain(value: Value, sharding: Sharding) -> Op:
+    attributes = {"sharding": sharding.write()}
+    return ops.create("sdy.sharding_constraint", [value], [value.type], attributes)
 
 
 def _is_plain(call: Op) -> bool:
@@ -76,20 +136,3 @@ def _hidden(hide: Sequence[Op]) -> Iterator[None]:
         for place, operand in enumerate(stand_in.operands):
             op.operands[place] = operand
         ops.replace(stand_in, op.results)
-
-
-def _cause(reshard: Op, before: dict[Value, Sharding]) -> Op:
-    """The operation on whose line a user would look for an implied reshard."""
-    target, op = sharding_of(reshard.result), reshard
-    # Shardy carries a constraint up through elementwise operations, so follow those down again.
-    while (users := ops.users(op.result)) and len(users[0].results) == 1:
-        op = users[0]
-        if sharding_of(op.result) != target:
-            break
-        if op.name == RESHARD and op.result in before:
-            return op
-    users = ops.users(reshard.result)
-    restores_result = before.get(reshard.operands[0]) == target
-    if restores_result or not users or users[0].name.endswith(".return"):
-        return reshard
-    return users[0]

@@ -17,7 +17,8 @@ from jax._src import pjit as _pjit
 from jax._src import tree_util as _tree_util
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import pxla as _pxla
-from jax._src.lib import _jax, utils as _utils
+from jax._src.lib import _jax
+from jax._src.lib import utils as _utils
 from jax._src.lib import xla_client as _xla_client
 from jax.stages import Compiled, Lowered, Traced
 

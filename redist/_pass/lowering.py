@@ -9,30 +9,19 @@ import jax
 from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from redist._pass import ops
-from redist._pass.ops import Module, Op, Value
+from redist._pass import explicit, ops, sums
+from redist._pass.ops import Module, Value
 from redist._pass.planner import InexpressibleError, Move, Planner
 from redist._pass.sharding import (
-    ANNOTATION,
     RESHARD,
     Axis,
     Sharding,
     annotate,
     on_tiles,
-    sharding_of,
 )
 from redist.backends.jax import run_tile
 from redist.typesys import Layout, Plan
 from redist.typesys.layout import Shape
-
-# XLA's importer knows none of these, but makes each of them again from a sharding constraint.
-_NOTES = (
-    RESHARD,
-    "sdy.all_reduce",
-    "sdy.reduce_scatter",
-    "sdy.replicated_to_unreduced",
-    "sdy.sharded_to_unreduced",
-)
 
 
 def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...]) -> None:
@@ -52,21 +41,12 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
             callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
         with ir.InsertionPoint(op), op.location:
             ops.replace(op, [_run(plan, callees[key], move, op.operands[0])])
-
-    for op in ops.walk(module):
-        if op.name in _NOTES:
-            with ir.InsertionPoint(op), op.location:
-                target = {"sharding": sharding_of(op.result).write()}
-                note = ops.create("sdy.sharding_constraint", op.operands, [op.result.type], target)
-            ops.replace(op, note.results)
-    for loop in ops.find(module, "stablehlo.while"):
-        # With it, XLA crashes on a loop that closes over an array. It finds the same ones again.
-        if ANNOTATION in loop.attributes:
-            del loop.attributes[ANNOTATION]
+    explicit.conceal(module)
 
 
 def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
-    src, dst = (s._replace(mesh=m) for s, m in zip((move.src, move.dst), move.meshes, strict=True))
+    ends = sums.disguise(value), move.dst
+    src, dst = (s._replace(mesh=m) for s, m in zip(ends, move.meshes, strict=True))
 
     def call(tile: Value) -> Value:
         result = ops.tensor(plan.dst.tile_shape, tile)
@@ -147,7 +127,7 @@ def _link(module: Module, code: bytes, prefix: str, mesh: str | None) -> str:
     """Add the functions of a tile program to `module`, and return the name of `redistribute`."""
     library = ir.Module.parse(code)
     functions = [f for f in ops.find(library, "func.func") if ops.symbol(f) != "main"]
-    renamed = {ops.symbol(op): mesh for op in ops.find(library, "sdy.mesh")}
+    renamed = {ops.symbol(op): mesh for op in ops.meshes(library)}
     renamed |= {ops.symbol(function): f"{prefix}.{ops.symbol(function)}" for function in functions}
     for function in functions:
         for old, new in renamed.items():

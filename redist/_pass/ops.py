@@ -106,6 +106,10 @@ def run_passes(module: Module, pipeline: str) -> None:
     passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
 
 
+def meshes(module: Module) -> list[Op]:
+    return [op for op in statements(module.body) if op.name == "sdy.mesh"]
+
+
 def symbol(op: Op, attribute: str = "sym_name") -> str:
     return str(op.attributes[attribute].value)
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import explicit, lowering, ops, rules, trials
+from redist._pass import blame, explicit, lowering, ops, rules, trials
 from redist._pass.ops import Module, Op
 from redist._pass.planner import InexpressibleError, Move, Planner, Synthesize
 from redist._pass.report import Reshard
-from redist._pass.sharding import RESHARD, sharding_of
+from redist._pass.sharding import RESHARD
 from redist._pass.sites import Site
 from redist.typesys import RedistError
 
@@ -45,9 +43,10 @@ def rewrite(
             rules.apply_rules(module, planner)
             lowering.lower_reshards(module, planner, platforms)
 
-        left = list(trials.better_left(module, finish, measure))
-        notes = [_note(op, reason, definition) for op, reason in left if reason]
-        explicit.insert_reshards(module, [op for op, _ in left])
+        verdicts = trials.judge(module, finish, measure)
+        notes = [_note(op, v.reason, definition) for op, v in verdicts.items() if v.reason]
+        with blame.locating_reshards(module):
+            trials.enact(module, {op: verdict.way for op, verdict in verdicts.items()})
         rules.apply_rules(module, planner)
         reshards = [_describe(op, planner, definition) for op in ops.find(module, RESHARD)]
         lowering.lower_reshards(module, planner, platforms)

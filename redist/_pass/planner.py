@@ -6,11 +6,16 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax.extend.mlir.dialects import sdy
-
 from redist._pass import ops
 from redist._pass.ops import Module, Op, Value
-from redist._pass.sharding import Axis, Sharding, manual_axes, sharding_of
+from redist._pass.sharding import (
+    Axis,
+    Sharding,
+    has_own_devices,
+    manual_axes,
+    mesh_axes,
+    sharding_of,
+)
 from redist.typesys import Factor, Layout, Mesh, Plan, RedistError, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
@@ -66,14 +71,14 @@ class Planner:
 
     def __init__(self, module: Module, synthesize: Synthesize) -> None:
         self._synthesize = synthesize
-        meshes = [op for op in ops.statements(module.body) if op.name == "sdy.mesh"]
-        self._meshes = {ops.symbol(op): sdy.MeshAttr(op.attributes["mesh"]) for op in meshes}
+        self._plans: dict[Move, Plan] = {}
+        self._meshes = {ops.symbol(op): mesh_axes(op) for op in ops.meshes(module)}
+        self._apart = {ops.symbol(op) for op in ops.meshes(module) if has_own_devices(op)}
 
     def axes(self, mesh: str | None) -> dict[str, int]:
-        axes = map(sdy.MeshAxisAttr, self._meshes[mesh].axes if mesh else ())
-        return {axis.name: axis.size for axis in axes}
+        return self._meshes[mesh] if mesh else {}
 
-    def layouts(self, move: Move) -> tuple[Layout, Layout]:
+    def _layouts(self, move: Move) -> tuple[Layout, Layout]:
         """Inside a `shard_map`, they lie on the axes that it leaves to the compiler."""
         src_mesh, dst_mesh = move.meshes
         if move.manual and src_mesh != dst_mesh:
@@ -87,7 +92,9 @@ class Planner:
         return src, dst
 
     def plan(self, move: Move) -> Plan:
-        return self._synthesize(*self.layouts(move), move.dtype)
+        if move not in self._plans:
+            self._plans[move] = self._synthesize(*self._layouts(move), move.dtype)
+        return self._plans[move]
 
     def cost(self, move: Move) -> float:
         """The traffic of the move's plan, or infinity where it has none."""
@@ -100,7 +107,7 @@ class Planner:
         return self._layout(ops.shape(value), sharding, manual_axes(value))
 
     def _layout(self, shape: Shape, sharding: Sharding, manual: frozenset[str]) -> Layout:
-        if sharding.mesh and self._meshes[sharding.mesh].device_ids:
+        if sharding.mesh in self._apart:
             raise InexpressibleError("its mesh takes the program's devices in an order of its own")
         mesh = Mesh({axis: n for axis, n in self.axes(sharding.mesh).items() if axis not in manual})
 

@@ -6,7 +6,6 @@ second compilation, of programs that have a reshard to replace.
 
 from __future__ import annotations
 
-
 import functools
 import math
 import textwrap
@@ -14,15 +13,14 @@ import warnings
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.mlir import ir
 from jax.stages import Compiled, Lowered
 
 from redist._jax import moves
 from redist._pass import internals, ops, pipeline, xla
 from redist._pass.pipeline import Rewrite
 from redist._pass.report import Figures, Report
-from redist.synthesis import Options, synthesize
-from redist.typesys import Layout, Plan
+from redist.synthesis import Options
+from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.report import format_bytes
 
@@ -53,6 +51,12 @@ class Program:
         return self._choice
 
     def report(self) -> Report:
+        if self._devices is None:
+            raise RedistError(
+                "audit compiles the program, but its arguments lie on an abstract mesh of "
+                f"{self._device_count} devices; give them a jax.sharding.Mesh, of simulated "
+                f"devices if need be (JAX_NUM_CPU_DEVICES={self._device_count})"
+            )
         choice = self.compile()
         figures = Figures.of(choice.compiled)
         unplanned = choice.xla if self._has_plans else figures
@@ -69,14 +73,14 @@ class Program:
         try:
             measure = self._measure if self._devices else None
             return pipeline.rewrite(module, self._synthesize, self._platforms, measure, definition)
-        except ir.MLIRError as error:
-            return Rewrite(module, notes=(_give_up(f"the pass failed on it ({error})"),))
+        except RedistError:
+            raise
+        except Exception as error:  # a fault of the pass must not cost the user their program
+            return Rewrite(module, notes=(_give_up(f"the pass failed on it with {error!r}"),))
 
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
         devices = self._devices if src.mesh.size == self._device_count else None
-        preset = self._platforms[0] if self._platforms[0] in ("cpu", "tpu") else "gpu"
-        hosts = devices and [moves.host(device) for device in devices]
-        return synthesize(src, dst, dtype, self._options.on(preset, src.mesh, hosts))
+        return moves.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
 
     def _measure(self, module: Any, *, planned: bool) -> float:
         if not planned and self._xla_aborts:

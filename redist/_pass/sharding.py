@@ -77,6 +77,16 @@ def per_value(shardings: Iterable[Sharding]) -> Any:
     return sdy.TensorShardingPerValueAttr.get([sharding.write() for sharding in shardings])
 
 
+def has_own_devices(mesh: Op) -> bool:
+    """Whether an `sdy.mesh` is on one of the program's devices, or takes them in another order."""
+    return bool(sdy.MeshAttr(mesh.attributes["mesh"]).device_ids)
+
+
+def mesh_axes(mesh: Op) -> dict[str, int]:
+    axes = map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh.attributes["mesh"]).axes)
+    return {axis.name: axis.size for axis in axes}
+
+
 def sharding_of(value: Value) -> Sharding:
     """How `value` lies over the axes that are not manual where it is defined."""
     attribute = _annotation(value)
@@ -148,7 +158,7 @@ def _annotation(value: Value) -> Any:
     holder = value.owner.owner.operation
     if holder.name == "func.func" and "arg_attrs" in holder.attributes:
         attributes = holder.attributes["arg_attrs"][value.arg_number]
-        return attributes[ANNOTATION] if ANNOTATION in attributes else None
+        return next((entry.attr for entry in attributes if entry.name == ANNOTATION), None)
     if holder.name == "stablehlo.while":
         return _entry(holder, ANNOTATION, value.arg_number)
     return _entry(holder, "in_shardings", value.arg_number)

@@ -10,10 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jax.extend.mlir import ir
+
 from redist._pass import ops
 from redist._pass.ops import Op, Value
 from redist._pass.planner import InexpressibleError, Planner
-from redist._pass.sharding import Sharding, annotate, on_tiles, sharding_of
+from redist._pass.sharding import MANUAL, Sharding, annotate, on_tiles, per_value, sharding_of
+
+_OURS = "redist.addends"
 
 
 class Addends(NamedTuple):
@@ -56,10 +60,26 @@ def addends(all_reduce: Op, planner: Planner) -> Addends | None:
 
     def build() -> Value:
         operands = list(zip(op.operands, shardings, (x.tile_shape for x in inputs), strict=False))
-        with op.location:
-            return on_tiles(compute, operands, (value.type, unreduced), output.mesh.shape)
+        with ir.InsertionPoint(op), op.location:
+            partial = on_tiles(compute, operands, (value.type, unreduced), output.mesh.shape)
+        ops.producer(partial).attributes[_OURS] = ir.UnitAttr.get()
+        ops.replace(op, [partial])
+        return partial
 
     return Addends(unreduced, build)
+
+
+def disguise(value: Value) -> Sharding:
+    """The sharding of `value`, after calling it replicated if `addends` made it unreduced.
+
+    Newer versions of XLA let no `shard_map` sum an unreduced operand. A replicated one they hand
+    over untouched, as `check_vma=False` relies on.
+    """
+    op = ops.made_by(value, MANUAL)
+    if op is not None and _OURS in op.attributes:
+        del op.attributes[_OURS]
+        op.attributes["out_shardings"] = per_value([sharding_of(value)._replace(unreduced=())])
+    return sharding_of(value)
 
 
 def _adds(op: Op) -> bool:

@@ -1,27 +1,47 @@
-"""Decides which operations XLA partitions better by itself.
+"""Decides, by measuring, how each operation whose shardings clash is to be partitioned.
 
-Shardy makes an operation local by resharding its operands. For a slice, a convolution or a gather,
-XLA often knows something cheaper, such as a halo exchange. No list of such cases would hold for
-long, so each operation that Shardy would touch is compiled alone, both ways, and measured.
+There are three ways. Shardy's makes the operation local by resharding its operands and results.
+XLA's own often knows something cheaper, such as a halo exchange or a masked gather. The third plans
+the reshard of the operands to the result's sharding, and leaves the rest to XLA. No list of cases
+would hold for long, so the operation is compiled alone, each way, and the least traffic wins.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import enum
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 from jax.extend.mlir import ir
 
-from redist._pass import explicit, ops
-from redist._pass.ops import Module, Op, Value
-from redist._pass.sharding import ANNOTATION, RESHARD, sharding_of
+from redist._pass import explicit, isolation, ops
+from redist._pass.ops import Module, Op
+from redist._pass.sharding import RESHARD, reshard, sharding_of
 from redist.typesys.report import format_bytes
 
 # Control flow passes values on, and reshards them just as XLA would.
-_STRUCTURE = ("func.", "sdy.", "stablehlo.return", "stablehlo.while", "stablehlo.case")
-_STRUCTURE += ("stablehlo.if", "stablehlo.optimization_barrier")
-_MADE_ANYWHERE = ("sdy.constant", "stablehlo.iota", "stablehlo.broadcast_in_dim")
+_STRUCTURE = (
+    "func.",
+    "sdy.",
+    *(f"stablehlo.{name}" for name in ("return", "while", "case", "if", "optimization_barrier")),
+)
+# A dimension of their result is not the same dimension of their operands.
+_REORDERING = tuple(
+    f"stablehlo.{name}"
+    for name in ("broadcast_in_dim", "convolution", "dot_general", "gather", "reshape", "transpose")
+)
+
+
+class Way(enum.Enum):
+    SHARDY = enum.auto()
+    ALIGNED = enum.auto()
+    XLA = enum.auto()
+
+
+class Verdict(NamedTuple):
+    way: Way
+    reason: str | None = None  # why it stays with XLA, if a user should hear of it
 
 
 class Measure(Protocol):
@@ -29,25 +49,74 @@ class Measure(Protocol):
         """The traffic of a module, which is `planned` if it leaves no reshard to XLA."""
 
 
-def better_left(
+def judge(
     module: Module, finish: Callable[[Module], None], measure: Measure | None
-) -> Iterator[tuple[Op, str | None]]:
-    """The operations to hide from Shardy, each with the reason if a user should hear of it.
-
-    `finish` takes a module with explicit reshards to one that can be compiled.
-    """
-    verdicts: dict[str, str | None] = {}
+) -> dict[Op, Verdict]:
+    """A verdict for each sharded operation. `finish` lowers a module with explicit reshards."""
+    verdicts: dict[Op, Verdict] = {}
+    tried: dict[str, Verdict] = {}
     for op in ops.walk(module):
         if op.name.startswith(_STRUCTURE) or not _is_sharded(op):
             continue
         if _partitions_itself(op):
-            yield op, None
+            verdicts[op] = Verdict(Way.XLA)
             continue
-        alone = _isolate(op, module)
-        if (key := str(alone)) not in verdicts:
-            verdicts[key] = _try(alone, finish, measure)
-        if verdicts[key]:
-            yield op, verdicts[key]
+        alone = isolation.isolate(op, module)
+        if (key := str(alone)) not in tried:
+            try:
+                tried[key] = _try(alone, finish, measure)
+            except (ir.MLIRError, jax.errors.JaxRuntimeError):
+                tried[key] = Verdict(Way.XLA, "it cannot be compiled alone, to compare")
+        verdicts[op] = tried[key]
+    return verdicts
+
+
+def enact(module: Module, ways: dict[Op, Way]) -> None:
+    """Make the reshards explicit that come with the way of each operation."""
+    for op, way in ways.items():
+        if way is Way.ALIGNED:
+            with ir.InsertionPoint(op), op.location:
+                for place in _misaligned(op):
+                    op.operands[place] = reshard(op.operands[place], sharding_of(op.result))
+    explicit.insert_reshards(module, [op for op, way in ways.items() if way is not Way.SHARDY])
+
+
+def _try(alone: Module, finish: Callable[[Module], None], measure: Measure | None) -> Verdict:
+    alone.operation.verify()
+    variants: dict[str, tuple[Way, Module]] = {}
+    alignable = bool(_misaligned(isolation.subject(alone)))
+    for way in (Way.SHARDY, Way.ALIGNED) if alignable else (Way.SHARDY,):
+        variant = ops.copy_module(alone)
+        enact(variant, {isolation.subject(variant): way})
+        if not ops.find(variant, RESHARD):  # nothing clashes, so all ways are one
+            return Verdict(way)
+        variants.setdefault(str(variant), (way, variant))
+    if measure is None:  # an abstract mesh: keep to the reshards that XLA would make too
+        return Verdict(Way.ALIGNED if alignable else Way.XLA)
+
+    traffic = {}
+    for way, variant in variants.values():
+        finish(variant)
+        traffic[way] = measure(variant, planned=True)
+    best = min(traffic, key=traffic.__getitem__)
+    unplanned = traffic[best] and measure(alone, planned=False)
+    if traffic[best] <= unplanned:
+        return Verdict(best)
+    theirs, ours = format_bytes(int(unplanned)), format_bytes(int(traffic[best]))
+    return Verdict(Way.XLA, f"XLA's own way moves {theirs}, against {ours} with reshards")
+
+
+def _misaligned(op: Op) -> list[int]:
+    """The places of the operands that could lie as the result does, and do not."""
+    if len(op.results) != 1 or op.name in _REORDERING:
+        return []
+    wanted, given = sharding_of(op.result), enumerate(map(sharding_of, op.operands))
+    return [
+        place
+        for place, sharding in given
+        if len(sharding.dims) == len(wanted.dims) and sharding.dims != wanted.dims
+        if not sharding.unreduced and not wanted.unreduced
+    ]
 
 
 def _is_sharded(op: Op) -> bool:
@@ -58,74 +127,3 @@ def _partitions_itself(op: Op) -> bool:
     """`custom_partitioning`, and so `redistribute`, asks for the shardings that it wants."""
     is_call = op.name == "stablehlo.custom_call"
     return is_call and ops.symbol(op, "call_target_name") == "CustomSPMDPartitioning"
-
-
-def _try(alone: Module, finish: Callable[[Module], None], measure: Measure | None) -> str | None:
-    """Why XLA should keep the operation in `alone`, or None if it should not."""
-    try:
-        alone.operation.verify()
-        ours = ops.copy_module(alone)
-        explicit.insert_reshards(ours)
-        if not ops.find(ours, RESHARD):
-            return None
-        if measure is None:
-            return "the mesh is abstract, so there are no devices to compare on"
-        finish(ours)
-        planned = measure(ours, planned=True)
-        unplanned = planned and measure(alone, planned=False)
-    except (ir.MLIRError, jax.errors.JaxRuntimeError):
-        return "it cannot be compiled alone, to compare"
-    if planned <= unplanned:
-        return None
-    theirs, resharded = (format_bytes(int(traffic)) for traffic in (unplanned, planned))
-    return f"XLA's own way moves {theirs}, against {resharded} with reshards"
-
-
-def _isolate(op: Op, module: Module) -> Module:
-    """A program of `op` alone, whose arguments and results lie as those of `op` do."""
-    inputs = list(dict.fromkeys(value for value in op.operands if not _is_constant(value)))
-    mesh = next(s.mesh for s in map(sharding_of, (*op.operands, *op.results)) if not s.replicated)
-
-    def annotations(values: Sequence[Value]) -> Any:
-        def annotation(value: Value) -> dict[str, Any]:
-            sharding = sharding_of(value)
-            on_mesh = sharding._replace(mesh=mesh) if sharding.replicated else sharding
-            return {ANNOTATION: on_mesh.write()} if ops.is_array(value) else {}
-
-        return ir.ArrayAttr.get([ir.DictAttr.get(annotation(value)) for value in values])
-
-    types = [value.type for value in inputs]
-    signature = ir.FunctionType.get(types, [value.type for value in op.results])
-    attributes = {
-        "sym_name": ir.StringAttr.get("main"),
-        "function_type": ir.TypeAttr.get(signature),
-        "arg_attrs": annotations(inputs),
-        "res_attrs": annotations(op.results),
-    }
-    alone = ir.Module.create()
-    for name in module.operation.attributes:
-        alone.operation.attributes[name] = module.operation.attributes[name]
-    with ir.InsertionPoint(alone.body):
-        for declaration in ops.statements(module.body):
-            if declaration.name == "sdy.mesh":
-                declaration.clone()
-        block = (
-            ops.create("func.func", [], [], attributes, regions=1).regions[0].blocks.append(*types)
-        )
-    copies = dict(zip(inputs, block.arguments, strict=True))
-
-    def copy(original: Op) -> Op:
-        operands = [
-            copies[v] if v in copies else copy(ops.producer(v)).result for v in original.operands
-        ]
-        return ops.clone(original, operands)
-
-    with ir.InsertionPoint(block):
-        ops.create("func.return", copy(op).results, [])
-    return alone
-
-
-def _is_constant(value: Value) -> bool:
-    """XLA makes such a value where it is needed, and reads an iota of indices as such."""
-    op = ops.made_by(value, *_MADE_ANYWHERE)
-    return op is not None and all(map(_is_constant, op.operands))

@@ -36,7 +36,7 @@ class Jitted:
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:  # for cloudpickle, as with `jax.jit`
         return Jitted, (self._plain, self._options)
 
     def __repr__(self) -> str:

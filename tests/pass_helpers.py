@@ -1,0 +1,63 @@
+"""What the tests of the pass share: one mesh, and a comparison with `jax.jit`."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import redist
+from redist._pass import hlo
+
+MESH = Mesh(np.reshape(jax.devices()[:8], (4, 2)), ("x", "y"))
+SHAPE = (16, 16, 16)
+# XLA gathers the whole array to get from either of these to the other.
+TILES, BATCHES = (None, "x", "y"), (("x", "y"),)
+TILE_BYTES = 16**3 * 4 // 8
+
+
+@pytest.fixture
+def strict_and_quick():
+    """The pass warns when it gives up, which must fail a test. Unoptimized code compiles faster."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def on(*spec, mesh=MESH):
+    return NamedSharding(mesh, P(*spec))
+
+
+def hold(x, *spec):
+    return jax.lax.with_sharding_constraint(x, on(*spec))
+
+
+def array(*spec, shape=SHAPE, dtype="float32", mesh=MESH, seed=0):
+    """Small integers, so that sums are exact in any order."""
+    data = np.random.default_rng(seed).integers(-8, 8, shape).astype(dtype)
+    return jax.device_put(data, on(*spec, mesh=mesh))
+
+
+def traffic(compiled):
+    return hlo.traffic_bytes(compiled.as_text())
+
+
+def assert_same(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+        for one, other in zip(a.addressable_shards, b.addressable_shards, strict=True):
+            assert np.asarray(one.data).tobytes() == np.asarray(other.data).tobytes()
+
+
+def traffic_ratio(fun, *args, **arguments):
+    """redist's traffic over XLA's, once every device is seen to get the same bits from both."""
+    ours = redist.jit(fun, **arguments)
+    theirs = jax.jit(fun, **arguments).lower(*args).compile()
+    assert_same(ours(*args), theirs(*args))
+    return traffic(ours.lower(*args).compile()) / traffic(theirs)

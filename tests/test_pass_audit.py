@@ -1,0 +1,146 @@
+"""`redist.audit`: its data against the compiled programs, and its text."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import redist
+from tests.pass_helpers import (
+    BATCHES,
+    SHAPE,
+    TILE_BYTES,
+    TILES,
+    array,
+    on,
+    strict_and_quick,
+    traffic,
+)
+
+pytestmark = pytest.mark.usefixtures(strict_and_quick.__name__)
+
+X = jax.ShapeDtypeStruct(SHAPE, "float32", sharding=on(*TILES))
+hold = lax.with_sharding_constraint
+
+
+def line(fun, text):
+    """Where `text` stands in the source of `fun`."""
+    lines, first = inspect.getsourcelines(fun)
+    [number] = [first + i for i, source in enumerate(lines) if text in source]
+    return f"{__file__}:{number}"
+
+
+def looping(x):
+    def body(x, _):
+        x = hold(jnp.sin(x), on(*BATCHES))
+        x = hold(jnp.sort(x, 1), on(*TILES))
+        return jnp.sort(x, 0), None
+
+    return lax.fori_loop(0, 2, lambda _, x: lax.scan(body, x, length=3)[0], x)
+
+
+def test_the_figures_are_those_of_the_compiled_programs():
+    report = redist.audit(looping, X)
+    ours, theirs = (jit(looping).lower(X).compile() for jit in (redist.jit, jax.jit))
+    assert (report.traffic_bytes, report.xla_traffic_bytes) == (traffic(ours), traffic(theirs))
+    assert report.temp_bytes == ours.memory_analysis().temp_size_in_bytes
+    assert report.xla_temp_bytes == theirs.memory_analysis().temp_size_in_bytes
+    assert report.traffic_bytes == sum(r.count * r.plan.traffic_bytes for r in report.reshards)
+
+
+def test_a_written_reshard_has_the_line_of_its_constraint_and_the_trips_of_its_loops():
+    found = {(r.location, r.count) for r in redist.audit(looping, X).reshards}
+    # Shardy carries the first constraint to the loop's state, so it is met once on the way in too.
+    batches, tiles = line(looping, "BATCHES"), line(looping, "TILES")
+    assert found == {(batches, 1), (batches, 6), (tiles, 6)}
+
+
+def test_an_implied_reshard_has_the_line_where_the_shardings_clash():
+    def fun(x, y):
+        x = jnp.sin(x)
+        return jnp.where(x > 0, x, y)
+
+    y = jax.ShapeDtypeStruct(SHAPE, "float32", sharding=on(*BATCHES))
+    [reshard] = redist.audit(jax.jit(fun, out_shardings=X.sharding), X, y=y).reshards
+    assert reshard.location == line(fun, "where")
+    assert reshard.plan.src == redist.Layout.from_jax(y.sharding, SHAPE)
+    assert reshard.plan.dst == redist.Layout.from_jax(X.sharding, SHAPE)
+
+
+def test_a_reshard_on_no_line_has_that_of_the_function():
+    def identity(x):
+        return x
+
+    [reshard] = redist.audit(jax.jit(identity, out_shardings=on(*BATCHES)), X).reshards
+    assert reshard.location == line(identity, "def ")
+
+
+def test_a_loop_whose_trips_depend_on_data_counts_once_and_says_so():
+    report = redist.audit(lambda x: lax.while_loop(lambda x: x.max() < 1, looping, x), X)
+    assert {(r.count, r.open_ended) for r in report.reshards} >= {(6, True)}
+    assert "6 a trip" in str(report)
+
+
+def test_it_runs_nothing_and_donates_nothing():
+    def fun(x):
+        jax.debug.callback(pytest.fail, "it ran")
+        return hold(x, on(*BATCHES))
+
+    x = array(*TILES)
+    assert redist.audit(redist.jit(fun, donate_argnums=0), x).reshards
+    assert not x.is_deleted()
+
+
+def test_it_keeps_the_options_of_redist_jit_and_is_silent(capfd):
+    report = redist.audit(redist.jit(lambda x: hold(x, on(*BATCHES)), strategy="exchange"), X)
+    assert [step.kind for step in report.reshards[0].plan.steps] == ["exchange"]
+    assert (report.traffic_bytes, report.xla_traffic_bytes) == (TILE_BYTES * 7 // 8, TILE_BYTES * 7)
+    assert capfd.readouterr().err == ""
+
+
+def test_the_table(monkeypatch):
+    def fun(x):
+        return hold(x, on(*BATCHES))
+
+    monkeypatch.chdir(__file__.rpartition("/")[0])
+    heading, row, _, *totals = str(redist.audit(redist.jit(fun, strategy="exchange"), X)).split(
+        "\n"
+    )
+    assert heading.split() == ["where", "source", "target", "runs", "plan", "traffic", "bound"]
+    assert row.split("  ")[0] == line(fun, "hold").rpartition("/")[2]
+    assert " ".join(row.split()[1:]) == (
+        "f32[16, 16@x, 16@y] f32[16@(x,y), 16, 16] 1 exchange 1.75 KiB 1.75 KiB"
+    )
+    assert [total.split()[:3] for total in totals[1:]] == [
+        ["jax.jit", "14", "KiB"],
+        ["redist.jit", "1.75", "KiB"],
+    ]
+
+
+def test_it_says_which_operation_stayed_with_xla_while_the_rest_is_planned():
+    def fun(x):
+        return hold(x, on(*BATCHES)), hold(x[:, 4::2], on(None, None, "y"))
+
+    report = redist.audit(fun, X)
+    [note] = report.notes
+    assert note.startswith(f"{line(fun, '::2')}: the slice stays with XLA: XLA's own way")
+    assert report.traffic_bytes == report.xla_traffic_bytes - 7 * TILE_BYTES + 7 * TILE_BYTES // 8
+
+
+def test_it_says_when_the_plans_would_save_nothing():
+    report = redist.audit(lambda x: hold(x, on(None, None, "y")), X)
+    assert report.reshards[0].plan.traffic_bytes == report.traffic_bytes == 3 * TILE_BYTES
+    assert "The whole program stays with XLA: with these plans it would move as much." in str(
+        report
+    )
+
+
+def test_it_says_why_a_reshard_has_no_plan(monkeypatch):
+    monkeypatch.setattr("redist.typesys.limits.RANK", 2)
+    report = redist.audit(lambda x: hold(x, on(*BATCHES)), X)
+    [reshard] = report.reshards
+    assert (reshard.plan, reshard.reason) == (None, "the rank is 3, and redist's limit is 2")
+    assert f"the reshard stays with XLA: {reshard.reason}" in str(report)
+    assert report.traffic_bytes == report.xla_traffic_bytes

@@ -1,0 +1,48 @@
+"""Whole programs: random ones against one device, and the benchmark's against `jax.jit`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import redist
+from benchmarks.programs import examples
+from tests.pass_helpers import MESH, assert_same, strict_and_quick
+from tests.random_programs import random_program
+
+pytestmark = pytest.mark.usefixtures(strict_and_quick.__name__)
+
+MESHES = [MESH, Mesh(MESH.devices.reshape(2, 2, 2), ("a", "b", "c"))]
+
+
+def assert_close(ours, theirs):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4 * np.abs(b).max())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_program_agrees_with_one_device(seed):
+    fun, args, expected = random_program(seed, MESHES[seed % 2])
+    assert_close(redist.jit(fun)(*args), expected)
+    report = redist.audit(fun, *args)
+    assert report.traffic_bytes <= report.xla_traffic_bytes
+
+
+@pytest.mark.parametrize("name", examples(scale=1))
+def test_a_benchmark_program_agrees_with_jax_jit(name):
+    fun, args, out_shardings, exact = examples(scale=1)[name]()
+    ours, theirs = (jit(fun, out_shardings=out_shardings) for jit in (redist.jit, jax.jit))
+    (assert_same if exact else assert_close)(ours(*args), theirs(*args))
+    report = redist.audit(ours, *args)
+    assert report.traffic_bytes <= report.xla_traffic_bytes
+
+
+def test_the_example():
+    command = [sys.executable, Path(__file__).parents[1] / "examples/fix_with_jit.py", "--size=16"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert "fix_with_jit.py:" in done.stdout
+    assert "rematerialization" not in done.stderr

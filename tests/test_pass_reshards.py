@@ -1,0 +1,146 @@
+"""Each place where a reshard can arise: the same bits as `jax.jit`, for far less traffic."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+
+import redist
+from tests.pass_helpers import (
+    BATCHES,
+    MESH,
+    TILES,
+    array,
+    hold,
+    on,
+    strict_and_quick,
+    traffic_ratio,
+)
+
+pytestmark = pytest.mark.usefixtures(strict_and_quick.__name__)
+
+
+def there_and_back(x):
+    return hold(jnp.flip(hold(x, *BATCHES), 1), *TILES)
+
+
+def call_with_metadata(x):
+    with set_xla_metadata(note="kept"):
+        return jax.jit(there_and_back)(x)
+
+
+def beside_a_shard_map(x):
+    summed = jax.shard_map(
+        lambda t: lax.cumsum(t, 1), mesh=MESH, in_specs=P(*BATCHES), out_specs=P(*BATCHES)
+    )
+    return hold(summed(x), *TILES)
+
+
+PLACES = {
+    "nested jit": lambda x: jax.jit(jax.jit(there_and_back))(x),
+    "nested jit's shardings": lambda x: jax.jit(abs, out_shardings=on(*BATCHES))(x),
+    "call that is not inlined": call_with_metadata,
+    "scan over a closure": lambda x: lax.scan(
+        lambda c, _: (there_and_back(c) + x, None), x, length=3
+    )[0],
+    "while": lambda x: lax.while_loop(lambda x: x.max() < 9, lambda x: there_and_back(x) + 1, x),
+    "cond": lambda x: lax.cond(x.max() > 0, there_and_back, lambda x: hold(x, *TILES), x),
+    "checkpoint": jax.grad(lambda x: jax.checkpoint(lambda x: there_and_back(x) * x)(x).sum()),
+    "shard_map": beside_a_shard_map,
+    "redistribute": lambda x: hold(jnp.flip(redist.redistribute(x, on(*BATCHES)), 1), *TILES),
+    "sub-axes": lambda x: hold(hold(x, *TILES).reshape(16, 2, 8, 16), *BATCHES),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_reshard_in(place):
+    assert traffic_ratio(PLACES[place], array(*TILES)) <= 0.3
+
+
+def test_implied_reshards_between_operands_and_at_outputs():
+    x, y = array(*TILES), array(*BATCHES, seed=1)
+    assert traffic_ratio(lambda x, y: x * y, x, y, out_shardings=on(*TILES)) <= 0.3
+    assert traffic_ratio(lambda x: x, x, out_shardings=on(*BATCHES)) <= 0.3
+
+
+@pytest.mark.parametrize("types", [("Explicit", "Explicit"), ("Explicit", "Auto")])
+def test_explicit_and_mixed_meshes(types):
+    mesh = Mesh(MESH.devices, ("x", "y"), axis_types=tuple(AxisType[t] for t in types))
+    fun = lambda x: jax.reshard(2 * x, P(BATCHES[0][: types.count("Explicit")]))  # noqa: E731
+    with jax.set_mesh(mesh):
+        x = array(*TILES, mesh=mesh)
+        assert traffic_ratio(fun, x, out_shardings=on(*BATCHES, mesh=mesh)) <= 0.3
+
+
+def test_unreduced_values():
+    mesh = jax.make_mesh((4, 2), ("x", "y"))
+
+    def fun(a, b):
+        partial = jnp.matmul(a, b, out_sharding=P("y", unreduced={"x"}))
+        return jax.reshard(partial + partial, P(None, ("y", "x")))
+
+    with jax.set_mesh(mesh):
+        a, b = (array(*spec, shape=(32, 32), mesh=mesh) for spec in (("y", "x"), ("x",)))
+        assert traffic_ratio(fun, a, b) < 1
+
+
+def test_a_reshard_inside_a_shard_map_over_some_of_the_axes():
+    mesh = Mesh(MESH.devices.reshape(2, 2, 2), ("stage", "x", "y"))
+
+    def stage(x):
+        x = lax.with_sharding_constraint(x, P(*TILES)) + lax.axis_index("stage")
+        return lax.with_sharding_constraint(x, P(*BATCHES))
+
+    fun = jax.shard_map(stage, in_specs=P("stage"), out_specs=P("stage"), axis_names={"stage"})
+    with jax.set_mesh(mesh):
+        assert traffic_ratio(fun, array("stage", "x", "y", mesh=mesh)) <= 0.5
+
+
+def test_a_reshard_to_a_mesh_of_another_shape():
+    line = Mesh(MESH.devices.ravel(), ("d",))
+    assert traffic_ratio(lambda x: x, array(*TILES), out_shardings=on("d", mesh=line)) <= 0.3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "complex64"])
+def test_uneven_tiles(dtype):
+    fun = lambda x: hold(hold(x[:13, :15], *TILES), *BATCHES)[:8]  # noqa: E731
+    assert traffic_ratio(fun, array(*TILES, dtype=dtype)) <= 0.5
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "uint8", "float64"])
+def test_every_bit_pattern_arrives(dtype):
+    size = jnp.dtype(dtype).itemsize
+    bits = np.random.default_rng(0).integers(256, size=(16, 16, 16 * size), dtype=np.uint8)
+    with jax.enable_x64(size == 8):
+        x = jax.device_put(bits.view(dtype), on(*TILES))
+        moved = redist.jit(lambda x: hold(x, *BATCHES))(x)
+    np.testing.assert_array_equal(np.asarray(moved).view(np.uint8), bits)
+
+
+ABORTS_XLA = """
+import jax, numpy as np, redist
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+mesh = Mesh(np.reshape(jax.devices(), (4, 6)), ("a", "b"))
+data = np.arange(48 * 96).reshape(48, 96)
+x = jax.device_put(data, NamedSharding(mesh, P("b", "a")))
+fun = redist.jit(lambda x: x, out_shardings=NamedSharding(mesh, P(None, ("b", "a"))))
+assert (fun(x) == data).all()
+print(redist.audit(fun, x))
+"""
+
+
+def test_a_reshard_that_aborts_xla_does_not_take_the_process_along():
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "24"}
+    command = [sys.executable, "-c", ABORTS_XLA]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert ("XLA by itself aborts" in done.stdout) == (jax.__version_info__ >= (0, 12))

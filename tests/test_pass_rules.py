@@ -1,0 +1,153 @@
+"""Each rewrite rule: it pays where it should fire, and keeps out where it should not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import redist
+from redist._pass import explicit, hlo, ops, rules
+from redist._pass.planner import Move, Planner
+from redist._pass.sharding import RESHARD
+from tests.pass_helpers import array, assert_same, strict_and_quick
+
+pytestmark = pytest.mark.usefixtures(strict_and_quick.__name__)
+
+# On an Explicit mesh every sharding is as written, so each program has just the reshards shown.
+MESH = jax.make_mesh((4, 2), ("x", "y"))
+ROWS, COLUMNS, BOTH = P("x"), P(None, "x"), P("y", "x")
+
+
+@pytest.fixture(autouse=True)
+def explicit_mesh():
+    with jax.set_mesh(MESH):
+        yield
+
+
+def matrix(spec=ROWS, dtype="float32"):
+    return array(*spec, shape=(16, 16), dtype=dtype, mesh=MESH)
+
+
+def reshards(fun, *args, using):
+    """The reshards that are left after the rules `using`, as text. Also checks the values."""
+    assert_same(redist.jit(fun, strategy="collectives")(*args), jax.jit(fun)(*args))
+    original = jax.jit(fun).lower(*args).compiler_ir()
+    with original.context, ops.ir.Location.unknown():
+        module = ops.copy_module(original)
+        explicit.propagate(module)
+        explicit.insert_reshards(module)
+        rules.apply_rules(module, Planner(module, redist.plan), using)
+        moves = map(Move.of, ops.find(module, RESHARD))
+        return [f"{move.describe(move.src)} -> {move.describe(move.dst)}" for move in moves]
+
+
+def after(rule, fun, *args):
+    return reshards(fun, *args, using=[rules.drop_noop, rule])
+
+
+def test_drop_noop():
+    fun = lambda x: jax.reshard(-x, ROWS)  # noqa: E731
+    assert set(reshards(fun, matrix(), using=[])) == {"f32[16@x, 16] -> f32[16@x, 16]"}
+    assert reshards(fun, matrix(), using=[rules.drop_noop]) == []
+
+
+def test_fuse_chain():
+    fun = lambda x: jax.reshard(jax.reshard(x, P()), COLUMNS)  # noqa: E731
+    assert after(rules.fuse_chain, fun, matrix()) == ["f32[16@x, 16] -> f32[16, 16@x]"]
+
+
+def test_fuse_chain_cancels_a_round_trip_through_a_nested_jit():
+    fun = lambda x: jax.reshard(jax.jit(lambda x: jax.reshard(x, COLUMNS))(x), ROWS)  # noqa: E731
+    assert after(rules.fuse_chain, fun, matrix()) == []
+
+
+def test_fuse_chain_keeps_a_free_slice_of_a_value_that_is_needed_anyway():
+    def fun(x):
+        whole = jax.reshard(x, P())
+        return whole, jax.reshard(whole, COLUMNS)
+
+    expected = ["f32[16@x, 16] -> f32[16, 16]", "f32[16, 16] -> f32[16, 16@x]"]
+    assert after(rules.fuse_chain, fun, matrix()) == expected
+
+
+def test_share():
+    def fun(x):
+        return -jax.reshard(x, COLUMNS), abs(jax.reshard(x, COLUMNS)), jax.reshard(x, BOTH)
+
+    expected = ["f32[16@x, 16] -> f32[16, 16@x]", "f32[16, 16@x] -> f32[16@y, 16@x]"]
+    assert after(rules.share, fun, matrix()) == expected
+
+
+def test_share_does_not_reach_into_another_branch():
+    def fun(x):
+        return lax.cond(x.sum() > 0, lambda: jax.reshard(x, P()), lambda: -jax.reshard(x, P()))
+
+    assert len(after(rules.share, fun, matrix())) == 2
+
+
+def test_reshard_before_widening():
+    fun = lambda x: jax.reshard(x.astype("float32"), COLUMNS)  # noqa: E731
+    narrow, wide = matrix(dtype="int8"), matrix(dtype="complex64").real
+    assert after(rules.reshard_before_widening, fun, narrow) == ["i8[16@x, 16] -> i8[16, 16@x]"]
+    assert after(rules.reshard_before_widening, fun, wide) == ["f32[16@x, 16] -> f32[16, 16@x]"]
+
+
+def test_reshard_after_narrowing():
+    fun = lambda x: jax.reshard(x, COLUMNS).astype("bfloat16")  # noqa: E731
+    expected = ["bf16[16@x, 16] -> bf16[16, 16@x]"]
+    assert after(rules.reshard_after_narrowing, fun, matrix()) == expected
+
+
+def test_reshard_after_narrowing_does_not_send_a_value_twice():
+    def fun(x):
+        moved = jax.reshard(x, COLUMNS)
+        return moved, moved.astype("int8")
+
+    assert after(rules.reshard_after_narrowing, fun, matrix()) == ["f32[16@x, 16] -> f32[16, 16@x]"]
+
+
+def test_reshard_before_broadcast():
+    def fun(x):
+        repeated = jnp.broadcast_to(x, (8, 16, 16))
+        return jax.reshard(repeated, P("y", None, "x")), jax.reshard(jnp.ones_like(x), COLUMNS)
+
+    assert after(rules.reshard_before_broadcast, fun, matrix()) == [
+        "f32[16@x, 16] -> f32[16, 16@x]"
+    ]
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [lambda x: jnp.matmul(x.T, x, out_sharding=ROWS), lambda x: jax.reshard(x.sum(0), ROWS)],
+    ids=["matmul", "sum"],
+)
+def test_fuse_sum(fun):
+    [fused] = after(rules.fuse_sum, fun, matrix())
+    assert "{U:x} ->" in fused
+    compiled = redist.jit(fun).lower(matrix()).compile()
+    assert [c.kind for c in hlo.collectives(compiled.as_text())] == ["reduce-scatter"]
+
+
+@pytest.mark.parametrize(
+    "fun",
+    [
+        lambda x: jax.reshard(x.max(0), ROWS),
+        lambda x: (total := x.sum(0), jax.reshard(total, ROWS)),
+    ],
+    ids=["maximum", "whole sum needed"],
+)
+def test_fuse_sum_keeps_out(fun):
+    assert after(rules.fuse_sum, fun, matrix()) == ["f32[16] -> f32[16@x]"]
+
+
+def test_no_cast_passes_a_sum():
+    """Rounded to integers one by one, the addends would all be 0."""
+    x = jax.device_put(np.full((4, 16), 0.5, np.float32), ROWS)
+    total = redist.jit(lambda x: jax.reshard(x.sum(0), ROWS).astype("int8"))(x)
+    np.testing.assert_array_equal(total, np.full(16, 2))
+
+
+def test_every_rule_has_its_test():
+    assert [r for r in rules.RULES if f"test_{r.replace.__name__}" not in globals()] == []
