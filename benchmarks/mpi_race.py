@@ -11,6 +11,9 @@ from statistics import median
 
 from mpi4py import MPI
 
+from benchmarks.problems import mesh_of
+from redist import Mesh
+
 COMM = MPI.COMM_WORLD
 
 
@@ -25,6 +28,12 @@ def heading() -> str:
     one_machine = len(set(COMM.allgather(MPI.Get_processor_name()))) == 1
     crowded = f", OVERSUBSCRIBED on {len(cores)} cores" * (one_machine and COMM.size > len(cores))
     return f"{name} {'.'.join(map(str, version))}, {COMM.size} ranks{crowded}"
+
+
+def prime_mesh() -> Mesh:
+    """A mesh of all ranks, with an axis for each prime factor of their number."""
+    primes = [size for size in MPI.Compute_dims(COMM.size, COMM.size.bit_length()) if size > 1]
+    return mesh_of("x".join(map(str, primes or [1])))
 
 
 def _seconds(run: Callable[[], object], repeats: int) -> float:

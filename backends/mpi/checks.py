@@ -10,8 +10,8 @@ from typing import TypeGuard
 import numpy as np
 
 from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.choice import METHODS
 from redist.backends.mpi.pieces import Array
-from redist.backends.mpi.stages import METHODS
 from redist.typesys import Layout, Mesh, Plan
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from math import prod
 from typing import TypeAlias
 
 from redist.typesys import Layout, chunks
@@ -30,27 +29,29 @@ class Frame:
         self._cell, self._chunk = cell, chunk
         self._divided = [length < size for size, length in zip(cell, chunk, strict=True)]
 
-    def window_size(self, elements: int) -> int:
-        """How many of a tile's or a message's `elements` lie in the largest window."""
-        return elements * prod(self._chunk) // prod(self._cell) if elements else 0
-
     def tile_shape(self, layout: Layout, rank: int) -> Shape:
         """The shape in which `rank`'s tile is seen; an empty one if it has no tile."""
-        return self._shape(layout, rank, self._cell)
+        return self._held(layout, rank, self._cell)
 
     def window_shape(self, layout: Layout, rank: int) -> Shape:
         """The shape of the largest window of that tile."""
-        return self._shape(layout, rank, self._chunk)
+        return self._held(layout, rank, self._chunk)
 
-    def _shape(self, layout: Layout, rank: int, lengths: Shape) -> Shape:
+    def in_window(self, extent: Sequence[int]) -> Shape:
+        """The shape of what the largest window holds of a box."""
+        return self._shape(extent, self._chunk)
+
+    def _held(self, layout: Layout, rank: int, lengths: Shape) -> Shape:
         held = shape_on(layout, rank)
-        sizes = (0,) * len(layout.shape) if held is None else held
+        if held is None:
+            return self._shape((0,) * len(layout.shape), lengths) if layout.shape else (0,)
+        return self._shape(held, lengths)
+
+    def _shape(self, sizes: Sequence[int], lengths: Shape) -> Shape:
         shape: list[int] = []
         for d, size in enumerate(sizes):
             shape += (size // self._cell[d], lengths[d]) if self._divided[d] else (size,)
-        return tuple(shape) or (
-            int(held is not None),
-        )  # a scalar is seen as a vector, which can be sliced
+        return tuple(shape) or (1,)  # a scalar is seen as a vector, which can be sliced
 
     def box(self, start: Sequence[int], extent: Sequence[int]) -> Box:
         """The index, into any window, of a box of the tile."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -47,13 +48,17 @@ class Program:
 
         self._stages: list[tuple[list[Box], Stage]] = []
         views: list[Box] = []
+        arrays = pairwise(
+            [self._shapes[0], *(shape for shape, _ in self._between), self._shapes[1]]
+        )
         for number, step in enumerate(plan.steps, 1):
             traffic = Traffic(step, frame, link.rank)
             if step.kind == "slice" and number < len(plan.steps):
                 kept = traffic.route().kept
                 views.append(kept[0] if kept else (slice(0),))
             else:
-                stage = make_stage(link, traffic, plan.schedule.method, room, self._handles)
+                load = traffic.load(link.hosts, *next(arrays))
+                stage = make_stage(link, traffic, load, plan.schedule.method, room, self._handles)
                 self._stages.append((views, stage))
                 views = []
         staging = max((stage.scratch_bytes for _, stage in self._stages), default=0)
@@ -86,13 +91,16 @@ class Program:
 
 
 def _frame(plan: Plan, writers: list[Step]) -> Frame:
-    """Windows only bound the tiles between steps. A lone step streams its messages instead."""
+    """Windows only bound the tiles between steps. A lone step streams its messages instead.
+
+    The plan's chunk allows for buffers that MPI does without, so windows may be larger than it.
+    """
     if not writers or not plan.peak_tile_bytes:
         return Frame(plan.src.shape, plan.src.shape)
     cell = chunks.cell_shape(plan.steps)
     largest = max(step.after.tile_size for step in writers) * plan.dtype.itemsize
-    chunk = plan.schedule.chunk or chunks.window(plan.steps, prod(cell) * _WINDOW_BYTES // largest)
-    return Frame(cell, chunk)
+    window_bytes = min(plan.temp_bytes // 2 // min(len(writers), 2), _WINDOW_BYTES)
+    return Frame(cell, chunks.window(plan.steps, prod(cell) * window_bytes // largest))
 
 
 def _staging_room(plan: Plan, taken: int) -> int:
@@ -103,5 +111,5 @@ def _staging_room(plan: Plan, taken: int) -> int:
 
 def _buffer_bytes(steps: list[Step], frame: Frame) -> int:
     """Room for a window of any of these steps' results, on any rank, aligned for any dtype."""
-    sizes = (frame.window_size(step.after.tile_size) * step.dtype.itemsize for step in steps)
+    sizes = (prod(frame.in_window(step.after.tile_shape)) * step.dtype.itemsize for step in steps)
     return -(-max(sizes, default=0) // 64) * 64

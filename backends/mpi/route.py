@@ -5,13 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from redist.backends.mpi.frame import Box, Frame
 from redist.typesys import Step, routes
-from redist.typesys.mesh import Ints
+from redist.typesys.layout import Shape
 from redist.typesys.messages import Messages, messages, messages_of
 from redist.typesys.rounds import rounds
 from redist.typesys.steps import POINT_TO_POINT
@@ -40,6 +41,10 @@ class Load(NamedTuple):
     near: int  # 1 if a message stays within its node
     far: int  # 1 if a message leaves its node
 
+    @property
+    def run_bytes(self) -> int:
+        return self.message_bytes // max(self.runs, 1)
+
 
 class Traffic:
     """A step as `rank` sees it. `group` lists the ranks of its collective, if it is in one."""
@@ -54,17 +59,19 @@ class Traffic:
             members = routes.member(step, mesh.position(rank), np.arange(step.group_size))
             self.group = sorted(mesh.ids[members].tolist())
 
-    def load(self, hosts: Sequence[int]) -> Load:
-        table, step = self._remote, self.step
+    def load(self, hosts: Sequence[int], source: Shape, target: Shape) -> Load:
+        """The step reads from a row-major array of shape `source` and writes one of `target`."""
+        table, itemsize = self._remote, self.step.dtype.itemsize
         if not len(table.sender):
             return Load(0, 0, 0, 0, 0)
-        sent, sizes = int((table.sender == self._rank).sum()), table.extent.prod(axis=1)
-        run = np.minimum(*(_run(table.extent, end.tile_shape) for end in (step.before, step.after)))
+        sent = (table.sender == self._rank).tolist()
+        extents = [self._frame.in_window(extent) for extent in table.extent.tolist()]
+        arrays = [source if outgoing else target for outgoing in sent]
         near = np.take(hosts, table.sender) == np.take(hosts, table.receiver)
         return Load(
-            peers=max(sent, len(sizes) - sent),
-            message_bytes=self._frame.window_size(int(sizes.max())) * step.dtype.itemsize,
-            runs=self._frame.window_size(int((sizes // run).max())),
+            peers=max(sum(sent), len(sent) - sum(sent)),
+            message_bytes=max(map(prod, extents)) * itemsize,
+            runs=max(map(_runs, extents, arrays)),
             near=int(near.any()),
             far=int(not near.all()),
         )
@@ -120,13 +127,10 @@ def _rows(table: Messages) -> Iterator[tuple[Any, ...]]:
     return zip(*(column.tolist() for column in table), strict=True)
 
 
-def _run(extent: Ints, tile_shape: Sequence[int]) -> Ints:
-    """For each box, how many of its elements are consecutive in a row-major tile."""
-    run, whole = np.ones(len(extent), np.int64), np.ones(len(extent), bool)
-    for lengths, size in zip(extent.T[::-1], tile_shape[::-1], strict=True):
-        run *= np.where(whole, lengths, 1)
-        whole &= lengths == size
-    return run
+def _runs(extent: Shape, shape: Shape) -> int:
+    """How many contiguous runs a box of `extent` has in a row-major array of `shape`."""
+    partial = [dim for dim, length in enumerate(extent) if length < shape[dim]]
+    return prod(extent[: max(partial, default=0)])
 
 
 def _shares(shape: Sequence[int], count: int) -> list[Box]:

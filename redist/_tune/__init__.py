@@ -32,9 +32,9 @@ def tune(src: Layout, dst: Layout, dtype: Any = None, comm: Any = None, **option
     >>> best.dst == dst
     True
     """
-    with contextlib.closing(open_track(src, dst, dtype, comm, options)) as track:
-        with progress.progress(shown=track.leads) as report:
-            return track.plans[race.race(len(track.plans), Stopwatch(track), report)]
+    track = open_track(src, dst, dtype, comm, options)
+    with contextlib.closing(track), progress.progress(shown=track.leads) as report:
+        return track.plans[race.race(len(track.plans), Stopwatch(track), report)]
 
 
 def open_track(src: Any, dst: Any, dtype: Any, comm: Any, options: dict[str, Any]) -> Track:
