@@ -26,11 +26,13 @@ class Schedule(NamedTuple):
         method: a back end's own choice, such as MPI's way of sending; None leaves it to choose.
         recast: whether a spare target tile may be spent on building it as plain bits. XLA's CPU
             compiler needs that to write bfloat16 and the like both exactly and quickly.
+        piece: the most elements that an exchange sends at once among steps on whole tiles.
     """
 
     chunk: Shape | None = None
     method: str | None = None
     recast: bool = False
+    piece: int | None = None
 
 
 class Sweep(NamedTuple):
@@ -77,6 +79,13 @@ def window(steps: Sequence[Step], elements: int) -> Shape:
             shape[d] = _even_length(cell[d], max(room, 1))
             room = room // cell[d]
     return tuple(shape)
+
+
+def piece_window(exchange: Step, piece: int | None) -> Shape | None:
+    """The window of an exchange that keeps to `piece` elements, or None if whole messages do."""
+    if piece is None or math.prod(cell_shape([exchange])) <= piece:
+        return None
+    return window([exchange], piece)
 
 
 def _even_length(size: int, most: int) -> int:

@@ -50,10 +50,12 @@ class Plan:
             layout = step.after
         if not volumes.same_tiles(layout, self.dst):
             raise RedistError(f"the steps end at {layout}, not at the target {self.dst}")
-        self._check_chunk()
+        self._check_schedule()
 
-    def _check_chunk(self) -> None:
-        chunk = self.schedule.chunk
+    def _check_schedule(self) -> None:
+        chunk, piece = self.schedule.chunk, self.schedule.piece
+        if piece is not None and piece < 1:
+            raise RedistError(f"a piece must have at least 1 element, got {show(piece)}")
         if chunk is None:
             return
         if not self.steps:

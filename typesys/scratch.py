@@ -23,13 +23,13 @@ def temp_bytes(steps: Sequence[Step], schedule: Schedule) -> int:
     cell, chunk = chunks.cell_shape(steps), schedule.chunk
     sweeps = chunks.sweeps(cell, chunk or cell)
     if chunks.lone_exchange(steps):
-        sizes = [_exchange(steps[0], sweep.extent, math.prod(sweep.counts) > 1) for sweep in sweeps]
+        total = _in_flight(steps[0], chunk) * dtype.itemsize
     else:
-        sizes = [_chain(steps, sweep.extent, whole=chunk is None) for sweep in sweeps]
-    total = sum(sizes)
+        alive = _alive(steps, schedule)
+        total = sum(alive * math.prod(sweep.extent) // math.prod(cell) for sweep in sweeps)
     if dtypes.bits(dtype) < 8:  # XLA unpacks whole tiles of these to a byte each
         total += first.tile_size + 2 * last.tile_size
-    elif dtypes.narrow(dtype) and schedule.recast:
+    elif dtypes.narrow(dtype) and schedule.recast and (chunk or chunks.lone_exchange(steps)):
         total += last.tile_size * dtype.itemsize
     if not total and steps[0].kind in ("permute", "all_gather"):
         return 0
@@ -43,55 +43,51 @@ def _overhead(step: Step) -> int:
     return _SCALARS + 2 * _BUFFER * pieces
 
 
-def _exchange(step: Step, window: Shape, looped: bool) -> int:
-    """A window sent and one received. Outside a loop, all rounds may hold theirs at once."""
-    even = step.before.even and step.after.even
-    regular = even and step.before.mesh.size == step.after.mesh.size and not step.factors
-    if not regular:  # what is received is masked, by way of what the target held
-        count = 4
-    elif dtypes.narrow(step.dtype):
-        count = 2
-    else:
-        tiles = (step.before.tile_shape, step.after.tile_shape)
-        count = sum(window != tile for tile in tiles) if step.most_received else 0
-    return count * (1 if looped and even else step.rounds) * math.prod(window) * step.dtype.itemsize
+def _in_flight(exchange: Step, chunk: Shape | None) -> int:
+    """The elements of a window sent and one received. Outside a loop, all rounds hold theirs."""
+    before, after = exchange.before, exchange.after
+    cell, even = chunks.cell_shape([exchange]), before.even and after.even
+    total = 0
+    for _, window, counts in chunks.sweeps(cell, chunk or cell):
+        if not even or before.mesh.size != after.mesh.size or exchange.factors:
+            buffers = 4  # what is received is masked, by way of what the target held
+        elif dtypes.narrow(exchange.dtype):
+            buffers = 2
+        else:
+            whole = (before.tile_shape, after.tile_shape).count(window)
+            buffers = 2 - whole if exchange.most_received else 0
+        looped = even and math.prod(counts) > 1
+        total += buffers * math.prod(window) * (1 if looped else exchange.rounds)
+    return total
 
 
-def _chain(steps: Sequence[Step], window: Shape, *, whole: bool) -> int:
-    """Each buffer is made from the one before, so two are alive at a time."""
-    share, cell = math.prod(window), math.prod(chunks.cell_shape(steps))
-    staged = [size * share // cell for size in buffers(steps, whole=whole)]
-    largest = sorted(staged, reverse=True)
-    if len(steps) > 1:
-        largest.append(
-            max(step.after.tile_size for step in steps[:-1])
-            * steps[0].dtype.itemsize
-            * share
-            // cell
-        )
-    return sum(sorted(largest)[-2:])
-
-
-def buffers(steps: Sequence[Step], *, whole: bool) -> list[int]:
-    """The bytes of each copy that is made between the source and the target, over all chunks."""
-    dtype = steps[0].dtype
-    converted = dtypes.narrow(dtype)
-    sizes = [steps[0].before.tile_size * dtype.itemsize] * (converted or not whole)
+def _alive(steps: Sequence[Step], schedule: Schedule) -> int:
+    """The bytes alive at once if one chunk were all. Each buffer is made from the one before."""
+    itemsize = steps[0].dtype.itemsize
+    ends = schedule.chunk is not None or dtypes.narrow(steps[0].dtype)  # are the ends copied too?
+    sizes, beside = [steps[0].before.tile_size * itemsize] * ends, 0
     for step in steps:
-        width = max(dtype.itemsize, 4) if step.kind in SUMMING else dtype.itemsize
-        sizes += [elements * width for elements in _copies(step)]
-    return sizes if converted or not whole else sizes[:-1]
+        width = max(itemsize, 4) if step.kind in SUMMING else itemsize
+        sizes += [elements * width for elements in copies(step)]
+        if step.kind == "exchange":
+            window = None if schedule.chunk else chunks.piece_window(step, schedule.piece)
+            beside += _in_flight(step, window) * itemsize
+    if not ends:
+        sizes.pop()
+    if not beside:  # MPI keeps a tile between two steps, and stages its messages besides
+        sizes += [step.after.tile_size * itemsize for step in steps[:-1]]
+    return sum(sorted(sizes)[-2:]) + beside
 
 
-def _copies(step: Step) -> list[int]:
-    """The buffers that a step fills, its result last."""
+def copies(step: Step) -> list[int]:
+    """The elements of each whole buffer that a step fills, its result last."""
     before, after = step.before, step.after
     pieces = step.group_size * math.prod(map(min, before.tile_shape, after.tile_shape))
     even = before.even and after.even
     match step.kind:
         case "slice":
             return [after.tile_size] if even else [pieces, after.tile_size]
-        case "permute":
+        case "permute" | "exchange":
             return [after.tile_size]
         case "all_gather":
             return [pieces] if even and _in_order(step) else [pieces, after.tile_size]
@@ -101,20 +97,9 @@ def _copies(step: Step) -> list[int]:
             return [pieces, pieces, after.tile_size, after.tile_size]
         case "all_reduce":
             return [after.tile_size] * 3
-        case "exchange":
-            staged = _exchange(step, chunks.cell_shape([step]), False) // step.dtype.itemsize
-            return [staged + before.tile_size, after.tile_size]
 
 
 def _in_order(gather: Step) -> bool:
     """Whether the gathered tiles, one after another, are the new tile as it lies in memory."""
     last = max(d for d, lost in enumerate(gather.lost) if lost)
     return math.prod(gather.before.tile_shape[:last]) == 1
-
-
-def copied_bytes(steps: Sequence[Step], schedule: Schedule) -> int:
-    """The bytes that a device copies locally, besides those that it receives."""
-    target = steps[-1].after.tile_size * steps[0].dtype.itemsize
-    if chunks.lone_exchange(steps):
-        return 2 * target + steps[0].traffic_bytes
-    return sum(buffers(steps, whole=schedule.chunk is None)) + target * (1 + bool(schedule.chunk))

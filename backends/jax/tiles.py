@@ -32,16 +32,18 @@ def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str]) -> jax.Arra
     if chunks.lone_exchange(plan.steps):
         moved = exchange(plan.steps[0], tile, devices, plan.schedule)
     elif plan.schedule.chunk is None:
-        moved = _run_steps(plan.steps, wire.to_bits(tile), devices)
+        moved = _run_steps(plan.steps, wire.to_bits(tile), devices, plan.schedule.piece)
     else:
         moved = _run_chunks(plan, plan.schedule.chunk, tile, devices)
     return wire.from_bits(moved, tile.dtype)
 
 
-def _run_steps(steps: Sequence[Step], bits: jax.Array, devices: Devices) -> jax.Array:
+def _run_steps(
+    steps: Sequence[Step], bits: jax.Array, devices: Devices, piece: int | None = None
+) -> jax.Array:
     for step in steps:
         if step.kind == "exchange":
-            bits = exchange(step, bits, devices, Schedule())
+            bits = exchange(step, bits, devices, Schedule(chunks.piece_window(step, piece)))
         else:
             bits = RULES[step.kind](step, bits, devices)
     return bits

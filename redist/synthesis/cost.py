@@ -9,20 +9,58 @@ from redist.typesys.mesh import Ints
 from redist.typesys.messages import messages
 from redist.typesys.steps import POINT_TO_POINT
 
+# The cost of a byte, in local copies from memory to memory, as measured on a CPU.
+_CLEARED = 0.6  # a result is filled before pieces are written into it
+_HALF_CACHED = 0.7  # from memory into a temporary in cache, or back
+_CACHED = 0.3
+_FRESH = 1.1  # into a large temporary, whose pages may have to be mapped first
+
 
 def seconds(plan: Plan, machine: Machine) -> float:
     """Latency for every round of every chunk, the bytes on each link, and the local copies."""
-    if not plan.steps:
+    if not plan.steps or not plan.dst.tile_size:
         return 0.0
-    chunk = plan.schedule.chunk
-    repeats = chunks.count(chunks.cell_shape(plan.steps), chunk) if chunk else 1
-    total = scratch.copied_bytes(plan.steps, plan.schedule) / machine.preset.copy_bytes_per_second
+    total = _copies(plan) * plan.dtype.itemsize / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
         latency = max((link.latency_seconds for link in loads), default=0.0)
-        total += repeats * step.rounds * latency
+        total += _waits(plan, step) * latency
         total += sum(load / link.bytes_per_second for link, load in loads.items())
     return total
+
+
+def _waits(plan: Plan, step: Step) -> int:
+    steps, window = plan.steps, plan.schedule.chunk
+    if window is None and step.kind == "exchange":
+        steps, window = (step,), chunks.piece_window(step, plan.schedule.piece)
+    return step.rounds * (chunks.count(chunks.cell_shape(steps), window) if window else 1)
+
+
+def _copies(plan: Plan) -> float:
+    """The elements that a device writes, weighted by where they come from and go to."""
+    chunked = plan.schedule.chunk is not None
+    if chunks.lone_exchange(plan.steps):
+        return _exchange_copies(plan.steps[0], chunked)
+    staged, total = [], 0.0
+    for step in plan.steps:
+        if step.kind == "exchange":
+            pieced = chunks.piece_window(step, plan.schedule.piece) is not None
+            total += _exchange_copies(step, chunked or pieced)
+        else:
+            staged += scratch.copies(step)
+    if chunked:
+        total += _HALF_CACHED * min(plan.src.tile_size, plan.steps[0].after.tile_size)
+        total += _CACHED * sum(staged) + (_CLEARED + _HALF_CACHED) * plan.dst.tile_size
+    elif staged:
+        total += _FRESH * sum(staged[:-1]) + staged[-1]
+    return total
+
+
+def _exchange_copies(step: Step, cached: bool) -> float:
+    """Each block that travels is packed, sent and unpacked; each that stays is copied once."""
+    tile, sent = step.after.tile_size, step.most_received
+    trip = 2 * _HALF_CACHED + _CACHED if cached else 2 * _FRESH + 1
+    return _CLEARED * tile + trip * sent + (tile - sent)
 
 
 def _loads(step: Step, machine: Machine) -> dict[Link, float]:

@@ -33,8 +33,9 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
 
     def ranked(ways: Iterable[Steps], budget: int | None) -> list[Plan]:
         plans = [
-            Plan(src, dst, dtype, steps, scheduling.schedule(steps, machine.preset, budget))
+            Plan(src, dst, dtype, steps, schedule)
             for steps in ways
+            for schedule in scheduling.choices(steps, machine.preset, budget)
         ]
         return sorted(plans, key=lambda p: _rank(p, options, machine)) if plans[1:] else plans
 
@@ -57,6 +58,7 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
 
 def _rank(plan: Plan, options: Options, machine: Machine) -> tuple[float, ...]:
     """`auto` goes by modelled time. The others go by traffic, unless the links differ."""
+    seconds, traffic = cost.seconds(plan, machine), plan.traffic_bytes
     if options.strategy == "auto" or not machine.uniform:
-        return cost.seconds(plan, machine), plan.traffic_bytes, len(plan.steps)
-    return plan.traffic_bytes, len(plan.steps)
+        return seconds, traffic, len(plan.steps)
+    return traffic, len(plan.steps), seconds

@@ -11,6 +11,8 @@ from redist.typesys.steps import Kind
 
 Steps = tuple[Step, ...]
 
+_PLACEMENTS = 3
+
 
 @dataclass(frozen=True)
 class Route:
@@ -78,6 +80,17 @@ class Route:
             else:
                 left += (factor,)
         return tuple(dealt), left
+
+    def placements(self, factors: Factors, wanted: Stacks) -> list[Stacks]:
+        """A few ways to split by `factors`: as `deal` does, or all in one dimension."""
+        rank, ways = len(wanted), digits.size(factors)
+        fits = (
+            d
+            for d, size in enumerate(self.padded)
+            if size and size % (self.layout.cuts[d].parts * ways) == 0
+        )
+        alone = [tuple(factors if k == d else () for k in range(rank)) for d in fits][:_PLACEMENTS]
+        return list(filter(any, dict.fromkeys([self.deal(factors, wanted)[0], *alone])))
 
     def _then(
         self,

@@ -10,6 +10,25 @@ from redist.typesys import Schedule, chunks, dtypes, scratch
 _SLACK = 2**16
 
 
+def choices(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
+    """Schedules worth costing: chunks that stay in cache, or as few as the budget allows."""
+    cached = schedule(steps, preset, budget)
+    if cached.chunk is None or preset.scratch_bytes is None:
+        return [cached]
+    found = [cached, schedule(steps, preset._replace(scratch_bytes=None), budget)]
+    if len(steps) > 1 and any(step.kind == "exchange" for step in steps):
+        piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
+        pieced = Schedule(recast=cached.recast, piece=piece)
+        if scratch.temp_bytes(steps, pieced) <= _limit(steps, budget):
+            found.append(pieced)
+    return list(dict.fromkeys(found))
+
+
+def _limit(steps: Steps, budget: int | None) -> int:
+    tile = max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
+    return 2 * tile + _SLACK if budget is None else min(2 * tile + _SLACK, budget)
+
+
 def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
     """The largest chunks that suit the preset and keep the budget, else the smallest there are.
 
@@ -17,17 +36,15 @@ def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
     """
     if not steps or not steps[0].before.tile_size:
         return Schedule()
-    dtype = steps[0].dtype
-    usual = 2 * max(steps[0].before.tile_size, steps[-1].after.tile_size) * dtype.itemsize + _SLACK
-    limit = usual if budget is None else min(usual, budget)
-    wish = preset.scratch_bytes or usual
-    for recast in (True, False) if preset.recasts and dtypes.narrow(dtype) else (False,):
+    dtype, limit = steps[0].dtype, _limit(steps, budget)
+    wish = preset.scratch_bytes or _limit(steps, None)
+    for recast in (True, False) if preset.xla_cpu and dtypes.narrow(dtype) else (False,):
         if scratch.temp_bytes(steps, Schedule(recast=recast)) <= min(wish, limit):
             return Schedule(recast=recast)
         least = _least(steps, recast)
         if least < limit:
             return within(steps, min(least + wish, limit), recast=recast)
-    recast = budget is None and preset.recasts and dtypes.narrow(dtype)
+    recast = budget is None and preset.xla_cpu and dtypes.narrow(dtype)
     return within(steps, min(least + wish, math.inf if budget is None else budget), recast=recast)
 
 

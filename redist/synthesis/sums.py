@@ -22,12 +22,9 @@ def reductions(src: Layout, dst: Layout, dtype: DType, fast: Factors) -> Iterato
         aligned = _align(start, dst, summing=False)
         left = digits.within(aligned.layout.free, spare)
         sliced = aligned.split(aligned.deal(left, dst.dims)[0])
-        beginnings = [sliced]
-        if near := digits.within(
-            _pending(sliced, dst), fast
-        ):  # shrink the tile before any slow link
-            beginnings.append(sliced.split(sliced.deal(near, dst.dims)[0], summing=True))
-        for route in beginnings:
+        # Summing over quick links first shrinks the tile before it meets a slow one.
+        near = sliced.placements(digits.within(_pending(sliced, dst), fast), dst.dims)
+        for route in (sliced, *(sliced.split(gained, summing=True) for gained in near)):
             yield from _endings(_align(route, dst, summing=True), dst)
 
 

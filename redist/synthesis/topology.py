@@ -23,14 +23,14 @@ class Preset(NamedTuple):
     link: Link  # between devices of one host
     network: Link  # between hosts
     copy_bytes_per_second: float  # a local copy
-    scratch_bytes: int | None  # run in chunks that need about this much; None for whole tiles
+    scratch_bytes: int | None  # temporaries up to this size stay in cache; None for no such size
     exchange_messages: int  # `auto` weighs an exchange only up to this many messages in all
     native_first: bool = False  # no exchange where native collectives meet the lower bound
-    recasts: bool = False  # narrow floats are worth a spare tile: see `Schedule.recast`
+    xla_cpu: bool = False  # plan around the copies that XLA's CPU compiler makes
 
 
 PRESETS = {
-    "cpu": Preset(Link(4e9, 60e-6), Link(1e9, 100e-6), 4e9, 2**21, 2**12, recasts=True),
+    "cpu": Preset(Link(10e9, 120e-6), Link(0.5e9, 500e-6), 1.6e9, 5 * 2**18, 2**12, xla_cpu=True),
     "gpu": Preset(Link(200e9, 10e-6), Link(25e9, 20e-6), 1000e9, None, 2**12, native_first=True),
     "tpu": Preset(Link(90e9, 5e-6), Link(6e9, 50e-6), 600e9, None, 2**12, native_first=True),
     # A node's ranks share its network card, and MPI makes half the copies that the model counts.

@@ -1,10 +1,12 @@
 """The sequences of steps that are worth costing for one problem."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 
 from redist.synthesis import collectives, sums, weak
-from redist.synthesis.problem import Problem, padded_shape
+from redist.synthesis.problem import Problem, Stacks, padded_shape, prime_digits
 from redist.synthesis.route import Route, Steps
 from redist.synthesis.topology import Machine
 from redist.typesys import Layout, Step, volumes
@@ -12,7 +14,7 @@ from redist.typesys import factors as digits
 from redist.typesys.dtypes import DType
 from redist.typesys.factors import Factors
 
-_RELAY_DIMS = 3
+_DETOUR = Fraction(4, 3)  # the most traffic, over the bound, that is spent to save local copies
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ class Ways:
 
     def _moving(self, src: Layout, dst: Layout) -> Iterator[Steps]:
         yield from self._straight(src, dst)
-        if self.strategy != "exchange" and volumes.most_missing(src, dst):
+        if self.strategy != "exchange" and (needed := volumes.most_missing(src, dst)):
+            most = _DETOUR * needed if self.machine.uniform else math.inf
             for gather in self._relays(src, dst):
-                yield from ((*steps, gather) for steps in self._straight(src, gather.before))
+                for steps in self._straight(src, gather.before):
+                    if sum(step.most_received for step in (*steps, gather)) <= most:
+                        yield (*steps, gather)
 
     def _straight(self, src: Layout, dst: Layout) -> Iterator[Steps]:
         if volumes.same_tiles(src, dst):
@@ -76,16 +81,37 @@ class Ways:
         return [tuple(f for f in every if f not in some) for some in slow] or [()]
 
     def _relays(self, src: Layout, dst: Layout) -> Iterator[Step]:
-        """Last gathers over fast links, before which each replica fetches only its share."""
-        if src.mesh.order != dst.mesh.order:
+        """Last gathers, before which each replica of the target fetches only its share.
+
+        One over quick links spares the slow ones. One along the leading dimensions writes straight
+        into the result, which spares XLA's CPU compiler two passes over it.
+        """
+        if src.mesh.order != dst.mesh.order or not dst.free:
             return
         end = Route(dst, self.dtype, padded_shape(dst, dst))
-        for fast in self._fast():
-            shared = digits.within(dst.free, fast)
-            choices = [end.deal(shared, src.dims)[0]] if shared else []
-            for d, (length, size) in enumerate(zip(dst.tile_shape, end.padded, strict=True)):
-                if shared and size and length % digits.size(shared) == 0:
-                    choices.append(tuple(shared if k == d else () for k in range(len(dst.dims))))
-            for gained in filter(any, dict.fromkeys(choices[: 1 + _RELAY_DIMS])):
-                middle = end.split(gained).layout
-                yield Step("all_gather", middle, dst, self.dtype, sum(gained, ()), gained)
+        choices = [
+            gained
+            for fast in self._fast()
+            for gained in end.placements(digits.within(dst.free, fast), src.dims)
+        ]
+        if self.strategy == "auto" and self.machine.preset.xla_cpu and dst.even:
+            choices.append(_leading(dst))
+        for gained in filter(any, dict.fromkeys(choices)):
+            middle = end.split(gained).layout
+            yield Step("all_gather", middle, dst, self.dtype, sum(gained, ()), gained)
+
+
+def _leading(layout: Layout) -> Stacks:
+    """Free factors that cut the tile into runs of memory: they use up a dimension, then the next."""
+    spare, gained = list(prime_digits(layout.free)), []
+    for length in layout.tile_shape:
+        taken = []
+        for factor in list(spare):
+            if length % factor.size == 0:
+                length //= factor.size
+                taken.append(factor)
+                spare.remove(factor)
+        gained.append(tuple(taken))
+        if length > 1:
+            spare = []
+    return tuple(gained)
