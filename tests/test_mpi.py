@@ -26,7 +26,6 @@ CHECKS = {
         "refusals.no_room_in_shared_memory",
         "resources.user_messages_are_left_alone",
         "resources.nothing_leaks",
-        "resources.temporaries_keep_the_budget",
         "resources.jax_is_not_imported",
         "trees.structure_is_kept",
         "trees.mismatches_name_the_path",

@@ -113,7 +113,7 @@ def test_candidates_vary_the_plan_and_the_chunk_within_the_budget():
 )
 def test_every_kind_of_problem_can_be_timed(src, dst):
     track = open_track(src, dst, "float32", None, {})
-    assert track.load(track.plans[0])().sharding.device_set == set(dst.to_jax().device_set)
+    assert track.load()[0]().sharding.device_set == set(dst.to_jax().device_set)
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,8 @@ class Datatypes:
         requests = []
         if self._group is None:
             comm = self._link.comm
-            requests += [comm.Irecv((new, 1, kind), peer) for peer, kind in receives.messages]
-            requests += [comm.Isend((old, 1, kind), peer) for peer, kind in sends.messages]
+            requests += [comm.Irecv((new, 1, kind), peer, 0) for peer, kind in receives.messages]
+            requests += [comm.Isend((old, 1, kind), peer, 0) for peer, kind in sends.messages]
         else:
             buffers = (old, *sends.alltoallw), (new, *receives.alltoallw)
             self._link.collective("Alltoallw", *buffers, comm=self._group.comm)

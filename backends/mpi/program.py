@@ -105,7 +105,8 @@ def _frame(plan: Plan, writers: list[Step]) -> Frame:
 
 def _staging_room(plan: Plan, taken: int) -> int:
     """What the stages may use when `taken` bytes hold tiles, less a part for Python and NumPy."""
-    room = max(plan.temp_bytes - taken, 0)
+    bound = min(plan.temp_bytes, 2 * plan.peak_tile_bytes + _BOOKKEEPING_BYTES)
+    room = max(bound - taken, 0)
     return room - max(room // 4, min(room // 2, _BOOKKEEPING_BYTES))
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import NamedSharding
 from redist._jax import compat, moves, shardings
 from redist._redistribute import redistribute
 from redist._tune.field import check_problem, field
+from redist._tune.track import Run
 from redist.backends.jax import run_tile
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError
@@ -46,12 +48,21 @@ class JaxTrack:
         with compat.no_context():
             self._x = jax.jit(lambda: jnp.zeros(shape, element), out_shardings=source)()
 
-    def load(self, plan: Plan) -> Callable[[], object]:
+    def load(self) -> list[Run]:
+        runs: Iterable[Callable[[jax.Array], Any]]
         if self._stacked:
-            run = _compile(plan, self._x)
+            with ThreadPoolExecutor() as pool:  # XLA compiles one while Python traces the next
+                runs = pool.map(
+                    jax.stages.Lowered.compile, (_lower(plan, self._x) for plan in self.plans)
+                )
         else:
-            run = functools.partial(redistribute, dst=self._target, plan=plan)
-        return lambda: run(self._x).block_until_ready()
+            runs = (
+                functools.partial(redistribute, dst=self._target, plan=plan) for plan in self.plans
+            )
+        return [functools.partial(self._finish, run) for run in runs]
+
+    def _finish(self, run: Callable[[jax.Array], Any]) -> object:
+        return run(self._x).block_until_ready()
 
     def slowest(self, seconds: float) -> float:
         if jax.process_count() == 1:
@@ -80,7 +91,7 @@ def _stack_shape(layout: Layout) -> tuple[int, ...]:
     return (layout.mesh.size * math.prod(layout.tile_shape[:1]), *layout.tile_shape[1:])
 
 
-def _compile(plan: Plan, stack: jax.Array) -> Callable[[jax.Array], Any]:
+def _lower(plan: Plan, stack: jax.Array) -> jax.stages.Lowered:
     def move(tile: jax.Array) -> jax.Array:
         return jnp.atleast_1d(run_tile(plan, tile.reshape(plan.src.tile_shape), ("devices",)))
 
@@ -89,4 +100,4 @@ def _compile(plan: Plan, stack: jax.Array) -> Callable[[jax.Array], Any]:
         mapped = jax.shard_map(
             move, mesh=line.mesh, in_specs=line.spec, out_specs=line.spec, check_vma=False
         )
-        return jax.jit(mapped).lower(stack).compile()
+        return jax.jit(mapped).lower(stack)

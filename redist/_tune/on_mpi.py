@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from array import array
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from mpi4py import MPI
 
 from redist._mpi.front import options_on
 from redist._tune.field import check_problem, field
+from redist._tune.track import Run
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.frame import shape_on
@@ -41,18 +41,13 @@ class MpiTrack:
             self._tiles = [_tile(layout, element, link.rank) for layout in (src, dst)]
         self.plans, self.leads = _with_methods(plans), not link.rank
         self._link, self._programs = link.duplicate(), Handles()
-        self._scratch = np.empty(0, np.uint8)
 
-    def load(self, plan: Plan) -> Callable[[], object]:
-        program = self._programs.own(Program(plan, self._link))
+    def load(self) -> list[Run]:
+        programs = [self._programs.own(Program(plan, self._link)) for plan in self.plans]
         with Agreement(self._link):
-            if program.scratch_bytes > self._scratch.size:
-                self._scratch = np.empty(program.scratch_bytes, np.uint8)
-        return functools.partial(self._run, program)
-
-    def _run(self, program: Program) -> None:
+            scratch = np.empty(max(program.scratch_bytes for program in programs), np.uint8)
         source, target = self._tiles
-        program(source, target, self._scratch)
+        return [functools.partial(program, source, target, scratch) for program in programs]
 
     def slowest(self, seconds: float) -> float:
         figure = array("d", (seconds,))

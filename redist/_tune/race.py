@@ -14,11 +14,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from statistics import median
+from statistics import fmean, median
 
-TOLERANCE = 0.05  # candidates this close to each other are not worth telling apart
-CONFIDENCE = 1.5  # in standard errors
-MAX_ROUNDS = 20
+TOLERANCE = 0.03  # candidates this close to each other are not worth telling apart
+CONFIDENCE = 2.0  # in standard errors
+MAX_ROUNDS = 30
+_MEAN_SAMPLES = 6  # for each candidate; the few that stay in the race get most of them
 _MIN_ROUNDS = 3  # a leader must show that it was not lucky
 _PRIOR_NOISE = 0.15  # the spread of a log time, until it has been measured
 _PRIOR_WEIGHT = 3  # in samples
@@ -40,8 +41,8 @@ class Runner:
 
     @property
     def estimate(self) -> float:
-        """The lower median: noise mostly slows a run down, so of two samples trust the faster."""
-        return sorted(self.log_times)[(len(self.log_times) - 1) // 2]
+        """A mean without the slowest quarter, since a disturbance only ever slows a run down."""
+        return fmean(sorted(self.log_times)[: max(1, 3 * len(self.log_times) // 4)])
 
 
 def race(
@@ -60,7 +61,8 @@ def race(
         leader = _sort(runners)
         report(runners)
         alone = sum(runner.standing is not Standing.POOR for runner in runners) == 1
-        if alone and len(leader.log_times) >= _MIN_ROUNDS:
+        spent = sum(len(runner.log_times) for runner in runners) >= count * _MEAN_SAMPLES
+        if (alone or spent) and len(leader.log_times) >= _MIN_ROUNDS:
             break
     return leader.index
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from functools import cached_property
+from typing import Protocol, TypeAlias
 
 from redist.typesys import Plan
+
+Run: TypeAlias = Callable[[], object]
 
 _SHORTEST_SAMPLE_SECONDS = 2e-3
 
@@ -17,8 +20,8 @@ class Track(Protocol):
     plans: list[Plan]  # the cost model's choice comes first
     leads: bool  # true in one process, which shows the progress
 
-    def load(self, plan: Plan) -> Callable[[], object]:
-        """A function that runs `plan` once, to its end."""
+    def load(self) -> list[Run]:
+        """For each plan, a function that runs it once, to its end."""
 
     def slowest(self, seconds: float) -> float:
         """The largest of all processes' figures. It also lines them up for the next run."""
@@ -31,25 +34,25 @@ class Stopwatch:
 
     def __init__(self, track: Track) -> None:
         self._track = track
-        self._loaded: dict[int, tuple[Callable[[], object], int]] = {}
+        self._repeats: dict[int, int] = {}
+
+    @cached_property
+    def _runs(self) -> list[Run]:
+        runs = self._track.load()
+        self._track.slowest(0)
+        return runs
 
     def __call__(self, index: int) -> float:
-        if index not in self._loaded:
-            run = self._track.load(self._track.plans[index])
-            self._track.slowest(0)
-            self._loaded[index] = run, 1
-            # The first run pays for cold caches, but is a second chance if the next is disturbed.
-            return min(self._read(index), self._read(index))
-        return self._read(index)
+        if index in self._repeats:
+            return self._read(index)
+        # The first run pays for cold caches, but is a second chance if the next is disturbed.
+        return min(self._read(index), self._read(index))
 
     def _read(self, index: int) -> float:
-        run, repeats = self._loaded[index]
+        run, repeats = self._runs[index], self._repeats.get(index, 1)
         start = time.perf_counter()
         for _ in range(repeats):
             run()
         seconds = self._track.slowest(time.perf_counter() - start) / repeats
-        self._loaded[index] = (
-            run,
-            max(1, min(int(_SHORTEST_SAMPLE_SECONDS / (seconds + 1e-9)), 200)),
-        )
+        self._repeats[index] = max(1, min(int(_SHORTEST_SAMPLE_SECONDS / (seconds + 1e-9)), 200))
         return seconds

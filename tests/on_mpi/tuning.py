@@ -13,9 +13,9 @@ def ranks_agree_on_a_plan_that_runs(comm):
     src, dst = transpose(comm, (256, 512))
     tried, load = [], on_mpi.MpiTrack.load
 
-    def recording(self, plan):
-        tried.append(plan)
-        return load(self, plan)
+    def recording(self):
+        tried.extend(self.plans)
+        return load(self)
 
     # Each rank's clock runs at a pace of its own, so alone each would pick another winner.
     ticks = itertools.accumulate(itertools.cycle([1.0, 3.0, 2.0, 9.0, 4.0][comm.rank :]))

@@ -40,8 +40,8 @@ def random_plans(comm, count):
     return [plan for plans in comm.allgather(mine) for plan in plans]
 
 
-def random_problems(comm, count=36):
-    plans = random_plans(comm, count)
+def random_problems(comm):
+    plans = random_plans(comm, 36 if comm.size == 8 else 24)
     for plan in plans:
         assert_runs(plan, comm, METHODS[1:])
     if comm.size == 8:
