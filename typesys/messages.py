@@ -69,25 +69,13 @@ def _everyone(step: Step) -> tuple[Ints, Ints]:
     fan_in = 1 if step.kind == "slice" else step.group_size
     limits.check(after.mesh.size * fan_in, limits.MESSAGES, f"the number of messages in {step}")
     receiver, place = np.divmod(np.arange(after.mesh.size * fan_in), fan_in)
-    if step.kind == "slice":
-        sender = receiver
-    elif step.kind == "permute":
-        sender = routes.permute_source(step, receiver)
-    else:
-        sender = routes.member(step, receiver, place)
-    return sender, receiver
+    return routes.sender(step, receiver, place), receiver
 
 
 def _pieces(step: Step, sender: Ints, receiver: Ints) -> Messages:
     before, after = step.before, step.after
     source, target = routes.read_offset(step, receiver), routes.write_offset(step, sender)
-    extent = [
-        np.minimum(stop - start - read, new_stop - new_start - write).clip(0, length)
-        for (start, stop), (new_start, new_stop), read, write, length in zip(
-            before.box(sender), after.box(receiver), source, target, routes.piece_shape(step),
-            strict=True,
-        )
-    ]  # fmt: skip
+    extent = routes.piece_extent(step, sender, receiver)
     boxes = (_columns(columns, len(receiver)) for columns in (source, target, extent))
     return Messages(before.mesh.ids[sender], after.mesh.ids[receiver], *boxes)
 
@@ -114,9 +102,7 @@ def _exchange(step: Step, equal_blocks: bool) -> Messages:
         start.insert(0, bounds[block])
         extent.insert(0, bounds[block + 1] - bounds[block])
     new_tiles, target = routes.locate(after, start)
-    receiver = rest * 0 + digits.position(
-        [*zip(after.dims, new_tiles, strict=True), (after.sums + after.free, rest)]
-    )
+    receiver = rest * 0 + routes.needer(step, new_tiles, rest)
     tiles, source = routes.locate(before, start)
     sender = rest * 0 + routes.holder(step, receiver, tiles, _replicas(step, receiver, tiles))
     boxes = (_columns(columns, count) for columns in (source, target, extent))

@@ -29,6 +29,15 @@ def member(step: Step, position: Number, place: Number) -> Number:
     return digits.position([(others, digits.value(others, position)), (step.factors, place)])
 
 
+def sender(step: Step, receiver: Number, place: Number) -> Number:
+    """The position that the piece at `place` comes from, in any step but an exchange."""
+    if step.kind == "slice":
+        return receiver
+    if step.kind == "permute":
+        return permute_source(step, receiver)
+    return member(step, receiver, place)
+
+
 def groups(step: Step) -> Ints:
     """The positions in each group of a collective, one row a group."""
     everyone = np.arange(step.before.mesh.size)
@@ -44,6 +53,18 @@ def piece_shape(step: Step) -> Shape:
     return tuple(map(min, step.before.tile_shape, step.after.tile_shape))
 
 
+def piece_extent(step: Step, sender: Number, receiver: Number) -> list[Number]:
+    """The shape of one piece, clipped to both tiles."""
+    boxes = step.before.box(sender), step.after.box(receiver)
+    offsets = read_offset(step, receiver), write_offset(step, sender)
+    return [
+        np.minimum(stop - start - read, new_stop - new_start - write).clip(0, length)
+        for (start, stop), (new_start, new_stop), read, write, length in zip(
+            *boxes, *offsets, piece_shape(step), strict=True
+        )
+    ]
+
+
 def read_offset(step: Step, receiver: Number) -> list[Number]:
     """Where, in any sender's tile, the piece for the device at position `receiver` starts."""
     return _offset(step.gained, step.after, receiver)
@@ -56,6 +77,12 @@ def write_offset(step: Step, sender: Number) -> list[Number]:
 
 def _offset(moved: Sequence[Factors], fine: Layout, position: Number) -> list[Number]:
     return [digits.value(f, position) * n for f, n in zip(moved, fine.tile_shape, strict=True)]
+
+
+def needer(step: Step, tiles: Sequence[Number], copy: Number) -> Number:
+    """The position in `after` of one of the devices that have a tile, as addend or as replica."""
+    after = step.after
+    return digits.position([*zip(after.dims, tiles, strict=True), (after.sums + after.free, copy)])
 
 
 def holder(step: Step, receiver: Number, tiles: Sequence[Number], replica: Number) -> Number:
@@ -79,8 +106,8 @@ def permute_source(step: Step, receiver: Number) -> Number:
         (shared, shared),
         (tuple(f for f in old if f not in new), tuple(f for f in new if f not in old)),
     ]
-    sender = digits.position((there, digits.value(here, receiver)) for there, here in readings)
-    return sender + receiver * 0
+    source = digits.position((there, digits.value(here, receiver)) for there, here in readings)
+    return source + receiver * 0
 
 
 def pairs(step: Step) -> tuple[Ints, Ints]:
