@@ -1,0 +1,76 @@
+"""What a layout means. This is the specification, so it uses none of the arithmetic it checks.
+
+A device's coordinates are the row-major digits of its position in the mesh. Its coordinates on a
+dimension's axes, read major to minor, number its tile; those on the unreduced axes number its
+addend. The device holds that box of that addend, and the array is the sum of all addends.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from redist.typesys import Cut, Factor, Layout, Mesh
+from redist.typesys.factors import Number
+
+
+class Holding(NamedTuple):
+    """What one device holds: element `start + i` of addend `addend` at index i, up to `length`."""
+
+    tile: list[Number]
+    start: list[Number]
+    length: list[Number]
+    addend: Number
+
+
+def holding(layout: Layout, position: Number) -> Holding:
+    tiles = [_number(_digits(axes, layout.mesh), position) for axes in layout.axes]
+    starts = [edge(cut, tile) for cut, tile in zip(layout.cuts, tiles, strict=True)]
+    stops = [edge(cut, tile + 1) for cut, tile in zip(layout.cuts, tiles, strict=True)]
+    lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
+    return Holding(tiles, starts, lengths, _number(_unreduced(layout), position))
+
+
+def addends(layout: Layout) -> int:
+    return math.prod(digit.size for digit in _unreduced(layout))
+
+
+def edge(cut: Cut, tile: Number) -> Number:
+    """Where tile number `tile` starts, and the one before it ends."""
+    if cut.style == "listed":
+        return np.take(cut.bounds, tile)
+    if cut.style == "balanced":
+        short, longer = divmod(cut.size, cut.parts)
+        return tile * short + np.minimum(tile, longer)
+    full = -(-cut.size // cut.longest)  # later tiles are empty, and their products could overflow
+    return np.minimum(np.minimum(tile, full) * cut.longest, cut.size)
+
+
+def largest(layout: Layout) -> list[int]:
+    """The shape of the largest tile. Unless they are listed, the first tile is the longest."""
+    return [
+        max(b - a for a, b in itertools.pairwise(cut.bounds or (0, int(edge(cut, 1)))))
+        for cut in layout.cuts
+    ]
+
+
+def _digits(axes: Iterable[str | Factor], mesh: Mesh) -> list[Factor]:
+    """An axis is a digit of the position, as a sub-axis is."""
+    names, sizes = list(mesh.shape), list(mesh.shape.values())
+    return [
+        Factor(math.prod(sizes[names.index(a) + 1 :]), mesh.shape[a]) if isinstance(a, str) else a
+        for a in axes
+    ]
+
+
+def _unreduced(layout: Layout) -> list[Factor]:
+    return sorted(_digits(layout.unreduced, layout.mesh), key=lambda f: (f.base, -f.stride))
+
+
+def _number(digits: Iterable[Factor], position: Number) -> Number:
+    number = 0 * position
+    for stride, size, base in digits:
+        number = number * size + (_number(base, position) if base else position) // stride % size
+    return number

@@ -1,0 +1,287 @@
+"""`redist.verify` proves right plans, and refutes every way of spoiling one that is tried here."""
+
+import copy
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import redist
+from redist import Layout, Mesh, Plan, RedistError
+from redist._verify import meaning, prover, tables
+from redist._verify.prover import Prover
+from redist.backends import reference
+from redist.testing import _oracle, assert_redistributes, layouts
+from redist.testing._strategies import SPLITS, problems_across
+from redist.typesys import Cut, Schedule, chunks, routes
+
+MESH = Mesh({"x": 2, "y": 3, "z": 2})
+
+
+def planned(src, dst, mesh=MESH, dst_mesh=None, strategy="collectives", chunk=None):
+    ends = Layout.parse(src, mesh), Layout.parse(dst, dst_mesh or mesh)
+    return forged(redist.plan(*ends, "float32", strategy=strategy), schedule=Schedule(chunk))
+
+
+def forged(frozen, **fields):
+    """A plan or a step that the typing rules have not seen."""
+    twin = copy.copy(frozen)
+    vars(twin).update(fields)
+    return twin
+
+
+def refutation(plan):
+    with pytest.raises(prover.Refuted) as caught:
+        redist.verify(plan)
+    return str(caught.value)
+
+
+@settings(max_examples=40)
+@given(
+    problems_across(splits=SPLITS, unreduced=True),
+    st.sampled_from(["collectives", "exchange"]),
+    st.booleans(),
+)
+def test_every_plan_is_proved(problem, strategy, chunked):
+    plan = redist.plan(*problem, "float32", strategy=strategy)
+    if chunked and plan.steps and plan.src.tile_size:
+        plan = Plan(*problem, plan.dtype, plan.steps, Schedule(chunks.window(plan.steps, 2)))
+    redist.verify(plan)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "src", "dst"),
+    [
+        ({"a": 256, "b": 256}, "[1048576@a, 1048576@b]", "[1048576@(b,a), 1048576]"),
+        ({"a": 3, "b": 5, "c": 7, "d": 12}, "[2520@(a,b), 2520@(c,d)]", "[2520@(d,a), 2520@b]"),
+        (
+            {"a": 6, "b": 10, "c": 14, "d": 15},
+            "[42, 60@b, 270@(d,a), 4]",
+            "[42@a, 60@d, 270, 4]",
+        ),  # relabelled groups
+        ({"a": 256, "b": 256}, "[1000003@a]{U:b}", "[1000003@(b,a)/balanced]"),
+        ({"p": 65521}, "[65521@p, 131042]", "[65521, 131042@p]"),
+    ],
+)
+def test_large_meshes_are_proved_on_a_small_budget(monkeypatch, mesh, src, dst):
+    monkeypatch.setattr(prover, "BUDGET", prover.BUDGET // 20)
+    redist.verify(planned(src, dst, Mesh(mesh)))
+
+
+def swapped(number, a, b):
+    return np.where(number == a, number * 0 + b, np.where(number == b, number * 0 + a, number))
+
+
+def after(change):
+    return lambda right: lambda *args: change(right(*args), *args)
+
+
+GATHER = ("[12@(x,y), 2]", "[12@x, 2]")
+TRANSPOSE = ("[12@(x,y), 6]", "[12@x, 6@y]")
+PERMUTE = ("[12@(x,y)]", "[12@(y,x)]")
+SCATTER = ("[12@x]{U:y}", "[12@(x,y)]")
+EXCHANGE = ("[11@(x,y)/balanced, 5]", "[11@z/(3,8), 5@y]")
+
+MUTATIONS = {
+    "two groups swapped": (
+        GATHER, routes, "member",
+        lambda right: lambda step, position, place: right(step, swapped(position, 0, 6), place),
+    ),
+    "members in reverse": (
+        TRANSPOSE, routes, "read_offset", after(lambda offsets, *_: [offsets[0], 4 - offsets[1]]),
+    ),
+    "pieces on top of each other": (
+        GATHER, routes, "write_offset", after(lambda offsets, *_: [n * 0 for n in offsets]),
+    ),
+    "short pieces": (GATHER, routes, "piece_shape", after(lambda shape, _: (1, shape[1]))),
+    "the wrong slice": (
+        ("[12]", "[12@y]"), routes, "read_offset", after(lambda offsets, *_: [offsets[0] // 2]),
+    ),
+    "a permutation altered": (
+        PERMUTE, routes, "permute_source", after(lambda sender, *_: swapped(sender, 3, 9)),
+    ),
+    "an addend twice": (
+        SCATTER, routes, "member",
+        lambda right: lambda step, position, place: right(step, position, np.minimum(place, 1)),
+    ),
+    "an addend of another sum": (
+        ("[2]{U:(x,y)}", "[2]{U:x}"), routes, "member", after(lambda member, *_: member % 6),
+    ),
+    "the wrong holder": (EXCHANGE, routes, "holder", after(lambda at, *_: swapped(at, 0, 2))),
+    "a replica left out": (EXCHANGE, routes, "needer", after(lambda at, *_: at % 6)),
+    "an uneven tile mislocated": (EXCHANGE, Cut, "tile", after(lambda t, *_: swapped(t, 0, 1))),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_a_mutated_map_is_refuted_and_does_spoil_the_run(monkeypatch, name):
+    ends, owner, attribute, mutate = MUTATIONS[name]
+    plan = planned(*ends)
+    redist.verify(plan)
+    monkeypatch.setattr(owner, attribute, mutate(getattr(owner, attribute)))
+    assert re.search(r"is wrong: device \d+, at index \[[\d, ]+\] of its tile", refutation(plan))
+    with pytest.raises((AssertionError, ValueError)):
+        given_tiles, expected = _oracle.example(plan.src, plan.dst)
+        np.testing.assert_equal(reference.run(plan, given_tiles), expected)
+
+
+def test_one_wrong_pair_among_65536_is_found(monkeypatch):
+    plan = planned("[512@a, 256@b]", "[512@b, 256@a]", Mesh({"a": 256, "b": 256}))
+    right = routes.permute_source
+    monkeypatch.setattr(
+        routes, "permute_source", lambda step, to: np.where(to == 40000, to, right(step, to))
+    )
+    assert re.fullmatch(
+        r"step 1 \(permute\) is wrong: device 40000, at index \[(0|1), 0\] of its tile, gets "
+        r"element \[31(2|3), 64\] from index \[\1, 0\] of device 40000, but \[512@b, 256@a\] "
+        r"has element \[12(8|9), 156\] there",
+        refutation(plan),
+    )
+
+
+def test_a_permute_in_which_a_replica_sends_twice_is_refuted(monkeypatch):
+    plan, right = planned(*PERMUTE), routes.permute_source
+    monkeypatch.setattr(routes, "permute_source", lambda step, to: right(step, to) // 2 * 2)
+    assert_redistributes(lambda tiles, *_: reference.run(plan, tiles), plan.src, plan.dst)
+    assert "both receive from device" in refutation(plan)  # which `ppermute` does not allow
+
+
+@pytest.mark.parametrize(
+    "ends", [("[6@x]", "[6@y]"), ("[12@x, 6]{U:y}", "[12@y, 6@x]"), ("[2]{U:z}", "[2]")]
+)
+def test_a_dropped_step_is_refuted(ends):
+    plan = planned(*ends)
+    for k in range(len(plan.steps)):
+        message = refutation(forged(plan, steps=plan.steps[:k] + plan.steps[k + 1 :]))
+        assert re.search(r"is wrong: device \d+", message)
+
+
+def test_a_step_over_the_wrong_axis_is_refuted():
+    plan, z = planned("[4@x]", "[4]"), (MESH.factor("z"),)
+    step = forged(plan.steps[0], factors=z, lost=(z,))
+    assert "gets element" in refutation(forged(plan, steps=(step,)))
+
+
+def test_gathering_everything_breaks_the_bound():
+    steps = planned("[6@x]", "[6]").steps + planned("[6]", "[6@y]").steps
+    message = refutation(forged(planned("[6@x]", "[6@y]"), steps=steps))
+    assert "is in a buffer of 6 elements; the bound is 3" in message
+
+
+def test_device_orders_are_compared():
+    src = Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}))
+    plan = redist.plan(src, Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}, [1, 0, 3, 2])), "f32")
+    assert not plan.steps
+    redist.verify(plan)
+    crossed = Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}, [0, 2, 1, 3]))
+    assert "the result is wrong: device 1, at index" in refutation(forged(plan, dst=crossed))
+    elsewhere = Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}, [0, 1, 2, 7]))
+    assert "device 3 is in only one of" in refutation(forged(plan, dst=elsewhere))
+
+
+def test_one_wrong_entry_in_a_listed_cut_is_found():
+    plan = planned("[12@y/(3,5,4)]", "[12@y/(3,5,4)]")
+    assert "is wrong: device" in refutation(forged(plan, dst=Layout.parse("[12@y/(3,4,5)]", MESH)))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "mutate", "message"),
+    [
+        ("sweeps", lambda sweeps, *_: sweeps[:-1], r"\[4, \d\] of a cell of \(5, 2\) lies in 0"),
+        ("sweeps", lambda sweeps, *_: [*sweeps, sweeps[0]], "lies in 2 windows"),
+        ("cell_shape", lambda cell, *_: (2 * cell[0], cell[1]), "cells do not make up|cannot lead"),
+        ("by_cells", lambda s, *_: (s[0], s[1] - 1, *s[2:]), "not the same element"),
+    ],
+)  # fmt: skip
+def test_mutated_chunking_is_refuted(monkeypatch, attribute, mutate, message):
+    plan = planned("[30@(x,y), 6]", "[30@x, 6@y]", chunk=(2, 2))
+    redist.verify(plan)
+    monkeypatch.setattr(chunks, attribute, after(mutate)(getattr(chunks, attribute)))
+    with pytest.raises(RedistError, match=message):
+        redist.verify(plan)
+
+
+def test_the_pieces_of_an_exchange_must_cover_its_messages(monkeypatch):
+    plan = planned("[240@x]{U:y}", "[240@z]", strategy="exchange")
+    plan = forged(plan, schedule=Schedule(piece=2))
+    redist.verify(plan)
+    monkeypatch.setattr(chunks, "sweeps", lambda cell, chunk: [])
+    assert "lies in 0 windows" in refutation(plan)
+
+
+def test_unknown_is_not_a_proof(monkeypatch):
+    monkeypatch.setattr(prover, "BUDGET", 1)
+    with pytest.raises(RedistError, match=r"Z3 answered unknown .* neither proved nor refuted"):
+        redist.verify(planned(*EXCHANGE))
+
+
+def test_only_a_plan_is_verified():
+    with pytest.raises(RedistError, match=r"plan must be a redist\.Plan, got 'plan\.json'"):
+        redist.verify("plan.json")
+
+
+def test_threads_keep_their_verdicts_apart():
+    right = planned("[6@x]", "[6@y]")
+
+    def passes(plan):
+        try:
+            redist.verify(plan)
+        except prover.Refuted:
+            return False
+        return True
+
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = pool.map(passes, [right, forged(right, steps=right.steps[1:])] * 4)
+    assert list(verdicts) == [True, False] * 4
+
+
+@settings(max_examples=40)
+@given(layouts(uneven=True).filter(lambda layout: 0 not in layout.shape))
+def test_the_meaning_is_the_oracles(layout):
+    for position, box in enumerate(_oracle.boxes(layout).values()):
+        held = meaning.holding(layout, position)
+        assert box == tuple(slice(i, i + n) for i, n in zip(held.start, held.length, strict=True))
+
+
+TABLE = tables.Table([0, 2, 4, 5, 7, 9, 10, 10, 10, 10])
+OPERATIONS = [
+    lambda a, b, k: a + b * k,
+    lambda a, b, k: a - b + k,
+    lambda a, b, k: a // k,
+    lambda a, b, k: a % k,
+    lambda a, b, k: a // k * k + b % k,
+    lambda a, b, k: np.minimum(a, b + k),
+    lambda a, b, k: np.maximum(a, k),
+    lambda a, b, k: np.take(TABLE, a % len(TABLE)),
+    lambda a, b, k: np.searchsorted(TABLE, a, side="right"),
+]
+
+
+@settings(max_examples=25)
+@given(
+    st.tuples(st.integers(0, 71), st.integers(0, 29)),
+    st.lists(
+        st.tuples(st.sampled_from(OPERATIONS), st.integers(1, 3), st.sampled_from([2, 3, 4, 6, 9])),
+        min_size=4,
+        max_size=10,
+    ),
+)
+def test_terms_compute_what_integers_do(values, program):
+    solver = Prover()
+    algebra = solver.begin("the program")
+    terms, numbers = [algebra.variable(72), algebra.variable(30)], list(values)
+    at_values = (terms[0] == values[0]) & (terms[1] == values[1])
+    for operation, back, k in program:
+        for stack in (terms, numbers):
+            stack.append(operation(stack[-min(back, len(stack))], stack[-1], k))
+    assert solver.holds(at_values.implies(terms[-1] == numbers[-1]))
+    assert not solver.holds(~at_values)  # the facts exclude no value, or the above were vacuous
+
+
+def test_a_wrong_hint_about_bounds_cannot_give_a_proof(monkeypatch):
+    plan = planned(*GATHER)
+    monkeypatch.setattr("redist._verify.terms.Term.high", property(lambda term: term.low))
+    assert "leave the range" in refutation(plan)
