@@ -1,0 +1,147 @@
+"""A layout as a grid of tiles, of bounded size whatever the rank and the number of devices.
+
+The last dimension that matters runs across and the one before it down. Earlier ones take turns in
+the same way, as blocks of the later ones. All pictures of one plan agree on that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from redist.typesys import dtypes
+from redist.typesys import factors as digits
+from redist.typesys.layout import Layout
+from redist.typesys.report import format_bytes
+
+if TYPE_CHECKING:
+    from redist.typesys.plan import Plan
+
+_LONGEST_LINE = 88
+_ROW_OF_LABELS = 96  # characters, shared among the columns
+
+
+class Stripe(NamedTuple):
+    """A row or a column. One without `tiles` stands for all that are left out."""
+
+    tiles: tuple[int, ...] | None  # the tile's number in each of the side's dimensions
+    ranges: tuple[str, ...]  # its indices there; blank where the stripe before has the same
+    share: float  # of the array
+    new_block: bool
+
+
+class Side(NamedTuple):
+    dims: tuple[int, ...]
+    stripes: list[Stripe]
+
+
+class Cell(NamedTuple):
+    label: str
+    device: int | None  # the first holder, or None if there is nothing to hold
+
+
+class Grid(NamedTuple):
+    captions: list[str]
+    down: Side
+    across: Side
+    cells: list[list[Cell]]
+
+
+def of_layout(layout: Layout, most: int) -> Grid:
+    return _grid(layout, [str(layout), f"on {layout.mesh}"], _shown_dims([layout]), most)
+
+
+def of_plan(plan: Plan, most: int) -> list[Grid]:
+    """The source, and the layout after each step, with `most` rows and columns at most."""
+    stages = [("source", plan.src)] + [
+        (f"{number}. {step.title}, receives {format_bytes(step.traffic_bytes)}", step.after)
+        for number, step in enumerate(plan.steps, 1)
+    ]
+    if not plan.steps:
+        stages.append(("target: nothing moves", plan.dst))
+    dims, grids, mesh = _shown_dims([layout for _, layout in stages]), [], None
+    for title, layout in stages:
+        captions = [title, f"{dtypes.short_name(plan.dtype)}{layout}"]
+        captions.append("" if layout.mesh == mesh else f"on {layout.mesh}")
+        grids.append(_grid(layout, captions, dims, most))
+        mesh = layout.mesh
+    return grids
+
+
+def legend(grids: Sequence[Grid]) -> str:
+    labels = "".join(cell.label for grid in grids for row in grid.cells for cell in row)
+    keys = {
+        ",": "0,1: replicas",
+        "x": "0 x4: device 0 and 3 more replicas",
+        "+": "0+1: partial sums",
+    }
+    return "; ".join(["each tile lists its devices", *(keys[k] for k in keys if k in labels)])
+
+
+def printable(text: str) -> str:
+    """One line that means nothing to a terminal and is allowed in XML."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _shown_dims(layouts: Sequence[Layout]) -> list[int]:
+    """Those that are ever split, and to keep a matrix upright, both of its dimensions."""
+    rank = len(layouts[0].shape)
+    split = [d for d in range(rank) if any(layout.cuts[d].parts > 1 for layout in layouts)]
+    return list(range(rank)) if rank <= 2 else split
+
+
+def _grid(layout: Layout, captions: list[str], dims: list[int], most: int) -> Grid:
+    down, across = (_side(layout, tuple(dims[::-1][k::2][::-1]), most) for k in (1, 0))
+    room = _ROW_OF_LABELS // max(len(across.stripes), 4)
+    cells = [
+        [_cell(layout, down.dims + across.dims, row, column, room) for column in across.stripes]
+        for row in down.stripes
+    ]
+    lines = [printable(caption[: _LONGEST_LINE + 1]) for caption in captions]
+    short = [s if len(s) <= _LONGEST_LINE else s[: _LONGEST_LINE - 3] + "..." for s in lines]
+    return Grid(short, down, across, cells)
+
+
+def _side(layout: Layout, dims: tuple[int, ...], most: int) -> Side:
+    cuts = [layout.cuts[d] for d in dims]
+    counts = [cut.parts for cut in cuts]
+    total = math.prod(counts)
+    shown = range(total) if total <= most else [*range(most // 2), None, total - 1]
+    stripes: list[Stripe] = []
+    for number in shown:
+        if number is None:
+            stripes.append(Stripe(None, ("...",) * len(dims), 0, new_block=False))
+            continue
+        tiles = tuple(number // math.prod(counts[k + 1 :]) % n for k, n in enumerate(counts))
+        before = (stripes[-1].tiles if stripes else None) or ()
+        bounds = [(int(c.start(t)), int(c.start(t + 1))) for c, t in zip(cuts, tiles, strict=True)]
+        ranges = tuple(
+            "" if tiles[: k + 1] == before[: k + 1] else f"{start}:{stop}"
+            for k, (start, stop) in enumerate(bounds)
+        )
+        share = math.prod((b - a) / (c.size or 1) for (a, b), c in zip(bounds, cuts, strict=True))
+        stripes.append(Stripe(tiles, ranges, share, bool(before) and tiles[:-1] != before[:-1]))
+    return Side(dims, stripes)
+
+
+def _cell(layout: Layout, dims: tuple[int, ...], row: Stripe, column: Stripe, room: int) -> Cell:
+    if row.tiles is None or column.tiles is None:
+        return Cell("...", None)
+    tile = [(layout.dims[d], t) for d, t in zip(dims, row.tiles + column.tiles, strict=True)]
+
+    def device(replica: int, addend: int) -> int:
+        readings = [*tile, (layout.free, replica), (layout.sums, addend)]
+        return layout.mesh.order[digits.position(readings)]
+
+    def label(replicas: int, addends: int) -> str:
+        """As many replicas and addends as that, and a sign of the rest."""
+        more = "+.." if addends < all_addends else ""
+        sums = ("+".join(str(device(r, a)) for a in range(addends)) + more for r in range(replicas))
+        return ",".join(sums) + (f" x{all_replicas}" if replicas < all_replicas else "")
+
+    all_replicas, all_addends = digits.size(layout.free), digits.size(layout.sums)
+    counts = [(all_replicas, all_addends), (1, all_addends), (1, min(all_addends, 2))]
+    labels = (label(r, a) for r, a in counts if r * a <= room)
+    text = next((text for text in labels if len(text) <= room), None) or label(1, 1)
+    return Cell(text, device(0, 0) if row.share and column.share else None)
