@@ -11,8 +11,8 @@ A name is quoted, as a JSON string, if it holds a space or any of the punctuatio
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, NoReturn, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from redist.typesys import factors as digits
 from redist.typesys import limits
@@ -20,9 +20,9 @@ from redist.typesys.cuts import Cut
 from redist.typesys.errors import RedistError, show
 from redist.typesys.factors import Factor, Factors
 from redist.typesys.mesh import Mesh
+from redist.typesys.scanner import Scanner
 
 Axes = tuple[str | Factor, ...]  # whole axes by name, sub-axes as factors
-T = TypeVar("T")
 
 _NAME = r"""[^\s\[\](){},:@/'"]+"""
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*'"""
@@ -94,48 +94,12 @@ def parse_factors(text: str, mesh: Mesh) -> Factors:
     return digits.canonical(resolve(parser.whole(parser.axes), mesh))
 
 
-class _Parser:
+class _Parser(Scanner):
     def __init__(self, text: str, mesh: Mesh) -> None:
         if not isinstance(text, str):
             raise RedistError(f"the notation must be text such as '[16@x, 8]', got {show(text)}")
-        limits.check(len(text), limits.TEXT, "the length of the layout's text")
-        self.text, self.mesh, self.at = text, mesh, 0
-
-    def take(self, pattern: str) -> str | None:
-        match = re.compile(rf"\s*+({pattern})").match(self.text, self.at)
-        if not match:
-            return None
-        self.at = match.end()
-        return match[1]
-
-    def expect(self, pattern: str, what: str) -> str:
-        token = self.take(pattern)
-        if token is None:
-            self.fail(f"expected {what}")
-        return token
-
-    def fail(self, problem: str, at: int | None = None) -> NoReturn:
-        rest = self.text[self.at if at is None else at :].lstrip()
-        column = len(self.text) - len(rest) + 1
-        place = f"column {column} ({show(rest[:16])})" if rest else "the end"
-        raise RedistError(f"cannot read layout {show(self.text)} at {place}: {problem}")
-
-    def whole(self, rule: Callable[[], T]) -> T:
-        result = rule()
-        self.expect(r"\Z", "nothing more")
-        return result
-
-    def items(self, rule: Callable[[], T], close: str, most: int, what: str) -> list[T]:
-        """A list up to its closing bracket; a trailing comma is fine."""
-        found: list[T] = []
-        while not self.take(re.escape(close)):
-            found.append(rule())
-            limits.check(len(found), most, what)
-            self.expect(f",|(?={re.escape(close)})", f"',' or '{close}'")
-        return found
-
-    def number(self, what: str) -> int:
-        return int(self.expect(r"[0-9]{1,19}(?![0-9])", what))
+        super().__init__(text, "layout")
+        self.mesh = mesh
 
     def layout(self) -> Parsed:
         wrapped = self.take(r"ShapedArray\(")
@@ -167,9 +131,8 @@ class _Parser:
         if name := self.take("ceil|balanced"):
             return Dim(size, axes, name)
         if self.take(r"\("):
-            lengths = self.items(
-                lambda: self.number("a tile size"), ")", limits.DEVICES, "the tiles"
-            )
+            lengths = self.numbers(limits.DEVICES, "tile sizes")
+            self.expect(r"\)", "tile sizes and then ')'")
             return Dim(size, axes, tuple(lengths))
         length = self.number("'ceil', 'balanced' or tile sizes such as (3,7)")
         return Dim(size, axes, Cut.block(size, digits.size(resolve(axes, self.mesh)), length))

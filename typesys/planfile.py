@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import json
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from numpy.lib import format as npy
 
@@ -24,6 +26,17 @@ FORMAT = "redist-plan"
 VERSION = 1
 
 T = TypeVar("T")
+Fields = tuple[Layout, Layout, DType, tuple[Step, ...], Schedule]
+
+_STEP_KEYS = ("kind", "before", "after", "factors", "lost", "gained")
+_MOST_MARKS = 2**17
+_JSON_NAMES = {
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+    int: "an integer",
+    bool: "true or false",
+}
 
 
 def dumps(plan: Plan) -> str:
@@ -60,18 +73,20 @@ def dumps(plan: Plan) -> str:
         "steps": list(map(step, plan.steps)),
         "schedule": plan.schedule._asdict(),
     }
-    return json.dumps(fields, indent=2) + "\n"
+    lines = (f'  "{key}": {_one_a_line(value)}' for key, value in fields.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def loads(text: str | bytes) -> tuple[Layout, Layout, DType, tuple[Step, ...], Schedule]:
+def _one_a_line(value: object) -> str:
+    """So that a file can be read and compared step by step."""
+    if not (isinstance(value, list) and value):
+        return json.dumps(value)
+    return "[\n" + ",\n".join(f"    {json.dumps(entry)}" for entry in value) + "\n  ]"
+
+
+def loads(text: str | bytes) -> Fields:
     """The fields of the plan in a file."""
-    if not isinstance(text, str | bytes | bytearray):
-        raise RedistError(f"a plan file's text must be str or bytes, got {show(text)}")
-    limits.check(len(text), limits.PLAN_FILE, "the length of the plan file")
-    try:
-        fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-    except (ValueError, RecursionError) as error:
-        raise RedistError(f"the plan file is not valid JSON: {error}") from None
+    fields = _json(text)
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise RedistError(f'this is not a plan file: it lacks "format": "{FORMAT}"')
     version = integer(fields.get("version"), "the plan file's version", least=1)
@@ -80,71 +95,129 @@ def loads(text: str | bytes) -> tuple[Layout, Layout, DType, tuple[Step, ...], S
             f"the plan file has format version {show(version)}, newer than this redist's "
             f"{VERSION}; upgrade redist to read it"
         )
+    return _read(_Entry(fields, ""))
+
+
+def _json(text: str | bytes) -> object:
+    if not isinstance(text, str | bytes | bytearray):
+        raise RedistError(f"a plan file's text must be str or bytes, got {show(text)}")
+    limits.check(len(text), limits.PLAN_FILE, "the length of the plan file")
     try:
-        return _read(fields)
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+        # Anything but a number takes many times its length in memory.
+        limits.check(sum(map(text.count, '[{"')), _MOST_MARKS, "the number of brackets and quotes")
+        return json.loads(text.removeprefix("\ufeff"), object_pairs_hook=_object)
     except RedistError as error:
         raise RedistError(f"the plan file is damaged: {error}") from None
+    except RecursionError:
+        raise RedistError("the plan file is damaged: it is nested too deeply") from None
+    except ValueError as error:
+        raise RedistError(f"the plan file is not valid JSON: {error}") from None
 
 
-def _read(fields: dict[str, Any]) -> tuple[Layout, Layout, DType, tuple[Step, ...], Schedule]:
-    for key in ("meshes", "steps"):
-        limits.check(len(_get(fields, key, list)), limits.STEPS, f"the number of {key}")
-    meshes = list(map(_mesh, fields["meshes"]))
-    dtype = _load_dtype(_get(fields, "dtype", str))
-
-    def layout(parent: object, key: str) -> Layout:
-        entry = _get(parent, key, dict)
-        number = integer(entry.get("mesh"), f"the mesh of {key!r}")
-        if number >= len(meshes):
-            raise RedistError(f"{key!r} is on mesh {show(number)}, but there are {len(meshes)}")
-        return Layout.parse(_get(entry, "type", str), meshes[number])
-
-    def step(entry: object) -> Step:
-        before = layout(entry, "before")
-
-        def factors(names: object) -> Factors:
-            if not isinstance(names, list) or len(names) > limits.MESH_AXES:
-                raise RedistError(f"a step's factors must be a list of axes, got {show(names)}")
-            return sum((notation.parse_factors(name, before.mesh) for name in names), ())
-
-        lost, gained = (tuple(map(factors, _get(entry, k, list))) for k in ("lost", "gained"))
-        kind: Any = _get(entry, "kind", str)
-        group = factors(_get(entry, "factors", list))
-        return Step(kind, before, layout(entry, "after"), dtype, group, lost, gained)
-
-    steps = tuple(map(step, fields["steps"]))
-    schedule = _schedule(_get(fields, "schedule", dict))
-    return layout(fields, "src"), layout(fields, "dst"), dtype, steps, schedule
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for key, times in Counter(key for key, _ in pairs).most_common(1):
+        if times > 1:
+            raise RedistError(f"an object has the key {show(key)} {times} times")
+    return dict(pairs)
 
 
-def _get(parent: object, key: str, kind: type[T]) -> T:
-    if not isinstance(parent, dict) or key not in parent:
-        raise RedistError(f"{key!r} is missing from {show(parent)}")
-    if not isinstance(found := parent[key], kind):
-        raise RedistError(f"{key!r} must be a {kind.__name__}, got {show(found)}")
-    return found
+class _Entry(NamedTuple):
+    """A value in the file, and the path to it, for error messages."""
+
+    value: Any
+    path: str
+
+    def fail(self, problem: str) -> NoReturn:
+        place = f" at {self.path.lstrip('.')}" if self.path else ""
+        raise RedistError(f"the plan file is damaged{place}: {problem}") from None
+
+    def build(self, make: Callable[..., T], *arguments: object) -> T:
+        try:
+            return make(*arguments)
+        except RedistError as error:
+            self.fail(str(error))
+
+    def typed(self, kind: type[T]) -> T:
+        if type(self.value) is not kind:
+            self.fail(f"expected {_JSON_NAMES[kind]}, got {show(self.value)}")
+        return self.value
+
+    def fields(self, *keys: str) -> list[_Entry]:
+        """Exactly these: a misspelt key must not pass for an absent one."""
+        found = self.typed(dict)
+        for key in (*keys, *found):
+            if key not in found or key not in keys:
+                self.fail(f"{show(key)} is {'unknown' if key in found else 'missing'}")
+        return [_Entry(found[key], f"{self.path}.{key}") for key in keys]
+
+    def entries(self, most: int) -> list[_Entry]:
+        found = self.typed(list)
+        self.build(limits.check, len(found), most, "the length of the list")
+        return [_Entry(value, f"{self.path}[{k}]") for k, value in enumerate(found)]
 
 
-def _mesh(entry: Any) -> Mesh:
-    axes = _get(entry, "axes", list)
-    pairs = all(isinstance(a, list) and len(a) == 2 and isinstance(a[0], str) for a in axes)
-    if not pairs or len(dict(axes)) < len(axes):
-        raise RedistError(f"'axes' must list each axis once, as [name, size], got {show(axes)}")
-    return Mesh(dict(axes), entry.get("devices"))
+def _read(file: _Entry) -> Fields:
+    keys = ("format", "version", "meshes", "dtype", "src", "dst", "steps", "schedule")
+    _, _, listed, name, src, dst, steps, schedule = file.fields(*keys)
+    meshes = [_mesh(entry) for entry in listed.entries(2 * limits.STEPS + 2)]
+    dtype = name.build(_load_dtype, name.typed(str))
+
+    def layout(entry: _Entry) -> Layout:
+        number, text = entry.fields("mesh", "type")
+        if number.typed(int) not in range(len(meshes)):
+            number.fail(f"there is no mesh {show(number.value)} among the {len(meshes)} listed")
+        return text.build(Layout.parse, text.typed(str), meshes[number.value])
+
+    def step(entry: _Entry) -> Step:
+        kind, old, new, group, *moved = entry.fields(*_STEP_KEYS)
+        before = layout(old)
+
+        def factors(names: _Entry) -> Factors:
+            each = names.entries(limits.MESH_AXES)
+            return sum((e.build(notation.parse_factors, e.value, before.mesh) for e in each), ())
+
+        lost, gained = (tuple(map(factors, dims.entries(limits.RANK))) for dims in moved)
+        if not len(lost) == len(gained) == len(before.shape):
+            entry.fail(
+                f"'lost' and 'gained' must have {len(before.shape)} entries, one a dimension"
+            )
+        ends = before, layout(new)
+        return entry.build(Step, kind.typed(str), *ends, dtype, factors(group), lost, gained)
+
+    ends = layout(src), layout(dst)
+    return *ends, dtype, tuple(map(step, steps.entries(limits.STEPS))), _schedule(schedule)
 
 
-def _schedule(entry: dict[str, Any]) -> Schedule:
-    chunk = None if entry.get("chunk") is None else _get(entry, "chunk", list)
-    method = None if entry.get("method") is None else _get(entry, "method", str)
-    lengths = None if chunk is None else tuple(integer(n, "a chunk's length") for n in chunk)
-    return Schedule(lengths, method, _get(entry, "recast", bool))
+def _mesh(entry: _Entry) -> Mesh:
+    axes, devices = entry.fields("axes", "devices")
+    shape: dict[str, int] = {}
+    for axis in axes.entries(limits.MESH_AXES):
+        pair = axis.entries(2)
+        if len(pair) != 2 or pair[0].typed(str) in shape:
+            axis.fail(f"expected each axis once, as [name, size], got {show(axis.value)}")
+        shape[pair[0].value] = pair[1].typed(int)
+    if devices.value is not None:
+        devices.build(limits.check, len(devices.typed(list)), limits.DEVICES, "the number of ids")
+    return entry.build(Mesh, shape, devices.value)
+
+
+def _schedule(entry: _Entry) -> Schedule:
+    chunk, method, recast, piece = entry.fields("chunk", "method", "recast", "piece")
+    return Schedule(
+        None if chunk.value is None else tuple(n.typed(int) for n in chunk.entries(limits.RANK)),
+        None if method.value is None else method.typed(str),
+        recast.typed(bool),
+        None if piece.value is None else piece.build(integer, piece.value, "the piece", 1),
+    )
 
 
 def _dump_dtype(dtype: DType) -> str:
     """A plain type's name; for the rest, NumPy's own description, as in a .npy file."""
     if dtype.names:
         return repr(npy.dtype_to_descr(dtype))
-    return dtype.name if dtype.isnative and dtypes.summable(dtype) else dtype.str
+    plain = dtype.kind == "b" or (dtype.isnative and dtypes.summable(dtype))
+    return dtype.name if plain else dtype.str
 
 
 def _load_dtype(text: str) -> DType:
