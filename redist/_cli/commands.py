@@ -1,0 +1,91 @@
+"""What each command does. Bad input leaves as a `RedistError`."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import redist
+from redist._cli import advice, flags, logs, problems
+from redist.typesys import Plan, RedistError, limits, pictures
+
+
+def plan(arguments: Namespace) -> int:
+    found = redist.plan(*problems.read(arguments), **_options(arguments))
+    if arguments.svg is not None:
+        Path(arguments.svg).write_text(pictures.plan_svg(found), encoding="utf-8")
+    print(found.to_json().rstrip() if arguments.json else _report(found, arguments.show))
+    return 0
+
+
+def explain(arguments: Namespace) -> int:
+    options = _options(arguments)
+    findings = logs.Findings(None if arguments.mesh is None else flags.mesh(arguments.mesh))
+    for path in arguments.logs or ["-"]:
+        with _opened(path) as stream:
+            findings.read(stream, _name(path))
+    findings.check()
+    for number, (reshard, sightings) in enumerate(findings.reshards.items(), 1):
+        print(advice.heading(number, len(findings.reshards), reshard, sightings), end="\n\n")
+        try:
+            found = redist.plan(reshard.src, reshard.dst, reshard.dtype, **options)
+        except RedistError as error:
+            raise RedistError(f"{sightings.first}: {error}") from None
+        print(_report(found, arguments.show), advice.comparison(found), sep="\n", end="\n\n")
+    print(advice.REMEDY if findings.reshards else advice.NOTHING)
+    if findings.unread:
+        complain(f"passed over {findings.unread} of the warnings; the first: {findings.fault}")
+    return 0
+
+
+def verify(arguments: Namespace) -> int:
+    from redist._verify.plans import prove  # Z3 takes a while to load
+
+    name = _name(arguments.file)
+    with _opened(arguments.file) as stream:
+        text = stream.read(limits.PLAN_FILE + 1)
+    try:
+        found = Plan.from_json(text)
+    except RedistError as error:
+        raise RedistError(f"{name}: {error}") from None
+    try:
+        claims = prove(found)
+    except RedistError as error:
+        complain(f"{name}: {error}")
+        return 1
+    print(found, end="\n\n")
+    print(f"proved ({claims} claims): every element arrives, and no tile breaks the bound")
+    return 0
+
+
+def complain(message: str) -> None:
+    print(f"redist: {pictures.printable(message)}", file=sys.stderr)
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    return {
+        "strategy": arguments.strategy,
+        "max_temp_bytes": None if arguments.max_temp is None else flags.size(arguments.max_temp),
+        "topology": None if arguments.topology is None else flags.topology(arguments.topology),
+    }
+
+
+def _report(found: Plan, show: bool) -> str:
+    return f"{found}\n\n{pictures.plan_text(found)}" if show else str(found)
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[BinaryIO]:
+    if path != "-":
+        with open(path, "rb") as stream:
+            yield stream
+    elif sys.stdin is None or sys.stdin.isatty():
+        raise RedistError("name a file, or pipe one in")
+    else:
+        yield sys.stdin.buffer
+
+
+def _name(path: str) -> str:
+    return "standard input" if path == "-" else path

@@ -1,0 +1,106 @@
+"""The values of flags, as people type them or paste them from Python."""
+
+import re
+from fractions import Fraction
+from typing import NoReturn
+
+from redist.synthesis import Topology
+from redist.synthesis.topology import PRESETS
+from redist.typesys import Mesh, RedistError, dtypes, limits
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import show
+
+AXIS_NAMES = "xyzwvutsrq"  # for a mesh that is given by its sizes alone
+
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u00d7\u00b5\u03bc", "''\"\"xuu")
+_INTEGER = r"[0-9]{1,19}+(?:_[0-9]{3}){0,6}+"
+_DECIMAL = r"(?:[0-9][0-9_]{0,24}+(?:\.[0-9]{0,24}+)?|\.[0-9]{1,24}+)(?:e[-+]?[0-9]{1,2})?"
+_AXIS = (
+    rf"""[\s,(]*+(?:"([^"]++)"|'([^']++)'|([^\s,=:'"(){{}}]++))\s*+[=:,]\s*+({_INTEGER})[\s,)]*+"""
+)
+_SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
+
+def plain(text: str) -> str:
+    """Without typographic quotes, and without the pair of quotes that some shells leave on."""
+    limits.check(len(text), limits.TEXT, "the length of an argument")
+    text = text.translate(_STRAIGHT).strip()
+    quoted = text[:1] in ("'", '"') and text.endswith(text[0]) and len(text) > 1
+    return text[1:-1].strip() if quoted else text
+
+
+def integers(text: str, flag: str, example: str) -> list[int]:
+    """16,8 or 16x8 or (16, 8)."""
+    found = _integers(text)
+    return _refuse(flag, text, f"whole numbers such as {example}") if found is None else found
+
+
+def _integers(text: str) -> list[int] | None:
+    inner = plain(text).removeprefix("(").removesuffix(")").removeprefix("[").removesuffix("]")
+    words = re.sub(r"\s*+[,xX*]\s*+|\s++", ",", inner.strip()).removesuffix(",")
+    if words and not re.fullmatch(rf"{_INTEGER}(?:,{_INTEGER})*+", words):
+        return None
+    return [int(word) for word in words.split(",") if word]
+
+
+def mesh(text: str, flag: str = "--mesh") -> Mesh:
+    """x=4,y=2 or 4x2, or a dictionary or a JAX mesh as Python prints it."""
+    if sizes := _integers(text):
+        if len(sizes) > len(AXIS_NAMES):
+            _refuse(flag, text, "named axes, as there are so many")
+        return Mesh(dict(zip(AXIS_NAMES, sizes, strict=False)))
+    rest = re.sub(r"^(?:\w*Mesh|OrderedDict|dict)\(", "", plain(text))
+    rest = re.split(r"axis_types=", rest)[0].strip("[]{}() ")
+    axes: dict[str, int] = {}
+    while rest or not axes:
+        if not (match := re.match(_AXIS, rest)):
+            _refuse(flag, text, "x=4,y=2 or 4x2", at=rest)
+        name, rest = match[1] or match[2] or match[3], rest[match.end() :]
+        if name in axes:
+            raise RedistError(f"{flag} {show(text)} names the axis {show(name)} twice")
+        axes[name] = int(match[4])
+        limits.check(len(axes), limits.MESH_AXES, "the number of mesh axes")
+    return Mesh(axes)
+
+
+def dtype(text: str) -> DType:
+    name = re.sub(r"^(?:jnp|np|numpy|jax\.numpy|torch|ml_dtypes)\.", "", plain(text))
+    return dtypes.as_dtype(re.sub(r"^fp(?=\d)", "f", name.lower()))
+
+
+def size(text: str) -> int:
+    found = _bytes(plain(text))
+    return _refuse("--max-temp", text, "a size such as 64MiB") if found is None else int(found)
+
+
+def _bytes(text: str) -> Fraction | None:
+    """MB is a million bytes. MiB and a bare M are 2**20."""
+    match = re.fullmatch(rf"({_DECIMAL})\s*(?:([kmgt])(i?b|i|)|b|bytes|)", text, re.I | re.A)
+    if not match:
+        return None
+    base = 1000 if match[3] in ("b", "B") else 1024
+    power = " kmgt".index((match[2] or " ").lower())
+    return Fraction(match[1].replace("_", "")) * Fraction(base) ** power
+
+
+def topology(text: str) -> str | Topology:
+    """A preset, or for some axes x=12.5GB/s:20us."""
+    if plain(text).lower() in PRESETS:
+        return plain(text).lower()
+    links = {}
+    for entry in plain(text).split(","):
+        axis, _, link = entry.partition("=")
+        speed, _, delay = link.partition(":")
+        # Network speeds are often quoted in bits, so a small b is refused rather than guessed at.
+        rate = None if "b" in speed else _bytes(speed.strip().removesuffix("/s"))
+        latency = re.fullmatch(rf"({_DECIMAL})\s*([mun]?s|)", delay.strip())
+        if rate is None or not latency or plain(axis) in links:
+            wanted = f"{', '.join(PRESETS)}, or once for each axis a link such as x=12.5GB/s:20us"
+            _refuse("--topology", text, wanted, at=entry)
+        links[plain(axis)] = float(rate), float(latency[1].replace("_", "")) * _SECONDS[latency[2]]
+    return Topology(links)
+
+
+def _refuse(flag: str, text: str, wanted: str, at: str = "") -> NoReturn:
+    place = f" at {show(at[:16])}" if at and at != text else ""
+    raise RedistError(f"cannot read {flag} {show(text)}{place}: give {wanted}")
