@@ -6,6 +6,7 @@ python -m benchmarks.programs [--only NAME ...] [--scale 4] [--seconds 2]
 import argparse
 import functools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -72,13 +73,12 @@ def measure(example: Example, seconds: float) -> list[str]:
     ]
 
 
-def dispatch_ratio(seconds: float) -> str:
-    """The time of a call that does next to nothing, with a reshard that is replaced."""
-    fun, args, *_ = rematerializing(scale=1)["constraint"]()
-    tiny = jax.device_put(args[0][:8, :4, :2], args[0].sharding)
-    calls = [functools.partial(jit(fun), tiny) for jit in (redist.jit, jax.jit)]
+def dispatch(seconds: float) -> str:
+    """The time of a call that does next to nothing, on one device so that it waits for no other."""
+    x = jax.numpy.zeros(())
+    calls = [functools.partial(jit(lambda x: x + 1), x) for jit in (redist.jit, jax.jit)]
     ours, theirs = race(calls, seconds)
-    return f"A call on 64 elements: jax.jit {theirs * 1e6:.0f} us, redist.jit {ours * 1e6:.0f} us."
+    return f"A call on a scalar: jax.jit {theirs * 1e6:.1f} us, redist.jit {ours * 1e6:.1f} us."
 
 
 def _ratio(ours: int, theirs: int) -> str:
@@ -87,6 +87,8 @@ def _ratio(ours: int, theirs: int) -> str:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
+    # Each device is a thread already. LAPACK's own threads would fight them, and drown the timings.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=list(examples(1)), metavar="NAME")
     parser.add_argument("--scale", type=int, default=4, help="multiplies each dimension")
@@ -100,7 +102,7 @@ def main() -> None:
     for name, build in examples(given.scale).items():
         if not given.only or name in given.only:
             print("|", " | ".join([name, *measure(build(), given.seconds)]), "|", flush=True)
-    print(f"\n{dispatch_ratio(given.seconds / 2)}")
+    print(f"\n{dispatch(given.seconds / 2)}")
 
 
 if __name__ == "__main__":

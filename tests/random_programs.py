@@ -34,7 +34,8 @@ class Draw:
         return lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec)) if self.mesh else x
 
     def elementwise(self, x, other):
-        return jnp.sin(x) + (other if other.shape == x.shape else self.constraint(x) / 2)
+        other = other if other.shape == x.shape else self.constraint(x)
+        return jnp.sin(x) + jnp.where(other > 0, other, other / 2)
 
     def transpose(self, x, _):
         return x.transpose(self.rng.sample(range(x.ndim), x.ndim))

@@ -137,10 +137,13 @@ def test_it_says_when_the_plans_would_save_nothing():
     )
 
 
-def test_it_says_why_a_reshard_has_no_plan(monkeypatch):
-    monkeypatch.setattr("redist.typesys.limits.RANK", 2)
-    report = redist.audit(lambda x: hold(x, on(*BATCHES)), X)
+def test_it_says_why_a_reshard_has_no_plan():
+    def fun(x):
+        on_one_device = jax.pure_callback(abs, jax.ShapeDtypeStruct(SHAPE, "float32"), x)
+        return hold(on_one_device, on(*BATCHES))
+
+    report = redist.audit(fun, X)
     [reshard] = report.reshards
-    assert (reshard.plan, reshard.reason) == (None, "the rank is 3, and redist's limit is 2")
-    assert f"the reshard stays with XLA: {reshard.reason}" in str(report)
+    assert reshard.plan is None
+    assert "the reshard stays with XLA: it leads to or from a single device" in str(report)
     assert report.traffic_bytes == report.xla_traffic_bytes

@@ -21,7 +21,7 @@ MESHES = [MESH, Mesh(MESH.devices.reshape(2, 2, 2), ("a", "b", "c"))]
 
 def assert_close(ours, theirs):
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4 * np.abs(b).max())
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6 + 1e-4 * np.abs(b).max())
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -80,16 +80,17 @@ def test_explicit_and_mixed_meshes(types):
         assert traffic_ratio(fun, x, out_shardings=on(*BATCHES, mesh=mesh)) <= 0.3
 
 
-def test_unreduced_values():
+def test_beside_unreduced_values():
     mesh = jax.make_mesh((4, 2), ("x", "y"))
 
-    def fun(a, b):
+    def fun(a, b, cube):
         partial = jnp.matmul(a, b, out_sharding=P("y", unreduced={"x"}))
-        return jax.reshard(partial + partial, P(None, ("y", "x")))
+        turned = jax.reshard(partial + partial, P(None, "y", unreduced={"x"}))
+        return jax.reshard(turned, P("x", "y")), jax.reshard(cube, P(*BATCHES))
 
     with jax.set_mesh(mesh):
         a, b = (array(*spec, shape=(32, 32), mesh=mesh) for spec in (("y", "x"), ("x",)))
-        assert traffic_ratio(fun, a, b) < 1
+        assert traffic_ratio(fun, a, b, array(*TILES, mesh=mesh)) < 0.5
 
 
 def test_a_reshard_inside_a_shard_map_over_some_of_the_axes():
@@ -102,6 +103,16 @@ def test_a_reshard_inside_a_shard_map_over_some_of_the_axes():
     fun = jax.shard_map(stage, in_specs=P("stage"), out_specs=P("stage"), axis_names={"stage"})
     with jax.set_mesh(mesh):
         assert traffic_ratio(fun, array("stage", "x", "y", mesh=mesh)) <= 0.5
+
+
+def test_a_round_trip_that_the_rules_cancel_moves_nothing():
+    fun = lambda x: hold(hold(hold(x, *TILES), *BATCHES), *TILES)  # noqa: E731
+    assert traffic_ratio(fun, array(*TILES)) == 0
+
+
+def test_operands_on_two_meshes():
+    other = array(("b", "a"), mesh=Mesh(MESH.devices.reshape(2, 4), ("a", "b")))
+    assert traffic_ratio(jnp.multiply, array(*TILES), other, out_shardings=on(*TILES)) <= 0.3
 
 
 def test_a_reshard_to_a_mesh_of_another_shape():

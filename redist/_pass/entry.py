@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh, get_abstract_mesh
 
 from redist._pass.report import Figures, Report
 from redist.synthesis import Options
@@ -73,9 +74,11 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> report.reshards, report.traffic_bytes
     ((), 0)
     """
-    if inspect.ismethod(fun) and isinstance(fun.__func__, jax.stages.Wrapped):
-        fun, args = fun.__func__, (fun.__self__, *args)
+    method: Any = fun
+    if isinstance(getattr(method, "__func__", None), jax.stages.Wrapped):
+        return audit(method.__func__, method.__self__, *args, **kwargs)
     jitted: Any = fun if isinstance(fun, jax.stages.Wrapped) else jax.jit(_callable(fun))
+    _check_devices((args, kwargs))
     if not _knows_jax():
         figures = Figures.of(jitted.lower(*args, **kwargs).compile())
         note = f"Everything stays with XLA: the pass does not know JAX {jax.__version__}."
@@ -89,6 +92,17 @@ def _callable(fun: Any) -> Any:
     if not callable(fun):
         raise RedistError(f"fun must be a function, got {show(fun)}")
     return fun
+
+
+def _check_devices(arguments: Any) -> None:
+    for leaf in jax.tree.leaves(arguments):
+        mesh = getattr(leaf.sharding, "mesh", None) if type(leaf) is jax.ShapeDtypeStruct else None
+        if isinstance(mesh, AbstractMesh) and mesh.size > 1 and get_abstract_mesh().empty:
+            raise RedistError(
+                f"audit compiles the program, but {show(leaf)} lies on an abstract mesh of "
+                f"{mesh.size} devices; give it a jax.sharding.Mesh, of simulated devices if need "
+                f"be (JAX_NUM_CPU_DEVICES={mesh.size})"
+            )
 
 
 def _knows_jax() -> bool:

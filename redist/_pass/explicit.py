@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from redist._pass import ops, sites
 from redist._pass.ops import Module, Op, Value
 from redist._pass.sharding import (
+    ADDENDS,
     ALL_REDUCE,
     ANNOTATION,
     RESHARD,
@@ -29,17 +30,16 @@ _NOTES = (
 
 
 def propagate(module: Module) -> None:
-    """Give each value the sharding that XLA would give it, and inline the plain calls.
+    """Give each value the sharding that XLA would give it. Like XLA, inline the plain calls first.
 
-    XLA inlines them too. Left in, they would hide chains from the rules, and Shardy would reshard
-    every uneven argument to something even.
+    Left in, they would hide chains from the rules, and Shardy would reshard every uneven argument
+    to something even, which spoils a halo exchange.
     """
-    ops.run_passes(module, "sdy-propagation-pipeline")
     symbols = ir.SymbolTable(module.operation)
     while calls := [call for call in ops.find(module, "func.call") if _is_plain(call)]:
         for call in calls:
             _inline(call, symbols[ops.symbol(call, "callee")].operation)
-    ops.run_passes(module, "symbol-dce")
+    ops.run_passes(module, "symbol-dce,sdy-propagation-pipeline")
     for op in ops.find(module, ALL_REDUCE):  # `insert_reshards` would add each a second time
         ops.replace(op, op.operands)
 
@@ -53,6 +53,8 @@ def insert_reshards(module: Module, left: Sequence[Op] = ()) -> None:
 def conceal(module: Module) -> None:
     """Turn what is still explicit back into constraints, so that XLA takes the module as usual."""
     for op in ops.walk(module):
+        if ADDENDS in op.attributes:
+            del op.attributes[ADDENDS]
         if op.name in _NOTES:
             with ir.InsertionPoint(op), op.location:
                 ops.replace(op, [_constrain(op.operands[0], sharding_of(op.result)).result])
@@ -64,7 +66,7 @@ def conceal(module: Module) -> None:
 
 def _pin_results(module: Module) -> None:
     """A result that Shardy left without a sharding is replicated, and must stay so."""
-    main = ir.SymbolTable(module.operation)["main"]
+    main: Op = ir.SymbolTable(module.operation)["main"]
     meshes = [ops.symbol(op) for op in ops.meshes(module) if not has_own_devices(op)]
     if not meshes or "res_attrs" not in main.attributes:
         return
@@ -100,7 +102,7 @@ def _constrain(value: Value, sharding: Sharding) -> Op:
 
 def _is_plain(call: Op) -> bool:
     """Any other attribute, such as that of `compute_on`, means something to XLA."""
-    return all(name in ("callee", ANNOTATION) for name in call.attributes)
+    return list(call.attributes) == ["callee"]
 
 
 def _inline(call: Op, callee: Op) -> None:

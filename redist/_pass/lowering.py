@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import jax
 from jax.extend.mlir import ir
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from redist._pass import explicit, ops, sums
+from redist._jax import shardings
+from redist._pass import explicit, ops
 from redist._pass.ops import Module, Value
 from redist._pass.planner import InexpressibleError, Move, Planner
 from redist._pass.sharding import (
@@ -25,7 +26,7 @@ from redist.typesys.layout import Shape
 
 
 def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...]) -> None:
-    callees: dict[tuple[Plan, str | None, frozenset[str]], str] = {}
+    callees: dict[tuple[Plan, str, frozenset[str]], str] = {}
     for op in ops.find(module, RESHARD):
         move = Move.of(op)
         try:
@@ -45,7 +46,7 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
 
 
 def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
-    ends = sums.disguise(value), move.dst
+    ends = move.src, move.dst
     src, dst = (s._replace(mesh=m) for s, m in zip(ends, move.meshes, strict=True))
 
     def call(tile: Value) -> Value:
@@ -59,7 +60,7 @@ def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
         return _resize(on_tiles(call, [source], target, plan.src.mesh.shape), move.shape, dst)
 
     # A shard_map has one mesh. Tiles stacked by device lie alike on both, so hand them over so.
-    def stacked(mesh: str | None, layout: Layout) -> Sharding:
+    def stacked(mesh: str, layout: Layout) -> Sharding:
         by_device = tuple(map(Axis, layout.mesh.shape))
         return Sharding(mesh, (by_device, *[()] * (len(move.shape) - 1)))
 
@@ -113,7 +114,7 @@ def _tile_program(
 
     names, sizes = zip(*axes, strict=True)
     mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))
-    spec = PartitionSpec(names)  # type: ignore[no-untyped-call]
+    spec = shardings.Spec(names)
     main = jax.shard_map(redistribute, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     # The caller's mesh and precision have no say in how a plan is written down.
     with jax.set_mesh(None), jax.enable_x64(plan.dtype.itemsize > 4):
@@ -123,7 +124,7 @@ def _tile_program(
     return ops.bytecode(lowered.compiler_ir())
 
 
-def _link(module: Module, code: bytes, prefix: str, mesh: str | None) -> str:
+def _link(module: Module, code: bytes, prefix: str, mesh: str) -> str:
     """Add the functions of a tile program to `module`, and return the name of `redistribute`."""
     library = ir.Module.parse(code)
     functions = [f for f in ops.find(library, "func.func") if ops.symbol(f) != "main"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
@@ -16,7 +17,7 @@ from redist.typesys import RedistError
 
 
 class Rewrite(NamedTuple):
-    module: Module
+    module: Module | None = None  # None if the pass has nothing to offer
     reshards: tuple[Reshard, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -47,12 +48,17 @@ def rewrite(
         notes = [_note(op, v.reason, definition) for op, v in verdicts.items() if v.reason]
         with blame.locating_reshards(module):
             trials.enact(module, {op: verdict.way for op, verdict in verdicts.items()})
+        # The rules may cancel every one of them, and that is a gain too.
+        moves = map(Move.of, ops.find(module, RESHARD))
+        had_traffic = any(0 < planner.cost(move) < math.inf for move in moves)
         rules.apply_rules(module, planner)
-        reshards = [_describe(op, planner, definition) for op in ops.find(module, RESHARD)]
+        left = [op for op in ops.find(module, RESHARD) if not Move.of(op).is_noop]
+        reshards = [_describe(op, planner, definition) for op in left]
         lowering.lower_reshards(module, planner, platforms)
         module.operation.verify()
     moving = [r for r in reshards if r.count and (r.plan is None or r.plan.traffic_bytes)]
-    return Rewrite(module, tuple(moving), tuple(dict.fromkeys(notes)))
+    changed = had_traffic or any(reshard.plan for reshard in moving)
+    return Rewrite(module if changed else None, tuple(moving), tuple(dict.fromkeys(notes)))
 
 
 def _describe(op: Op, planner: Planner, definition: str) -> Reshard:
@@ -64,8 +70,8 @@ def _describe(op: Op, planner: Planner, definition: str) -> Reshard:
         reason = str(error)
     except RedistError as error:
         raise RedistError(f"{location}: {error}") from None
-    ends = (move.describe(end) for end in (move.src, move.dst))
-    return Reshard(location, *ends, plan, site.count, site.open_ended, reason)
+    src, dst = move.describe(move.src), move.describe(move.dst)
+    return Reshard(location, src, dst, plan, site.count, site.open_ended, reason)
 
 
 def _note(op: Op, reason: str, definition: str) -> str:

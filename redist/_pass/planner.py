@@ -45,24 +45,24 @@ class Move(NamedTuple):
         return cls(ops.shape(value), ops.dtype(value), *ends, manual_axes(op.result))
 
     @property
-    def meshes(self) -> tuple[str | None, str | None]:
+    def meshes(self) -> tuple[str, str]:
         """The source's mesh and the target's. A replicated value lies on any mesh."""
         src, dst = self.src, self.dst
         return dst.mesh if src.replicated else src.mesh, src.mesh if dst.replicated else dst.mesh
 
     @property
     def is_noop(self) -> bool:
-        alike = (self.src.dims, self.src.unreduced) == (self.dst.dims, self.dst.unreduced)
-        return alike and (self.src.replicated or self.src.mesh == self.dst.mesh)
+        return self.src.same_as(self.dst)
 
     def describe(self, sharding: Sharding) -> str:
         """One end of the move, in the notation of layouts."""
-        groups = (",".join(map(str, axes)) for axes in sharding.dims)
+        groups = (",".join(map(str, axes)) for axes in sharding.dims or [()] * len(self.shape))
         dims = (
             f"{size}@({axes})" if "," in axes else f"{size}@{axes}" if axes else str(size)
             for size, axes in zip(self.shape, groups, strict=True)
         )
-        unreduced = f"{{U:{','.join(map(str, sharding.unreduced))}}}" if sharding.unreduced else ""
+        summed = ",".join(map(str, sharding.unreduced + sharding.addends))
+        unreduced = f"{{U:{summed}}}" if summed else ""
         return f"{dtypes.short_name(self.dtype)}[{', '.join(dims)}]{unreduced}"
 
 
@@ -75,12 +75,14 @@ class Planner:
         self._meshes = {ops.symbol(op): mesh_axes(op) for op in ops.meshes(module)}
         self._apart = {ops.symbol(op) for op in ops.meshes(module) if has_own_devices(op)}
 
-    def axes(self, mesh: str | None) -> dict[str, int]:
+    def axes(self, mesh: str) -> dict[str, int]:
         return self._meshes[mesh] if mesh else {}
 
     def _layouts(self, move: Move) -> tuple[Layout, Layout]:
         """Inside a `shard_map`, they lie on the axes that it leaves to the compiler."""
         src_mesh, dst_mesh = move.meshes
+        if not len(move.src.dims) == len(move.dst.dims) == len(move.shape):
+            raise InexpressibleError("it leads to or from a single device, as for a callback")
         if move.manual and src_mesh != dst_mesh:
             raise InexpressibleError("it changes mesh inside a shard_map")
         src = self._layout(move.shape, move.src._replace(mesh=src_mesh), move.manual)
@@ -107,6 +109,8 @@ class Planner:
         return self._layout(ops.shape(value), sharding, manual_axes(value))
 
     def _layout(self, shape: Shape, sharding: Sharding, manual: frozenset[str]) -> Layout:
+        if sharding.unreduced:
+            raise InexpressibleError("XLA would sum an unreduced array before any plan got it")
         if sharding.mesh in self._apart:
             raise InexpressibleError("its mesh takes the program's devices in an order of its own")
         mesh = Mesh({axis: n for axis, n in self.axes(sharding.mesh).items() if axis not in manual})
@@ -118,6 +122,6 @@ class Planner:
 
         spec = [tuple(map(factor, axes)) for axes in sharding.dims]
         try:
-            return Layout(mesh, shape, spec, unreduced=tuple(map(factor, sharding.unreduced)))
+            return Layout(mesh, shape, spec, unreduced=tuple(map(factor, sharding.addends)))
         except RedistError as error:
             raise InexpressibleError(str(error)) from error

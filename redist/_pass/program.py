@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.stages import Compiled, Lowered
 
-from redist._jax import moves
-from redist._pass import internals, ops, pipeline, xla
+from redist._jax import compat, moves
+from redist._pass import ops, pipeline, xla
 from redist._pass.pipeline import Rewrite
 from redist._pass.report import Figures, Report
 from redist.synthesis import Options
@@ -36,13 +36,12 @@ class Choice(NamedTuple):
 class Program:
     def __init__(self, lowered: Lowered, options: Options, definition: str) -> None:
         module: Any = lowered.compiler_ir()
-        self.original = internals.with_module(lowered, module)
+        self.original = compat.with_module(lowered, module)
         self._options = options
-        self._platforms, self._device_count, self._devices = internals.lowered_for(lowered)
+        self._platforms, self._device_count, self._devices = compat.lowered_for(lowered)
         self._choice: Choice | None = None
         self._rewrite = self._run_pass(module, definition)
-        self._has_plans = any(reshard.plan for reshard in self._rewrite.reshards)
-        self.module = self._rewrite.module if self._has_plans else module
+        self.module = module if self._rewrite.module is None else self._rewrite.module
 
     def compile(self, compiler_options: Any = None, **arguments: Any) -> Choice:
         if compiler_options is not None or any(arguments.values()):
@@ -51,35 +50,29 @@ class Program:
         return self._choice
 
     def report(self) -> Report:
-        if self._devices is None:
-            raise RedistError(
-                "audit compiles the program, but its arguments lie on an abstract mesh of "
-                f"{self._device_count} devices; give them a jax.sharding.Mesh, of simulated "
-                f"devices if need be (JAX_NUM_CPU_DEVICES={self._device_count})"
-            )
         choice = self.compile()
         figures = Figures.of(choice.compiled)
-        unplanned = choice.xla if self._has_plans else figures
+        unplanned = figures if self._rewrite.module is None else choice.xla
         notes = (*self._rewrite.notes, *filter(None, [choice.note]))
         return Report(self._rewrite.reshards, notes, *figures, *(unplanned or (None, None)))
 
     def _run_pass(self, module: Any, definition: str) -> Rewrite:
         if self._device_count == 1:
-            return Rewrite(module)
-        if not jax.config.jax_use_shardy_partitioner:
-            return Rewrite(module, notes=(_give_up("jax_use_shardy_partitioner is off"),))
-        if internals.has_symbolic_shapes(self.original):
-            return Rewrite(module, notes=(_give_up("a plan needs shapes that are numbers"),))
+            return Rewrite()
+        if not compat.uses_shardy():
+            return Rewrite(notes=(_give_up("jax_use_shardy_partitioner is off"),))
+        if compat.has_symbolic_shapes(self.original):
+            return Rewrite(notes=(_give_up("a plan needs shapes that are numbers"),))
         try:
             measure = self._measure if self._devices else None
             return pipeline.rewrite(module, self._synthesize, self._platforms, measure, definition)
         except RedistError:
             raise
         except Exception as error:  # a fault of the pass must not cost the user their program
-            return Rewrite(module, notes=(_give_up(f"the pass failed on it with {error!r}"),))
+            return Rewrite(notes=(_give_up(f"the pass failed on it with {error!r}"),))
 
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
-        devices = self._devices if src.mesh.size == self._device_count else None
+        devices = self._devices if src.mesh.size == len(self._devices) else None
         return moves.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
 
     def _measure(self, module: Any, *, planned: bool) -> float:
@@ -92,10 +85,10 @@ class Program:
         return xla.aborts_on(self.original.compiler_ir(), self._device_count)
 
     def _choose(self, **arguments: Any) -> Choice:
-        if not self._has_plans:
+        if self._rewrite.module is None:
             return Choice(self.original.compile(**arguments))
         try:
-            ours = internals.with_module(self.original, self.module).compile(**arguments)
+            ours = compat.with_module(self.original, self.module).compile(**arguments)
         except jax.errors.JaxRuntimeError as error:
             theirs = self.original.compile(**arguments)  # raises if the fault is not the pass's
             note = _give_up(f"its rewrite does not compile ({error})")
@@ -106,8 +99,8 @@ class Program:
         # A copy, or JAX would cache this quiet compilation for `jax.jit` of the same function.
         unplanned = ops.copy_module(self.original.compiler_ir())
         try:
-            with internals.no_xla_warnings():
-                theirs = internals.with_module(self.original, unplanned).compile(**arguments)
+            with compat.no_xla_warnings():
+                theirs = compat.with_module(self.original, unplanned).compile(**arguments)
         except jax.errors.JaxRuntimeError as error:  # as when it would run out of memory
             return Choice(ours, None, f"XLA by itself cannot compile this program: {_gist(error)}")
 

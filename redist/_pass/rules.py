@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import ops, sums
+from redist._pass import ops
 from redist._pass.ops import Module, Op, Value
 from redist._pass.planner import Move, Planner
 from redist._pass.sharding import ALL_REDUCE, RESHARD, annotate, reshard, sharding_of
+from redist._pass.sums import Contraction
 from redist.typesys import dtypes
 
 CAST = "stablehlo.convert"
@@ -48,8 +49,9 @@ def rule(*pattern: str) -> Callable[[Replace], Rule]:
 
 @rule(RESHARD)
 def drop_noop(planner: Planner, op: Op) -> Value | None:
-    """A -> A is nothing."""
-    return op.operands[0] if Move.of(op).is_noop else None
+    """A -> A is nothing. On an unreduced array, though, it keeps XLA from summing it early."""
+    move = Move.of(op)
+    return op.operands[0] if move.is_noop and not move.src.unreduced else None
 
 
 @rule(RESHARD, RESHARD)
@@ -60,7 +62,7 @@ def fuse_chain(planner: Planner, first: Op, second: Op) -> Value | None:
     if len(ops.users(first.result)) == 1:
         pays = fused <= planner.cost(one) + planner.cost(two) < math.inf
     else:
-        pays = fused < planner.cost(two) < math.inf and not one.src.unreduced
+        pays = fused < planner.cost(two) < math.inf and not one.src.addends
     return reshard(first.operands[0], two.dst) if pays else None
 
 
@@ -104,7 +106,7 @@ def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value |
     early = move._replace(
         shape=ops.shape(small), src=sharding_of(small), dst=move.dst._replace(dims=dims)
     )
-    if move.src.unreduced or not (early.is_noop or planner.cost(early) < planner.cost(move)):
+    if move.src.addends or not (early.is_noop or planner.cost(early) < planner.cost(move)):
         return None
     return annotate(ops.clone(broadcast, [reshard(small, early.dst)]), move.dst)
 
@@ -112,21 +114,21 @@ def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value |
 @rule(ALL_REDUCE, RESHARD)
 def fuse_sum(planner: Planner, all_reduce: Op, op: Op) -> Value | None:
     """A sum of which each device keeps a part is planned whole, as a reduce-scatter."""
-    addends = sums.addends(all_reduce, planner)
-    if addends is None or len(ops.users(all_reduce.result)) > 1:
+    contraction = Contraction.behind(all_reduce, planner)
+    if contraction is None or len(ops.users(all_reduce.result)) > 1:
         return None
     move = Move.of(op)
-    summing = move._replace(src=addends.sharding, dst=move.src)
-    fused = planner.cost(move._replace(src=addends.sharding))
+    summing = move._replace(src=contraction.sharding, dst=move.src)
+    fused = planner.cost(move._replace(src=contraction.sharding))
     if fused >= planner.cost(summing) + planner.cost(move):
         return None
-    return reshard(addends.build(), move.dst)
+    return reshard(contraction.addends(), move.dst)
 
 
 def _narrower(planner: Planner, move: Move, other: Value) -> bool:
     """Whether the move is cheaper on the elements of `other`. No cast may pass a sum."""
     narrow = move._replace(dtype=ops.dtype(other))
-    if move.src.unreduced or dtypes.bits(narrow.dtype) >= dtypes.bits(move.dtype):
+    if move.src.addends or dtypes.bits(narrow.dtype) >= dtypes.bits(move.dtype):
         return False
     return planner.cost(narrow) < planner.cost(move)
 

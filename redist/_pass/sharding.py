@@ -15,6 +15,7 @@ RESHARD = "sdy.reshard"
 ALL_REDUCE = "sdy.all_reduce"
 MANUAL = "sdy.manual_computation"
 ANNOTATION = "sdy.sharding"
+ADDENDS = "redist.addends"
 
 
 class Axis(NamedTuple):
@@ -33,7 +34,7 @@ class Axis(NamedTuple):
         return cls(axis.name, part.pre_size, part.size)
 
     def write(self) -> Any:
-        part = self.size and sdy.SubAxisInfoAttr.get(self.before, self.size)
+        part = sdy.SubAxisInfoAttr.get(self.before, self.size) if self.size else None
         return sdy.AxisRefAttr.get(self.name, part)
 
     def __str__(self) -> str:
@@ -44,11 +45,16 @@ Axes = tuple[Axis, ...]
 
 
 class Sharding(NamedTuple):
-    """How a value lies. One that the program does not annotate is replicated, on no named mesh."""
+    """How a value lies. One that the program does not annotate is replicated, on the mesh "".
 
-    mesh: str | None
+    `unreduced` are the axes of JAX's unreduced types. Over `addends`, too, the devices hold partial
+    sums, but only the pass knows: see `sums`.
+    """
+
+    mesh: str
     dims: tuple[Axes, ...]
     unreduced: Axes = ()
+    addends: Axes = ()
 
     @classmethod
     def read(cls, attribute: Any) -> Sharding:
@@ -66,11 +72,14 @@ class Sharding(NamedTuple):
 
     @property
     def axes(self) -> Axes:
-        return sum(self.dims, self.unreduced)
+        return sum(self.dims, self.unreduced + self.addends)
 
     @property
     def replicated(self) -> bool:
         return not self.axes
+
+    def same_as(self, other: Sharding) -> bool:
+        return self == other or (self.replicated and other.replicated)
 
 
 def per_value(shardings: Iterable[Sharding]) -> Any:
@@ -91,11 +100,14 @@ def sharding_of(value: Value) -> Sharding:
     """How `value` lies over the axes that are not manual where it is defined."""
     attribute = _annotation(value)
     if attribute is None:
-        return Sharding(None, ((),) * (value.type.rank if ops.is_array(value) else 0))
+        return Sharding("", ((),) * (value.type.rank if ops.is_array(value) else 0))
     sharding = Sharding.read(attribute)
-    if ops.producer(value) is None and (manual := manual_axes(value)):
+    if (op := ops.producer(value)) is None:
+        manual = manual_axes(value)
         dims = tuple(tuple(a for a in axes if a.name not in manual) for axes in sharding.dims)
         return sharding._replace(dims=dims)
+    if ADDENDS in op.attributes:
+        return sharding._replace(addends=tuple(map(Axis.read, op.attributes[ADDENDS])))
     return sharding
 
 
@@ -109,7 +121,7 @@ def manual_axes(value: Value) -> frozenset[str]:
 
 def annotate(op: Op, sharding: Sharding) -> Value:
     """Set the sharding of the one result of `op`, and return that result."""
-    if sharding.mesh is not None:
+    if sharding.mesh:
         op.attributes[ANNOTATION] = per_value([sharding])
     elif ANNOTATION in op.attributes:
         del op.attributes[ANNOTATION]
@@ -119,7 +131,7 @@ def annotate(op: Op, sharding: Sharding) -> Value:
 def reshard(value: Value, target: Sharding) -> Value:
     """A new reshard, at the current insertion point."""
     target = target._replace(mesh=target.mesh or sharding_of(value).mesh)
-    if target.mesh is None:
+    if not target.mesh:
         return value
     return ops.create(RESHARD, [value], [value.type], {"sharding": target.write()}).result
 

@@ -2,12 +2,13 @@
 
 Shardy shows a contraction over a split dimension as the operation and then an `sdy.all_reduce`.
 That is only a note: XLA sums whatever the operation leaves. To keep the addends apart, the
-operation is run on tiles, in a `shard_map` whose result is unreduced.
+operation is run on tiles, in a `shard_map`. Its result is declared replicated, so XLA hands it on
+untouched, as under `check_vma=False`. Declared unreduced, one version of XLA would sum it unasked,
+and another would refuse it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from jax.extend.mlir import ir
@@ -15,71 +16,58 @@ from jax.extend.mlir import ir
 from redist._pass import ops
 from redist._pass.ops import Op, Value
 from redist._pass.planner import InexpressibleError, Planner
-from redist._pass.sharding import MANUAL, Sharding, annotate, on_tiles, per_value, sharding_of
-
-_OURS = "redist.addends"
-
-
-class Addends(NamedTuple):
-    """An unreduced value that can be had: how it would lie, and how to build it."""
-
-    sharding: Sharding
-    build: Callable[[], Value]
+from redist._pass.sharding import ADDENDS, Sharding, annotate, on_tiles, sharding_of
+from redist.typesys import Layout
 
 
-def addends(all_reduce: Op, planner: Planner) -> Addends | None:
-    [value] = all_reduce.operands
-    total = sharding_of(value)
-    if total.unreduced:
-        return Addends(total, lambda: value)
-    op = ops.producer(value)
-    if op is None or not _adds(op) or len(ops.users(value)) > 1:
-        return None
+class Contraction(NamedTuple):
+    """A sum over a split dimension, with how its operands and then its result lie."""
 
-    mesh = sharding_of(all_reduce.result).mesh
-    shardings = [*map(sharding_of, op.operands), total]
-    if any(s.unreduced or not (s.replicated or s.mesh == mesh) for s in shardings):
-        return None
-    shardings = [s._replace(mesh=mesh) for s in shardings]
-    try:
-        *inputs, output = map(planner.layout, [*op.operands, value], shardings)
-    except InexpressibleError:
-        return None
-    if not all(layout.even for layout in inputs):  # the padding would be added in
-        return None
+    op: Op
+    shardings: list[Sharding]
+    layouts: list[Layout]
 
-    summed = [axis for axis in shardings[0].axes if axis not in total.axes]
-    if len({axis.name for axis in summed}) < len(summed):  # Shardy would want them joined
-        return None
-    summed.sort(key=lambda axis: list(output.mesh.shape).index(axis.name))
-    unreduced = shardings[-1]._replace(unreduced=tuple(summed))
+    @classmethod
+    def behind(cls, all_reduce: Op, planner: Planner) -> Contraction | None:
+        op = ops.producer(all_reduce.operands[0])
+        if op is None or not _adds(op) or len(ops.users(op.result)) > 1:
+            return None
+        mesh, values = sharding_of(all_reduce.result).mesh, [*op.operands, op.result]
+        shardings = list(map(sharding_of, values))
+        if not all(s.replicated or s.mesh == mesh for s in shardings):
+            return None
+        shardings = [s._replace(mesh=mesh) for s in shardings]
+        try:
+            layouts = list(map(planner.layout, values, shardings))
+        except InexpressibleError:
+            return None
+        if not all(layout.even for layout in layouts):  # the padding would be added in
+            return None
+        return cls(op, shardings, layouts)
 
-    def compute(*tiles: Value) -> Value:
-        local = ops.clone(op, tiles, ops.tensor(output.tile_shape, value))
-        return annotate(local, Sharding(None, ()))
+    @property
+    def sharding(self) -> Sharding:
+        """How the addends lie."""
+        first, *_, result = self.shardings
+        return result._replace(addends=tuple(a for a in first.axes if a not in result.axes))
 
-    def build() -> Value:
-        operands = list(zip(op.operands, shardings, (x.tile_shape for x in inputs), strict=False))
+    def addends(self) -> Value:
+        """Put the operation on tiles in place of the operation, and return its result."""
+        op, tiles = self.op, [layout.tile_shape for layout in self.layouts]
+
+        def compute(*operands: Value) -> Value:
+            local = ops.clone(op, operands, ops.tensor(tiles[-1], op.result))
+            return annotate(local, Sharding("", ()))
+
+        operands = list(zip(op.operands, self.shardings, tiles, strict=False))
         with ir.InsertionPoint(op), op.location:
-            partial = on_tiles(compute, operands, (value.type, unreduced), output.mesh.shape)
-        ops.producer(partial).attributes[_OURS] = ir.UnitAttr.get()
-        ops.replace(op, [partial])
-        return partial
-
-    return Addends(unreduced, build)
-
-
-def disguise(value: Value) -> Sharding:
-    """The sharding of `value`, after calling it replicated if `addends` made it unreduced.
-
-    Newer versions of XLA let no `shard_map` sum an unreduced operand. A replicated one they hand
-    over untouched, as `check_vma=False` relies on.
-    """
-    op = ops.made_by(value, MANUAL)
-    if op is not None and _OURS in op.attributes:
-        del op.attributes[_OURS]
-        op.attributes["out_shardings"] = per_value([sharding_of(value)._replace(unreduced=())])
-    return sharding_of(value)
+            manual = self.layouts[0].mesh.shape
+            value = on_tiles(compute, operands, (op.result.type, self.sharding), manual)
+        value.owner.attributes[ADDENDS] = ir.ArrayAttr.get(
+            [a.write() for a in self.sharding.addends]
+        )
+        ops.replace(op, [value])
+        return value
 
 
 def _adds(op: Op) -> bool:

@@ -16,7 +16,7 @@ import jax
 from jax.extend.mlir import ir
 
 from redist._pass import explicit, isolation, ops
-from redist._pass.ops import Module, Op
+from redist._pass.ops import Module, Op, Value
 from redist._pass.sharding import RESHARD, reshard, sharding_of
 from redist.typesys.report import format_bytes
 
@@ -58,7 +58,7 @@ def judge(
     for op in ops.walk(module):
         if op.name.startswith(_STRUCTURE) or not _is_sharded(op):
             continue
-        if _partitions_itself(op):
+        if _partitions_itself(op) or any(sharding_of(v).unreduced for v in _values(op)):
             verdicts[op] = Verdict(Way.XLA)
             continue
         alone = isolation.isolate(op, module)
@@ -88,9 +88,10 @@ def _try(alone: Module, finish: Callable[[Module], None], measure: Measure | Non
     for way in (Way.SHARDY, Way.ALIGNED) if alignable else (Way.SHARDY,):
         variant = ops.copy_module(alone)
         enact(variant, {isolation.subject(variant): way})
-        if not ops.find(variant, RESHARD):  # nothing clashes, so all ways are one
-            return Verdict(way)
-        variants.setdefault(str(variant), (way, variant))
+        if ops.find(variant, RESHARD):
+            variants.setdefault(str(variant), (way, variant))
+    if not variants:  # nothing clashes, but Shardy may have a sum to show
+        return Verdict(Way.SHARDY)
     if measure is None:  # an abstract mesh: keep to the reshards that XLA would make too
         return Verdict(Way.ALIGNED if alignable else Way.XLA)
 
@@ -114,13 +115,16 @@ def _misaligned(op: Op) -> list[int]:
     return [
         place
         for place, sharding in given
-        if len(sharding.dims) == len(wanted.dims) and sharding.dims != wanted.dims
-        if not sharding.unreduced and not wanted.unreduced
+        if len(sharding.dims) == len(wanted.dims) and not sharding.same_as(wanted)
     ]
 
 
+def _values(op: Op) -> list[Value]:
+    return [*op.operands, *op.results]
+
+
 def _is_sharded(op: Op) -> bool:
-    return any(not sharding_of(value).replicated for value in (*op.operands, *op.results))
+    return any(not sharding_of(value).replicated for value in _values(op))
 
 
 def _partitions_itself(op: Op) -> bool:

@@ -7,11 +7,9 @@ import types
 import weakref
 from typing import Any
 
-import jax
 from jax import stages
 
 from redist._jax import compat
-from redist._pass import internals
 from redist._pass.program import Program
 from redist.synthesis import Options
 
@@ -28,7 +26,7 @@ class Jitted:
     def __init__(self, plain: Any, options: Options) -> None:
         functools.update_wrapper(self, plain.__wrapped__, updated=())
         self._plain, self._options = plain, options
-        self._dispatch = internals.dispatcher(plain, functools.partial(_prepare, plain, options))
+        self._dispatch = compat.dispatcher(plain, functools.partial(_prepare, plain, options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._dispatch(*args, **kwargs)
@@ -53,7 +51,7 @@ class Jitted:
 
     def clear_cache(self) -> None:
         self._plain.clear_cache()
-        internals.clear_dispatcher(self._dispatch)
+        compat.clear_dispatcher(self._dispatch)
 
 
 class Traced:
@@ -73,7 +71,7 @@ class Lowered(stages.Lowered):
     """Shows the rewritten module, and compiles to the better of that and the original."""
 
     def __init__(self, program: Program) -> None:
-        internals.with_module(program.original, program.module, into=self)
+        compat.with_module(program.original, program.module, into=self)
         self._program = program
 
     def compile(self, compiler_options: Any = None, **arguments: Any) -> stages.Compiled:
@@ -89,14 +87,14 @@ def program_of(jitted: Any, /, *args: Any, **kwargs: Any) -> Program:
 
 def _program(traced: stages.Traced, options: Options, **arguments: Any) -> Program:
     lowered = traced.lower(**arguments)
-    programs = _PROGRAMS.setdefault(internals.lowering_key(lowered), {})
+    programs = _PROGRAMS.setdefault(compat.lowering_key(lowered), {})
     if options not in programs:
-        programs[options] = Program(lowered, options, internals.source_line(traced))
+        programs[options] = Program(lowered, options, compat.source_line(traced))
     return programs[options]
 
 
 def _prepare(plain: Any, options: Options, /, *args: Any, **kwargs: Any) -> stages.Compiled | None:
     """What to run for this call, or None where JAX would not compile it as a program of its own."""
-    if not compat.is_eager() or jax.config.jax_disable_jit:
+    if not compat.is_eager() or compat.jit_is_disabled():
         return None
     return _program(plain.trace(*args, **kwargs), options).compile().compiled

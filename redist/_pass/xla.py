@@ -16,7 +16,8 @@ from typing import Any
 import jax
 from jax.extend.mlir import ir
 
-from redist._pass import hlo, internals, ops
+from redist._jax import compat
+from redist._pass import hlo, ops
 from redist._pass.ops import Module
 from redist.typesys.factors import primes
 
@@ -25,8 +26,8 @@ _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
 
 
 def traffic_bytes(module: Module, devices: Sequence[Any]) -> int:
-    with internals.no_xla_warnings():
-        return hlo.traffic_bytes(internals.compile_to_text(module, devices, **_QUICKLY))
+    with compat.no_xla_warnings():
+        return hlo.traffic_bytes(compat.compile_to_text(module, devices, **_QUICKLY))
 
 
 def aborts_on(module: Module, device_count: int) -> bool:
@@ -57,5 +58,5 @@ def _compile_input() -> None:
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with internals.new_context():
+    with compat.new_mlir_context():
         traffic_bytes(ir.Module.parse(sys.stdin.buffer.read()), jax.devices())
