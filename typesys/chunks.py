@@ -8,6 +8,7 @@ A plan that is one exchange needs no such array: each message is a cell, and goe
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -47,26 +48,27 @@ def lone_exchange(steps: Sequence[Step]) -> bool:
     return [step.kind for step in steps] == ["exchange"]
 
 
-def _cuts(steps: Sequence[Step]) -> Iterator[tuple[Cut, ...]]:
-    """All cuts of each dimension."""
-    return zip(steps[0].before.cuts, *(step.after.cuts for step in steps), strict=True)
-
-
 def cell_shape(steps: Sequence[Step]) -> Shape:
     """The largest cell. A dimension that is not `divisible` counts as one cell."""
-    return tuple(
-        cuts[0].size // math.lcm(*(cut.parts for cut in cuts))
-        if all(cut.even for cut in cuts)
-        else min(cut.longest for cut in cuts)
-        if lone_exchange(steps)
-        else cuts[0].size
-        for cuts in _cuts(steps)
-    )
+    return _cells(lone_exchange(steps), steps[0].before.cuts, *(s.after.cuts for s in steps))[0]
 
 
 def divisible(steps: Sequence[Step]) -> tuple[bool, ...]:
     """The dimensions along which a window may be shorter than a cell."""
-    return tuple(lone_exchange(steps) or all(cut.even for cut in cuts) for cuts in _cuts(steps))
+    return _cells(lone_exchange(steps), steps[0].before.cuts, *(s.after.cuts for s in steps))[1]
+
+
+@functools.lru_cache(maxsize=256)
+def _cells(by_message: bool, *layouts: tuple[Cut, ...]) -> tuple[Shape, tuple[bool, ...]]:
+    lengths, may = [], []
+    for cuts in zip(*layouts, strict=True):
+        even = all(cut.even for cut in cuts)
+        if even:
+            lengths.append(cuts[0].size // math.lcm(*(cut.parts for cut in cuts)))
+        else:
+            lengths.append(min(cut.longest for cut in cuts) if by_message else cuts[0].size)
+        may.append(even or by_message)
+    return tuple(lengths), tuple(may)
 
 
 def window(steps: Sequence[Step], elements: int) -> Shape:

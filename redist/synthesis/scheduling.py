@@ -1,7 +1,6 @@
 """Choosing the chunks that a plan runs in."""
 
 import math
-from collections.abc import Iterator
 
 from redist.synthesis.route import Steps
 from redist.synthesis.topology import Preset
@@ -51,16 +50,18 @@ def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
 def within(steps: Steps, budget: float, *, recast: bool = False) -> Schedule:
     """The schedule with the largest chunks whose temporaries fit, else the one that needs least."""
     goal = max(budget, _least(steps, recast))
-    return next(one for one in _halvings(steps, recast) if scratch.temp_bytes(steps, one) <= goal)
+    if scratch.temp_bytes(steps, whole := Schedule(recast=recast)) <= goal:
+        return whole
+    elements = math.prod(chunks.cell_shape(steps)) // 2
+    while elements > 1 and elements * steps[0].dtype.itemsize > goal:
+        elements //= 2
+    while True:
+        chunked = Schedule(chunks.window(steps, elements), recast=recast)
+        if scratch.temp_bytes(steps, chunked) <= goal:
+            return chunked
+        elements //= 2
 
 
 def _least(steps: Steps, recast: bool) -> int:
     ends = (Schedule(recast=recast), Schedule(chunks.window(steps, 1), recast=recast))
     return min(scratch.temp_bytes(steps, one) for one in ends)
-
-
-def _halvings(steps: Steps, recast: bool) -> Iterator[Schedule]:
-    yield Schedule(recast=recast)
-    elements = math.prod(chunks.cell_shape(steps))
-    for halvings in range(1, elements.bit_length()):
-        yield Schedule(chunks.window(steps, elements >> halvings), recast=recast)

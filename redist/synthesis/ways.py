@@ -46,11 +46,11 @@ class Ways:
         if self.strategy != "exchange" and (needed := volumes.most_missing(src, dst)):
             most = _DETOUR * needed if self.machine.uniform else math.inf
             for gather in self._relays(src, dst):
-                for steps in self._straight(src, gather.before):
+                for steps in self._straight(src, gather.before, use_solver=False):
                     if sum(step.most_received for step in (*steps, gather)) <= most:
                         yield (*steps, gather)
 
-    def _straight(self, src: Layout, dst: Layout) -> Iterator[Steps]:
+    def _straight(self, src: Layout, dst: Layout, *, use_solver: bool = True) -> Iterator[Steps]:
         if volumes.same_tiles(src, dst):
             yield ()
             return
@@ -61,7 +61,7 @@ class Ways:
         if problem is None or not (needed or (problem.segments and src.even and dst.even)):
             yield exchange
             return
-        found = [collectives.search(problem, self.dtype).steps]
+        found = [collectives.search(problem, self.dtype, use_solver=use_solver).steps]
         least = sum(step.most_received for step in found[0])
         if least > needed and (self.strategy == "auto" or not self.machine.uniform):
             found.append(weak.steps(problem, weak.search(problem, thrifty=True), self.dtype))
