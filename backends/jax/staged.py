@@ -1,23 +1,29 @@
-"""Plans whose source or target is in host memory, taken through device memory chunk by chunk."""
+"""Plans whose source or target is in an accelerator's host memory.
+
+They go through device memory chunk by chunk. Nothing is done to a tile in host memory but to read
+and write boxes of it, which XLA turns into transfers. The CPU, with one memory, needs none of it.
+"""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from redist.backends.jax import boxes, tiles, wire
+from redist.backends.jax import boxes, tiles
 from redist.backends.jax.boxes import Tile
 from redist.typesys import Plan, RedistError, chunks
 from redist.typesys.layout import Shape
 
-Space = jax.memory.Space
+Space: Any = jax.memory.Space
 
 _USUAL_BYTES = 2**26  # of device memory, when no budget is given
 
 
 def run_tile(
-    plan: Plan, tile: jax.Array, axis_names: Sequence[str], *, space: Space, budget: int | None
+    plan: Plan, tile: jax.Array, axis_names: Sequence[str], *, space: Any, budget: int | None
 ) -> jax.Array:
     """Like `tiles.run_tile`, from whichever memory holds `tile` into `space`."""
     if not plan.steps or not plan.dst.tile_size:
@@ -28,17 +34,15 @@ def run_tile(
     def move(part: Plan, start: boxes.Start, source: Tile, target: Tile) -> Tile:
         corner = [index for first in start for index in (0, first)]
         before, after = part.src.tile_shape, part.dst.tile_shape
-        piece = fetch(source, corner, in_cells(before, old)).reshape(before)
-        moved = tiles.run_tile(part, piece, axis_names)
-        return store(target, corner, moved.reshape(in_cells(after, new)))
+        piece = fetch(source.array, corner, in_cells(before, old)).reshape(before)
+        moved = tiles.run_tile(part, piece, axis_names).reshape(in_cells(after, new))
+        return Tile.of(store(target.array, corner, moved))
 
-    typical = _part(plan, chunk)
-    source = Tile.of(tile.reshape(old), in_cells(typical.src.tile_shape, old))
-    target = Tile.of(jnp.zeros(new, tile.dtype), in_cells(typical.dst.tile_shape, new))
-    target = target._replace(array=put(target.array, space))
-    for sweep in reversed(chunks.sweeps(cell, chunk)):
-        each = functools.partial(move, _part(plan, sweep.extent))
-        target = boxes.fill(source, target, sweep, each)
+    source, target = Tile.of(tile.reshape(old)), Tile.of(put(lax.empty(new, tile.dtype), space))
+    for sweep in chunks.sweeps(cell, chunk):
+        target = boxes.fill(
+            source, target, sweep, functools.partial(move, _part(plan, sweep.extent))
+        )
     return target.array.reshape(plan.dst.tile_shape)
 
 
@@ -78,15 +82,21 @@ def in_cells(part: Shape, by_cells: Shape) -> Shape:
     return sum(((n, size // n) for n, size in zip(by_cells[::2], part, strict=True)), ())
 
 
-def fetch(tile: Tile, start: boxes.Start, extent: Shape) -> jax.Array:
+def fetch(tile: jax.Array, start: boxes.Start, extent: Shape) -> jax.Array:
     """A box of a tile in any memory, in device memory."""
-    return wire.from_bits(put(tile.read(start, extent), Space.Device), tile.array.dtype)
+    box = lax.dynamic_slice(tile, _indices(start), extent, allow_negative_indices=False)
+    return put(box, Space.Device)
 
 
-def store(tile: Tile, start: boxes.Start, box: jax.Array) -> Tile:
+def store(tile: jax.Array, start: boxes.Start, box: jax.Array) -> jax.Array:
     """A tile in any memory, with `box` written into it."""
-    return tile.write(start, put(wire.to_bits(box), jax.typeof(tile.array).memory_space))
+    box = put(box, jax.typeof(tile).memory_space)
+    return lax.dynamic_update_slice(tile, box, _indices(start), allow_negative_indices=False)
 
 
-def put(x: jax.Array, space: Space) -> jax.Array:
+def _indices(start: boxes.Start) -> list[jax.Array]:
+    return [jnp.asarray(first, jnp.result_type(int)) for first in start]
+
+
+def put(x: jax.Array, space: Any) -> jax.Array:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)

@@ -87,7 +87,7 @@ def resolve(name: str, value: Any, shape: Shape, meshes: Sequence[AnyMesh]) -> N
                 )
             return _from_spec(value, shape, meshes[0])
         if isinstance(value, jax.Device):
-            value = jax.sharding.make_single_device_sharding(value)
+            value = shardings.single(value)
         sharding = shardings.named(value, len(shape))
         mesh = with_devices(sharding.mesh, meshes)
         return _from_spec(sharding.spec, shape, mesh, sharding.memory_kind)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from redist._jax import compat, compiled, moves, primitive, shardings
+from redist._jax import compiled, moves, primitive, shardings
 from redist._jax.moves import Move
 from redist.backends.jax import wire
 from redist.typesys import RedistError, dtypes
@@ -89,11 +89,11 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
     grid = tuple(math.lcm(_parts(move.src, a), _parts(move.dst, b)) for a, b, _ in members[0].split)
     lengths = [member.aval.size // math.prod(grid) for member in members]
     try:
-        settled = compiled.in_source_order(move, ShapedArray((*grid, sum(lengths)), dtype))
+        settled = compiled.settle(move, ShapedArray((*grid, sum(lengths)), dtype))
     except RedistError:  # the budget is too small, and the leaves' own plans can say by how much
         return None
-    sources = [member.move.src for member in members]
-    targets = [shardings.on_mesh(member.move.dst, settled.dst.mesh) for member in members]
+    sources = tuple(member.move.src.spec for member in members)
+    targets = tuple(member.move.dst.spec for member in members)
 
     def pack(*tiles: jax.Array) -> jax.Array:
         blocks = [_to_blocks(wire.to_bits(t), m, grid) for t, m in zip(tiles, members, strict=True)]
@@ -106,30 +106,18 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
         )
 
     def fun(*arrays: jax.Array) -> Any:
-        bundle = _locally(pack, settled.src.mesh, _specs(sources), settled.src.spec)(*arrays)
+        bundle = _locally(pack, settled.src.mesh, sources, settled.src.spec)(*arrays)
         moved = primitive.bind(settled, bundle)
-        return _locally(unpack, settled.dst.mesh, settled.dst.spec, _specs(targets))(moved)
+        return _locally(unpack, settled.dst.mesh, settled.dst.spec, targets)(moved)
 
-    program = compiled.compile_for(
-        fun, [member.aval for member in members], sources, tuple(targets)
-    )
-    budget, memory = move.options.max_temp_bytes, program.memory_analysis()
-    if budget is not None and (memory is None or memory.temp_size_in_bytes > budget):
-        return None
-    if settled.dst.mesh == move.dst.mesh:
-        return program
-    return lambda *arrays: [
-        compat.relabel(y, m.aval, m.move.dst)
-        for y, m in zip(program(*arrays), members, strict=True)
-    ]
+    bundled = compiled.Compiled(fun, [m.aval for m in members], [m.move for m in members])
+    budget, memory = move.options.max_temp_bytes, bundled.program.memory_analysis()
+    fits = budget is None or (memory is not None and memory.temp_size_in_bytes <= budget)
+    return bundled if fits else None
 
 
 def _parts(sharding: NamedSharding, axes: Axes) -> int:
     return math.prod(sharding.mesh.shape[axis] for axis in axes)
-
-
-def _specs(sides: Iterable[NamedSharding]) -> tuple[Any, ...]:
-    return tuple(side.spec for side in sides)
 
 
 def _locally(fun: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
@@ -155,7 +143,7 @@ def _from_blocks(blocks: jax.Array, member: Member) -> jax.Array:
 def _blocked(
     tile_shape: Sequence[int], member: Member, counts: Sequence[int]
 ) -> tuple[list[int], list[int]]:
-    """A tile's shape as (blocks, length) pairs, and the order that brings the blocks to the front."""
+    """A tile's shape as (blocks, length) pairs, and the order that puts the blocks first."""
     blocks = {d: count for (_, _, d), count in zip(member.split, counts, strict=True)}
     shape = [
         n for d, size in enumerate(tile_shape) for n in (blocks.get(d, 1), size // blocks.get(d, 1))

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from redist._jax import arguments, compat, eager, traced, trees
 from redist._jax.arguments import Leaf
@@ -17,6 +18,7 @@ from redist.typesys.errors import show
 def redistribute(
     x: Any, dst: Any, src: Any, plan: Plan | None, donate: bool, options: Options
 ) -> Any:
+    tree: Any
     leaves, tree = jax.tree.flatten(x)
     targets, sources = trees.per_leaf("dst", dst, x, tree), trees.per_leaf("src", src, x, tree)
     values, described = list(leaves), []
@@ -50,19 +52,15 @@ def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:
     arguments.check_placement("dst", dst)
     arguments.check_placement("src", src)
     if isinstance(value, jax.Array):
-        concrete = not isinstance(value, jax.core.Tracer)
-        if concrete and value.is_deleted():
+        if not isinstance(value, Tracer) and value.is_deleted():
             raise RedistError(
                 f"x, of type {jax.typeof(value)}, has been deleted; if it was donated, pass what "
                 "that call returned"
             )
-        data = (
-            jax.random.key_data(value)
-            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-            else value
-        )
-        where = (data.sharding, data.committed) if concrete else (None, False)
-        return data, Leaf(jax.typeof(data), value.shape, *where, dst, src)
+        data = compat.data(value)
+        if isinstance(value, Tracer):
+            return data, Leaf(jax.typeof(data), value.shape, None, False, dst, src)
+        return data, Leaf(jax.typeof(data), value.shape, value.sharding, value.committed, dst, src)
     if not isinstance(value, np.ndarray | np.generic | int | float | complex):
         raise RedistError(f"x must be an array, got {show(value)}; a dst of None leaves it alone")
     try:

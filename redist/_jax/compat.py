@@ -20,13 +20,13 @@ from jax._src import array as _array
 from jax._src import compiler as _compiler
 from jax._src import config as _config
 from jax._src import core as _core
+from jax._src import dtypes as _dtypes
 from jax._src import logging_config as _logging_config
 from jax._src import mesh as _mesh
 from jax._src import pjit as _pjit
 from jax._src import sharding_impls as _sharding_impls
 from jax._src import tree_util as _tree_util
 from jax._src.interpreters import pxla as _pxla
-from jax._src.lib import xla_client as _xla_client
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -34,6 +34,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.stages import Compiled, Lowered, Traced
 from jaxlib import _jax
 from jaxlib import utils as _utils
+from jaxlib import xla_client as _xla_client
 from numpy.typing import NDArray
 
 # From 0.11 on, an unreduced array wraps a plain one that has a leading dimension for each
@@ -161,12 +162,17 @@ def is_sum(spec: PartitionSpec) -> bool:
 # Arrays and their buffers.
 
 
-def buffers(x: jax.Array) -> list[jax.Array]:
+def data(x: jax.Array) -> jax.Array:
+    """The array itself, or for PRNG keys the integers that they are made of."""
+    return jax.random.key_data(x) if isinstance(x.dtype, _dtypes.ExtendedDType) else x
+
+
+def buffers(x: jax.Array) -> list[Any]:
     """This process's tiles of `x`, in the order of its devices, with no copy."""
     return list(_plain(x)._arrays)
 
 
-def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[jax.Array]) -> jax.Array:
+def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[Any]) -> Any:
     """The array made of `tiles`, with no copy. Unlike JAX's own function, it keeps a weak type."""
     aval: Any = array_type(like, sharding)
     if _UnreducedArray is None or not aval.is_high:
@@ -177,36 +183,40 @@ def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[jax.Array]) 
     return aval.raise_val(_array.ArrayImpl(plain, stacked, list(tiles), committed=True))
 
 
-def relabel(x: jax.Array, like: ShapedArray, sharding: Sharding) -> jax.Array:
+def relabel(x: jax.Array, like: ShapedArray, sharding: Sharding) -> Any:
     """The buffers of `x` that are on the devices of `sharding`, as an array laid out by it."""
     return assemble(like, sharding, [t for t in buffers(x) if t.device in sharding.device_set])
 
 
 def addresses(x: jax.Array) -> set[object]:
     """What an array has in common with any other that shares a buffer with it."""
-    return {id(x)} if x.is_deleted() else {id(x), *(t.unsafe_buffer_pointer() for t in buffers(x))}
+    return (
+        {id(x)}
+        if x.is_deleted()
+        else {id(x), *(t.unsafe_buffer_pointer() for t in buffers(data(x)))}
+    )
 
 
-def array_type(like: ShapedArray, sharding: Sharding) -> ShapedArray:
+def array_type(like: ShapedArray, sharding: Sharding) -> Any:
     """The type of an array with the shape and elements of `like`, laid out by `sharding`."""
     bare = ShapedArray(like.shape, like.dtype, weak_type=like.weak_type)
     return _core.update_aval_with_sharding(bare, sharding)
 
 
-def host_views(x: jax.Array) -> list[NDArray[Any]]:
+def host_views(x: Any) -> list[NDArray[Any]]:
     """The tiles of an array on CPU devices, as NumPy views of their buffers."""
     return [tile._single_device_array_to_np_array_did_copy()[0] for tile in x._arrays]
 
 
 def from_host(
     aval: ShapedArray, sharding: Sharding, tiles: list[NDArray[np.generic]], devices: list[Any]
-) -> jax.Array:
+) -> Any:
     """The array made of NumPy tiles, at a fraction of the cost of `jax.device_put`."""
     with _config.explicit_device_put_scope():
         return _xla_client.batched_device_put(aval, sharding, tiles, devices, True)
 
 
-def _plain(x: jax.Array) -> Any:
+def _plain(x: Any) -> Any:
     return x._lo_val if type(x) is _UnreducedArray else x
 
 
@@ -250,14 +260,14 @@ def with_module(lowered: Lowered, module: Any, into: Lowered | None = None) -> L
     return other
 
 
-def compile_to_text(module: Any, devices: Sequence[Any], **options: Any) -> str:
-    """The HLO of a module that no JAX function stands behind."""
+def compile_module(module: Any, devices: Sequence[Any], **options: Any) -> tuple[str, float]:
+    """The compiled HLO, and one device's flops, of a module that no JAX function stands behind."""
     grid = np.array([devices], dtype=object)
     settings = _compiler.get_compile_options(1, len(devices), grid, env_options_overrides=options)
     executable = _compiler.backend_compile_and_load(
         devices[0].client, module, _xla_client.DeviceList(tuple(devices)), settings, []
     )
-    return str(executable.hlo_modules()[0].to_string())
+    return str(executable.hlo_modules()[0].to_string()), executable.cost_analysis().get("flops", 0)
 
 
 @contextlib.contextmanager

@@ -15,39 +15,60 @@ from redist._jax import compat, moves, primitive, shardings
 from redist._jax.moves import Move
 from redist.typesys import dtypes
 
+Arrays = Sequence[jax.Array]
+
+
+class Compiled:
+    """`fun` compiled to take arrays of types `avals` to their targets by `group`, a move for each.
+
+    A program has one device order, the source's. If the target has another, the plan still brings
+    each device the tile that it is to have, and only the result's label needs putting right.
+    """
+
+    def __init__(
+        self, fun: Callable[..., Arrays], avals: Sequence[ShapedArray], group: Sequence[Move]
+    ) -> None:
+        self.avals, self.targets = avals, [move.dst for move in group]
+        self.reordered = target_in_source_order(group[0]).mesh != group[0].dst.mesh
+        self.on_cpu = group[0].platform == "cpu"
+        operands = [
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=m.src, weak_type=aval.weak_type)
+            for aval, m in zip(avals, group, strict=True)
+        ]
+
+        def redistribute(*arrays: jax.Array) -> Arrays:  # its name shows in profiles
+            return tuple(fun(*arrays))
+
+        jitted = jax.jit(redistribute, out_shardings=tuple(map(target_in_source_order, group)))
+        with compat.no_context():
+            self.program = jitted.lower(*operands).compile()
+        # JAX 0.10 mislabels the memory layout of int4 and the like, which only `jit` forgives.
+        narrow = dtypes.bits(avals[0].dtype) < 8
+        self.launch: Any = compat.no_context()(jitted) if narrow else self.program
+
+    def __call__(self, *arrays: jax.Array) -> Arrays:
+        with jax.disable_jit(False):
+            results: Arrays = self.launch(*arrays)
+        if self.on_cpu:  # JAX 0.10's runtime deadlocks with some 32 collective programs in flight
+            results[0].block_until_ready()
+        if self.reordered:
+            return list(map(compat.relabel, results, self.avals, self.targets))
+        return results
+
 
 @functools.lru_cache(maxsize=1024)
 def single(aval: ShapedArray, move: Move) -> Callable[[jax.Array], jax.Array]:
-    """A program has one device order, the source's. If the target has another, the plan still
-    brings each device the tile that it is to have, and only the result's label is put right."""
-    settled = in_source_order(move, aval)
-    program: Callable[[jax.Array], jax.Array] = compile_for(
-        functools.partial(primitive.bind, settled), [aval], [move.src], settled.dst
-    )
-    if settled.dst.mesh == move.dst.mesh:
-        return program
-    return lambda x: compat.relabel(program(x), aval, move.dst)
+    settled = settle(move, aval)
+    program = Compiled(lambda x: [primitive.bind(settled, x)], [aval], [move])
+    return lambda x: program(x)[0]
 
 
-def in_source_order(move: Move, aval: ShapedArray) -> Move:
-    order = compat.device_order(move.src)
-    dst = shardings.on_mesh(move.dst, shardings.on_devices(move.dst.mesh, order))
-    return replace(move, dst=dst, plan=moves.plan_for(move, aval, order[0].platform))
+def settle(move: Move, aval: ShapedArray) -> Move:
+    """`move` with its plan made, as a program on the source's devices sees it."""
+    plan = moves.plan_for(move, aval, move.platform)
+    return replace(move, dst=target_in_source_order(move), plan=plan)
 
 
-def compile_for(
-    fun: Callable[..., Any], avals: Sequence[ShapedArray], src: Sequence[NamedSharding], dst: Any
-) -> Any:
-    operands = [
-        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
-        for aval, sharding in zip(avals, src, strict=True)
-    ]
-
-    def redistribute(*arrays: jax.Array) -> Any:  # its name shows in profiles
-        return fun(*arrays)
-
-    with compat.no_context():
-        jitted = jax.jit(redistribute, out_shardings=dst)
-        program = jitted.lower(*operands).compile()
-    # JAX 0.10 mislabels the memory layout of int4 and the like, which only `jit` forgives.
-    return compat.no_context()(jitted) if dtypes.bits(avals[0].dtype) < 8 else program
+def target_in_source_order(move: Move) -> NamedSharding:
+    mesh = shardings.on_devices(move.dst.mesh, compat.device_order(move.src))
+    return shardings.on_mesh(move.dst, mesh)

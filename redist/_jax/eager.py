@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
-from jax.tree_util import PyTreeDef
 
 from redist._jax import (
     arguments,
@@ -30,6 +29,7 @@ from redist._jax.arguments import Leaf
 from redist._jax.jobs import Job, Program
 from redist._jax.moves import Move
 from redist._jax.primitive import redistribute_p
+from redist._jax.trees import PyTreeDef
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, volumes
 from redist.typesys.plan import check_ends
@@ -140,7 +140,7 @@ def _in_place(aval: Any, move: Move) -> bool:
 def _label(leaf: Leaf, move: Move) -> Sharding:
     """The sharding that the result carries: `dst` itself, if that is one with devices."""
     if isinstance(leaf.dst, jax.Device):
-        return jax.sharding.make_single_device_sharding(leaf.dst)
+        return shardings.single(leaf.dst)
     return move.dst if isinstance(leaf.dst, NamedSharding | PartitionSpec | Layout) else leaf.dst
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +10,20 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
+from numpy.typing import NDArray
 
 from redist._jax import compat, moves
 from redist._jax.moves import Move
 from redist.synthesis import Options
 from redist.typesys import Layout, Step, dtypes
+from redist.typesys.layout import Shape
 from redist.typesys.messages import messages
 
 Run = Callable[[Any], jax.Array]
 
 _SMALL_BYTES = 2**20  # of all target tiles together
+_COPIED_BYTES = 2**14  # a smaller tile is copied again sooner than it is aligned
+_ALIGNMENT = 64
 
 
 def place(aval: ShapedArray, dst: NamedSharding) -> Run:
@@ -26,7 +31,7 @@ def place(aval: ShapedArray, dst: NamedSharding) -> Run:
     boxes = dst.addressable_devices_indices_map(aval.shape)
     devices, result = list(boxes), compat.array_type(aval, dst)
 
-    def run(value: Any) -> jax.Array:
+    def run(value: Any) -> Any:
         whole = np.asarray(value)
         tiles = [np.asarray(whole[box], aval.dtype) for box in boxes.values()]
         return compat.from_host(result, dst, tiles, devices)
@@ -63,14 +68,23 @@ def copy(aval: ShapedArray, src: NamedSharding, dst: NamedSharding) -> Run:
     ]
     devices, result = list(dst.mesh.devices.flat), compat.array_type(aval, dst)
     shape, dtype = after.tile_shape, aval.dtype
+    empty: Any = _aligned if after.tile_size * dtype.itemsize > _COPIED_BYTES else np.empty
 
-    def run(x: jax.Array) -> jax.Array:
-        old, new = compat.host_views(x), [np.empty(shape, dtype) for _ in devices]
+    def run(x: jax.Array) -> Any:
+        old, new = compat.host_views(x), [empty(shape, dtype) for _ in devices]
         for receiver, target, sender, source in copies:
             new[receiver][target] = old[sender][source]
         return compat.from_host(result, dst, new, devices)
 
     return run
+
+
+def _aligned(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array whose memory XLA takes over, where it would copy any other."""
+    size = math.prod(shape) * dtype.itemsize
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size].view(dtype).reshape(shape)
 
 
 def _box(start: Any, extent: Any) -> tuple[Any, ...]:

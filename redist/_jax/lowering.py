@@ -29,9 +29,18 @@ _SCOPE = "redistribute"  # names the operations in profiles
 
 def lower(platform: str, ctx: Any, *operands: Any, move: Move, devices: Any) -> Any:
     move = moves.in_one_program(move)
+    if (count := ctx.module_context.axis_context.num_devices) != move.dst.mesh.size:
+        raise RedistError(
+            f"dst is on the mesh {dict(move.dst.mesh.shape)}, but this program is compiled for "
+            f"{count} device(s); pass a NamedSharding with devices, or use jax.set_mesh"
+        )
     if move.unknown and shardings.hides_axes(getattr(move, move.unknown).mesh):
         return _lower_unknown(platform, ctx, operands, move)
     aval = ctx.avals_in[0]
+    if platform == "cpu":  # all kinds of memory are one, and the result's type tells its kind
+        move = replace(
+            move, src=move.src.update(memory_kind=None), dst=move.dst.update(memory_kind=None)
+        )
     src, dst = (move.src, move.dst) if move.src.spec.unreduced else _untyped(move)
     run = jax.named_scope(_SCOPE)(functools.partial(_run(move, aval, platform), src=src, dst=dst))
     return compat.lower_fun(run, ctx, [compat.array_type(aval, src)], operands[:1])
@@ -48,18 +57,15 @@ def _untyped(move: Move) -> tuple[NamedSharding, NamedSharding]:
 def _run(move: Move, aval: ShapedArray, platform: str) -> Callable[..., jax.Array]:
     if move.host_kind is None:
         return functools.partial(backend.run, moves.plan_for(move, aval, platform))
-    # Staging has chunks of its own, which must hold a part of either tile as well.
-    unbounded = replace(move, options=replace(move.options, max_temp_bytes=None))
     space = Space.Host if shardings.in_host_memory(move.dst) else Space.Device
-    on_tile = functools.partial(staged.run_tile, space=space, budget=move.options.max_temp_bytes)
-    return functools.partial(
-        backend.run, moves.plan_for(unbounded, aval, platform), on_tile=on_tile
-    )
+    on_tile = functools.partial(staged.run_tile, space=space, budget=move.budget)
+    plan = moves.plan_for(move.unbounded, aval, platform)
+    return functools.partial(backend.run, plan, on_tile=on_tile)
 
 
 def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
     """Leave planning until XLA has propagated shardings, and tells what it has found."""
-    _check_unknown(move, platform)
+    _check_unknown(move, platform, ctx.module_context.lowering_parameters.for_export)
     avals = ctx.avals_in if move.unknown == "dst" else ctx.avals_in[:1]
     rank, (_, dst), devices = avals[0].ndim, _untyped(move), shardings.devices(move.dst.mesh)
     # Lowering only counts the devices, so any will do.
@@ -94,12 +100,14 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
     return compat.lower_fun(run, compat.with_devices(ctx, mesh), bare, operands[: len(avals)])
 
 
-def _check_unknown(move: Move, platform: str) -> None:
+def _check_unknown(move: Move, platform: str, exporting: bool) -> None:
     """Refuse what cannot be done from within XLA's partitioner."""
     if move.src.spec.unreduced or move.dst.spec.unreduced:
         task = "to sum over unreduced axes"
     elif move.host_kind and move.options.max_temp_bytes is not None and platform != "cpu":
         task = "to stage host memory within max_temp_bytes"
+    elif exporting:
+        task = "to export the program"
     elif shardings.devices(move.dst.mesh) is None and move.dst.mesh.size > jax.device_count():
         task = "to lower for devices that are not here"
     else:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from redist._jax import shardings
+from redist._jax import compat, shardings
 from redist.synthesis import Options, synthesize
 from redist.typesys import Layout, Mesh, Plan, RedistError, interop, volumes
 from redist.typesys.errors import show
@@ -42,6 +42,23 @@ class Move:
         """The kind of host memory that either side is in."""
         sides = filter(shardings.in_host_memory, (self.src, self.dst))
         return next((side.memory_kind for side in sides), None)
+
+    @property
+    def platform(self) -> str:
+        """That of the source's devices, which must be known."""
+        return str(compat.device_order(self.src)[0].platform)
+
+    @property
+    def budget(self) -> int | None:
+        """What the temporaries may take. A plan in chunks has said so itself."""
+        if self.options.max_temp_bytes is None and self.plan and self.plan.schedule.chunk:
+            return self.plan.temp_bytes
+        return self.options.max_temp_bytes
+
+    @property
+    def unbounded(self) -> Move:
+        """The same move with no budget, for those that cut chunks of their own."""
+        return replace(self, options=replace(self.options, max_temp_bytes=None))
 
     def __repr__(self) -> str:
         src, dst = (

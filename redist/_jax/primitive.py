@@ -30,7 +30,7 @@ def bind(move: Move, x: Any, *like: Any) -> jax.Array:
     return result
 
 
-def _type(x: ShapedArray, *like: ShapedArray, move: Move, devices: Any) -> ShapedArray:
+def _type(x: ShapedArray, *like: ShapedArray, move: Move, devices: Any) -> Any:
     return compat.array_type(x, move.dst)
 
 
@@ -53,7 +53,7 @@ def _transpose(cotangent: Any, x: Any, *like: Any, move: Move, devices: Any) -> 
         dst=shardings.cotangent(move.src),
         plan=None,
         # `linear_transpose` has no primal to go by, so its result is laid out as its type says.
-        unknown={"src": "dst" if like else "src", "dst": "src", None: None}[move.unknown],  # type: ignore[arg-type]
+        unknown="dst" if move.unknown == "src" and like else move.unknown and "src",
     )
     return [bind(back, cotangent, *like), *[None] * len(like)]
 
@@ -96,4 +96,5 @@ redistribute_p.def_abstract_eval(_type)
 ad.primitive_jvps[redistribute_p] = _jvp
 ad.primitive_transposes[redistribute_p] = _transpose
 batching.fancy_primitive_batchers[redistribute_p] = _batch
+compat.hide_parameter(redistribute_p, "devices")
 compat.register_lowering(redistribute_p, lowering.lower)

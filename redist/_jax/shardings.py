@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -51,9 +52,16 @@ def line(order: Sequence[Any]) -> Mesh:
     return Mesh(np.array(order, dtype=object), ("devices",))
 
 
+def single(device: Any, memory_kind: str | None = None) -> Sharding:
+    sharding: Sharding = jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
+    return sharding
+
+
 def all_auto(mesh: AnyMesh) -> AbstractMesh:
     """The abstract mesh on which a value's type says nothing of where it lies."""
-    return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    auto = dict.fromkeys(mesh.axis_names, AxisType.Auto)
+    changed: AbstractMesh = mesh.abstract_mesh.update_axis_types(auto)
+    return changed
 
 
 def hides_axes(mesh: AnyMesh) -> bool:

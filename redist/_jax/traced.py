@@ -44,7 +44,7 @@ def redistribute(x: Any, leaf: Leaf, plan: Plan | None, options: Options) -> jax
             "array, outside it"
         )
     aval, src = leaf.aval, leaf.src if leaf.src is not None or plan is None else plan.src
-    meshes = arguments.meshes_at_hand(aval.sharding.mesh, leaf.dst, src)
+    meshes = arguments.meshes_at_hand(aval.sharding.mesh, leaf.sharding, leaf.dst, src)
     dst = arguments.resolve("dst", leaf.dst, leaf.shape, meshes)
     typed = _typed(aval, [*meshes, dst.mesh], dst)
     if src is None:
@@ -91,5 +91,5 @@ def _check_source(name: str, given: NamedSharding, aval: Any) -> None:
     if not volumes.same_tiles(claimed, Layout.from_jax(aval.sharding, aval.shape)):
         raise RedistError(
             f"{name} is {given.spec} on {dict(given.mesh.shape)}, but x has the type {aval}; "
-            "leave out src, and the type is used"
+            f"leave out {name.removesuffix('.src')}, and the type is used"
         )

@@ -9,122 +9,135 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding, Sharding
 
-from redist._jax import compat, moves, shardings
+from redist._jax import compat, moves, pieces
 from redist._jax.moves import Move
-from redist.backends.jax import run_tile, staged, wire
-from redist.backends.jax.boxes import Tile
-from redist.typesys import Layout, Plan, Step, chunks
+from redist._jax.pieces import Tiles
+from redist.backends.jax.staged import in_cells
+from redist.typesys import Layout, Plan, RedistError, Step, chunks
 from redist.typesys.layout import Shape
 from redist.typesys.messages import Messages, messages
 from redist.typesys.rounds import rounds
 
-_PIECE_BYTES = 2**22  # enough to hide the cost of dispatching it
-
-Tiles = dict[int, jax.Array]  # those of this process, by device id
+_USUAL_BYTES = 2**24  # pieces that large hide the cost of dispatching them
 
 
 class Transfer:
     """A plan between two sets of devices, ready to be called on arrays."""
 
     def __init__(self, aval: ShapedArray, move: Move) -> None:
-        self.aval, self.move = aval, move
-        self.devices = {device.id: device for device in move.src.device_set | move.dst.device_set}
-        self.plan = plan = moves.plan_for(move, aval, compat.device_order(move.src)[0].platform)
-        self.cell = chunks.cell_shape(plan.steps)
-        elements = math.prod(plan.schedule.chunk or self.cell)
-        if not chunks.lone_exchange(plan.steps):
-            elements //= 2  # the steps are programs of their own, which share no buffers
-        most = _PIECE_BYTES // aval.dtype.itemsize
-        self.chunk = chunks.window(plan.steps, max(min(elements, most), 1))
+        self.aval, self.dst = aval, move.dst
+        either = (*compat.device_order(move.src), *compat.device_order(move.dst))
+        self.devices = {device.id: device for device in either}
+        self.plan = moves.plan_for(move.unbounded, aval, move.platform)
+        self.chunk = _window(self.plan, move.budget)
+        _rounds(self.plan.steps[-1])  # past the limit on messages, refuse before anything runs
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        plan = self.plan
         with compat.no_context(), jax.transfer_guard_host_to_device("allow"):  # for the offsets
             tiles = {tile.device.id: tile for tile in compat.buffers(x)}
-            out = self._blank(plan.dst, self.move.dst.memory_kind)
-            if chunks.lone_exchange(plan.steps):
-                self._send(plan.steps[0], tiles, out, self.chunk)
+            out = self._blank(self.plan.dst, self.dst.memory_kind)
+            if len(self.plan.steps) == 1:
+                self._send(self.plan.steps[0], tiles, out, self.chunk)
             else:
                 self._run_chunks(tiles, out)
-            return compat.assemble(self.aval, self.move.dst, list(out.values()))
+            result: jax.Array = compat.assemble(self.aval, self.dst, list(out.values()))
+        return result
 
     def _run_chunks(self, tiles: Tiles, out: Tiles) -> None:
-        """Steps that stay on one side, such as sums, run there as collectives."""
-        ends = self.plan.src, self.plan.dst
-        old, new = (chunks.by_cells(end.tile_shape, self.cell, self.chunk) for end in ends)
-        for start, extent in chunks.windows(self.cell, self.chunk):
-            steps = _shrunk(self.plan.steps, extent)
+        plan, cell = self.plan, chunks.cell_shape(self.plan.steps)
+        old, new = (chunks.by_cells(e.tile_shape, cell, self.chunk) for e in (plan.src, plan.dst))
+        for start, extent in chunks.windows(cell, self.chunk):
+            steps = _shrunk(plan.steps, extent)
             corner = [index for first in start for index in (0, first)]
             before, after = steps[0].before.tile_shape, steps[-1].after.tile_shape
-            box = staged.in_cells(before, old)
-            parts = {i: _read(tile, old, corner, box, before) for i, tile in tiles.items()}
+            box = in_cells(before, old)
+            parts = {i: pieces.read(tile, old, corner, box, before) for i, tile in tiles.items()}
             for step in steps:
-                parts = self._run_step(step, parts)
-            for i in out:
-                out[i] = _write(out[i], new, corner, staged.in_cells(after, new), parts.pop(i))
+                parts = jax.block_until_ready(self._run_step(step, parts))
+            self._spread(parts, in_cells(after, new), start, out, new[1::2])
+
+    def _spread(self, parts: Tiles, view: Shape, start: Shape, out: Tiles, cell: Shape) -> None:
+        """Write the windows that make up `parts`, each into its cell of the target."""
+        box = view[1::2]
+        for number in np.ndindex(view[::2]):
+            there, here = (
+                np.multiply(number, box).tolist(),
+                (np.multiply(number, cell) + start).tolist(),
+            )
+            for i, part in parts.items():
+                out[i] = pieces.write(out[i], here, pieces.read(part, part.shape, there, box, box))
             jax.block_until_ready(out)
 
     def _run_step(self, step: Step, tiles: Tiles) -> Tiles:
-        if step.before.mesh.order != step.after.mesh.order:
-            out = self._blank(step.after, None)
-            self._send(step, tiles, out, step.before.tile_shape)
-            return out
-        order = tuple(self.devices[i] for i in step.before.mesh.order)
-        moved = _on_tiles(_step_program(step, order), order, tiles, step.before.tile_shape)
-        return jax.block_until_ready(moved)  # type: ignore[no-any-return]
+        """Steps that stay on one side, such as sums, run there as collectives."""
+        order = step.before.mesh.order
+        if order == step.after.mesh.order:
+            return pieces.run_step(step, tuple(self.devices[i] for i in order), tiles)
+        out = self._blank(step.after, None)
+        self._send(step, tiles, out, step.before.tile_shape)
+        return out
 
     def _send(self, step: Step, tiles: Tiles, out: Tiles, chunk: Shape) -> None:
-        old, new = step.before.tile_shape, step.after.tile_shape
+        old = step.before.tile_shape
         for table in _rounds(step):
-            rows = list(zip(*(column.tolist() for column in table), strict=True))
-            for start, extent in chunks.windows(tuple(rows[0][-1]), chunk):
-                pieces = {
-                    sender: _read(
-                        tiles[sender], old, np.add(source, start).tolist(), extent, extent
-                    )
-                    for sender, _, source, _, _ in rows
-                    if sender in tiles
-                }
-                pieces = self._carry([row[:2] for row in rows], pieces, extent)
-                for _, receiver, _, target, _ in rows:
-                    if receiver in out:
-                        corner = np.add(target, start).tolist()
-                        out[receiver] = _write(
-                            out[receiver], new, corner, extent, pieces.pop(receiver)
-                        )
+            senders, receivers = table.sender.tolist(), table.receiver.tolist()
+            for start, box in chunks.windows(tuple(table.extent[0].tolist()), chunk):
+                reads = zip(senders, (table.source + start).tolist(), strict=True)
+                cut = {i: pieces.read(tiles[i], old, at, box, box) for i, at in reads if i in tiles}
+                arrived = self._carry(senders, receivers, cut, box)
+                for i, at in zip(receivers, (table.target + start).tolist(), strict=True):
+                    if i in out:
+                        out[i] = pieces.write(out[i], at, arrived.pop(i))
                 jax.block_until_ready(out)
 
-    def _carry(self, pairs: Sequence[tuple[int, int]], pieces: Tiles, extent: Shape) -> Tiles:
+    def _carry(
+        self, senders: Sequence[int], receivers: Sequence[int], cut: Tiles, box: Shape
+    ) -> Tiles:
         """Pieces by sender to pieces by receiver: a copy within a process, `ppermute` between."""
         arrived, far = {}, []
-        for sender, receiver in pairs:
-            if self.devices[sender].process_index != self.devices[receiver].process_index:
-                far.append((self.devices[sender], self.devices[receiver]))
-            elif sender in pieces:
-                arrived[receiver] = jax.device_put(pieces.pop(sender), self.devices[receiver])
+        for i, j in zip(senders, receivers, strict=True):
+            sender, receiver = self.devices[i], self.devices[j]
+            if sender.process_index != receiver.process_index:
+                far.append((sender, receiver))
+            elif i in cut:
+                arrived[j] = jax.device_put(cut.pop(i), receiver)
         order = tuple(dict.fromkeys(device for pair in far for device in pair))
         for device in filter(_is_local, order):
-            if device.id not in pieces:
-                pieces[device.id] = _zeros(extent, self.aval.dtype, _on(device))()
-        if pieces:
-            moved = _on_tiles(_hop_program(tuple(far), order), order, pieces, extent)
-            arrived.update({to.id: moved[to.id] for _, to in far if _is_local(to)})
-        return jax.block_until_ready(arrived)  # type: ignore[no-any-return]
+            if device.id not in cut:
+                cut[device.id] = pieces.blank(box, self.aval.dtype, device)
+        moved = jax.block_until_ready(pieces.hop(tuple(far), order, cut)) if cut else {}
+        cut.clear()
+        return arrived | {to.id: moved[to.id] for _, to in far if _is_local(to)}
 
     def _blank(self, layout: Layout, memory_kind: str | None) -> Tiles:
-        local = filter(_is_local, map(self.devices.get, layout.mesh.order))
+        local = filter(_is_local, (self.devices[i] for i in layout.mesh.order))
         return {
-            d.id: _zeros(layout.tile_shape, self.aval.dtype, _on(d, memory_kind))() for d in local
+            d.id: pieces.blank(layout.tile_shape, self.aval.dtype, d, memory_kind) for d in local
         }
+
+
+def _window(plan: Plan, budget: int | None) -> Shape:
+    """The largest window whose pieces fit the budget."""
+    if len(plan.steps) == 1:  # a piece that leaves, one that arrives, and one that stands in
+        weight = 3 * plan.dtype.itemsize
+    else:  # each step is a program with an operand, a result and temporaries of its own
+        tile = max(plan.src.tile_size, plan.dst.tile_size) * max(plan.dtype.itemsize, 4)
+        weight = -(-5 * tile // math.prod(chunks.cell_shape(plan.steps)))
+    room = _USUAL_BYTES if budget is None else min(budget, _USUAL_BYTES)
+    window = chunks.window(plan.steps, max(room // weight, 1))
+    if budget is not None and (least := math.prod(window) * weight) > budget:
+        raise RedistError(
+            f"max_temp_bytes={budget} is too little for {plan.src} -> {plan.dst} on other devices; "
+            f"the least that can be met is {least}"
+        )
+    return window
 
 
 _shrunk = functools.lru_cache(maxsize=256)(chunks.shrink)
@@ -140,80 +153,3 @@ def _rounds(step: Step) -> list[Messages]:
 
 def _is_local(device: Any) -> bool:
     return bool(device.process_index == device.client.process_index())
-
-
-# Programs on one device.
-
-
-def _on(device: Any, memory_kind: str | None = None) -> Sharding:
-    return jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
-
-
-@functools.lru_cache(maxsize=1024)
-def _zeros(shape: Shape, dtype: Any, where: Sharding) -> Callable[[], jax.Array]:
-    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=where)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 3, 4))
-def _read(tile: jax.Array, view: Shape, start: list[int], box: Shape, shape: Shape) -> jax.Array:
-    return staged.fetch(Tile.of(tile.reshape(view), box), start, box).reshape(shape)
-
-
-def _write(
-    tile: jax.Array, view: Shape, start: list[int], box: Shape, piece: jax.Array
-) -> jax.Array:
-    return _writer(tile.sharding)(tile, view, start, box, piece)
-
-
-@functools.lru_cache(maxsize=1024)
-def _writer(where: Sharding) -> Callable[..., jax.Array]:
-    space = jax.memory.Space.Host if shardings.in_host_memory(where) else jax.memory.Space.Device
-
-    def write(tile: jax.Array, view: Shape, start: list[int], box: Shape, piece: jax.Array) -> Any:
-        viewed = Tile.of(staged.put(tile, space).reshape(view), box)
-        return staged.store(viewed, start, piece.reshape(box)).array.reshape(tile.shape)
-
-    return jax.jit(write, static_argnums=(1, 3), donate_argnums=0, out_shardings=where)
-
-
-# Programs on several devices, whose tiles lie end to end along the first dimension.
-
-
-def _on_tiles(
-    program: Callable[..., Any], order: shardings.Devices, tiles: Tiles, shape: Shape
-) -> Tiles:
-    if not tiles:
-        return {}
-    rows = [tile if shape else tile.reshape(1) for tile in tiles.values()]
-    first, *rest = rows[0].shape
-    sharding = NamedSharding(shardings.line(order), shardings.Spec("devices"))
-    joined = jax.make_array_from_single_device_arrays((first * len(order), *rest), sharding, rows)
-    return {t.device.id: t if shape else t.reshape(()) for t in compat.buffers(program(joined))}
-
-
-def _mapped(fun: Callable[[jax.Array], jax.Array], order: shardings.Devices) -> Callable[..., Any]:
-    spec, mesh = shardings.Spec("devices"), shardings.line(order)
-    mapped = jax.shard_map(fun, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    return jax.jit(mapped, out_shardings=NamedSharding(mesh, spec))
-
-
-@functools.lru_cache(maxsize=256)
-def _step_program(step: Step, order: shardings.Devices) -> Callable[..., Any]:
-    plan, shape = Plan(step.before, step.after, step.dtype, (step,)), step.before.tile_shape
-    return _mapped(
-        lambda tile: jnp.atleast_1d(run_tile(plan, tile.reshape(shape), ["devices"])), order
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _hop_program(
-    pairs: tuple[tuple[Any, Any], ...], order: shardings.Devices
-) -> Callable[..., Any]:
-    ranks = [(order.index(sender), order.index(receiver)) for sender, receiver in pairs]
-    permute = functools.partial(jax.lax.ppermute, axis_name="devices", perm=ranks)
-
-    def hop(piece: jax.Array) -> jax.Array:
-        bits = wire.send(permute, wire.to_bits(piece), piece.dtype, piece.ndim)
-        return wire.from_bits(bits, piece.dtype)
-
-    return _mapped(hop, order)

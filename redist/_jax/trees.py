@@ -5,16 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-from jax.tree_util import PyTreeDef, keystr
+from jax.tree_util import keystr
 
 from redist.typesys.errors import RedistError
+
+PyTreeDef = Any  # JAX's class is not valid in annotations
 
 
 def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef) -> list[Any]:
     """The entry of `prefix`, the argument `name`, that governs each leaf of `x`."""
+    outline: PyTreeDef
     entries, outline = jax.tree.flatten(prefix, is_leaf=_is_none)
     if jax.tree_util.treedef_is_leaf(outline) and entries:
-        return entries * tree.num_leaves
+        return entries * int(tree.num_leaves)
     try:
         subtrees = outline.flatten_up_to(x)
     except (ValueError, TypeError):
@@ -30,7 +33,7 @@ def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef) -> list[Any]:
 
 
 def names(tree: PyTreeDef) -> list[str]:
-    """What to call each leaf in a refusal, such as `x['layers'][0].w`; a lone array needs no name."""
+    """Each leaf's name in a refusal, such as `x['layers'][0].w`; a lone array has no name."""
     numbered = tree.unflatten([object() for _ in range(tree.num_leaves)])
     return [f"x{keystr(path)}" if path else "" for path, _ in jax.tree.leaves_with_path(numbered)]
 

@@ -1,0 +1,204 @@
+"""Eager `redistribute` beside `jax.device_put`, on 8 CPU devices.
+
+    python -m benchmarks.model small     # a repeated call on one small array
+    python -m benchmarks.model time      # GPT-2's parameter tree (its shapes, not its values)
+    python -m benchmarks.model memory    # the same, each run in a process of its own; Linux only
+
+"compiled" is redist with `topology="cpu"`. Any option turns off the plain copies between the CPU
+devices of one process, so this is the way that accelerators take.
+"""
+
+import argparse
+import functools
+import gc
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import NamedSharding, P
+from jax.sharding import Mesh
+
+import redist
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+Tree = dict[str, Any]
+
+WIDTH = 768
+# Each parameter's shape, and the dimension that tensor parallelism splits.
+OUTER = {
+    "wte": ((50257, WIDTH), 1),
+    "wpe": ((1024, WIDTH), None),
+    "ln_f.weight": ((WIDTH,), None),
+    "ln_f.bias": ((WIDTH,), None),
+}
+LAYER = {
+    "c_attn.weight": ((WIDTH, 3 * WIDTH), 1),
+    "c_attn.bias": ((3 * WIDTH,), 0),
+    "attn.c_proj.weight": ((WIDTH, WIDTH), 0),
+    "c_fc.weight": ((WIDTH, 4 * WIDTH), 1),
+    "c_fc.bias": ((4 * WIDTH,), 0),
+    "mlp.c_proj.weight": ((4 * WIDTH, WIDTH), 0),
+    **dict.fromkeys(["attn.c_proj.bias", "mlp.c_proj.bias"], ((WIDTH,), None)),
+    **dict.fromkeys(["ln_1.weight", "ln_1.bias", "ln_2.weight", "ln_2.bias"], ((WIDTH,), None)),
+}
+GPT2 = OUTER | {f"h.{i}.{name}": entry for i in range(12) for name, entry in LAYER.items()}
+
+CASES = [
+    ("fsdp8", "tp8"),
+    ("tp8", "fsdp8"),
+    ("fsdp8", "dp2-tp4"),
+    ("fsdp8", "tp4"),
+    ("fsdp8", "fsdp8"),
+]
+
+SYSTEMS: dict[str, Callable[..., Any]] = {
+    "device_put": jax.device_put,
+    "redist": redist.redistribute,
+    "compiled": functools.partial(redist.redistribute, topology="cpu"),
+}
+DONATING: dict[str, Callable[..., Any]] = {
+    "device_put, donate": functools.partial(jax.device_put, donate=True),
+    "redist, donate": functools.partial(redist.redistribute, donate=True),
+}
+
+
+def layout(name: str) -> Tree:
+    """GPT-2's shardings. All layouts on 8 devices share one mesh, as a trainer's would."""
+    mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model"))
+    if name == "tp4":
+        mesh = Mesh(jax.devices()[4:], ("model",))
+    axes = ("data", "model") if name.endswith("8") else "model"
+
+    def sharding(shape: tuple[int, ...], dim: int | None) -> NamedSharding:
+        if name == "fsdp8":
+            dim = next(d for d, size in enumerate(shape) if size % 8 == 0)
+        return NamedSharding(mesh, P() if dim is None else P(*[None] * dim, axes))
+
+    return {key: sharding(*entry) for key, entry in GPT2.items()}
+
+
+@functools.cache
+def _filler(shape: tuple[int, ...], sharding: NamedSharding) -> Callable[[], jax.Array]:
+    return jax.jit(lambda: jnp.ones(shape), out_shardings=sharding)
+
+
+def parameters(shardings: Tree) -> Tree:
+    """Fresh arrays, as after a training step: `device_put` keeps a host copy of any it has seen."""
+    return jax.block_until_ready({key: _filler(GPT2[key][0], s)() for key, s in shardings.items()})
+
+
+def seconds(fun: Callable[..., Any], *args: Any) -> float:
+    start = time.perf_counter()
+    result = jax.block_until_ready(fun(*args))
+    elapsed = time.perf_counter() - start
+    del result
+    return elapsed
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def small(repeats: int) -> None:
+    mesh = Mesh(np.reshape(jax.devices(), (4, 2)), ("x", "y"))
+    moves = [
+        (P("x", "y"), P("y", "x")),
+        (P(("x", "y")), P(None, ("x", "y"))),
+        (P("x"), P()),
+        (P(), P("x", "y")),
+        (P("x"), P("x")),
+    ]
+    header("array", "from", "to", "device_put, µs", "redist", "compiled")
+    for side in (32, 128, 512):
+        for src, dst in moves:
+            x = jax.device_put(np.ones((side, side), np.float32), NamedSharding(mesh, src))
+            target = NamedSharding(mesh, dst)
+            samples = [
+                [seconds(f, x, target) for f in SYSTEMS.values()] for _ in range(40 * repeats)
+            ]
+            base, *others = map(statistics.median, zip(*samples, strict=True))
+            speedups = (f"{base / other:.2f}x" for other in others)
+            row(f"{x.nbytes >> 10} KiB", src, dst, f"{base * 1e6:.0f}", *speedups)
+
+
+def timing(repeats: int) -> None:
+    copy = jax.jit(jnp.copy)
+    header("from", "to", "device_put, ms", "redist", "compiled", "floor", "first call of redist, s")
+    for names in CASES:
+        src, dst = map(layout, names)
+
+        def turn(src: Tree = src, dst: Tree = dst) -> list[float]:
+            times = [seconds(move, parameters(src), dst) for move in SYSTEMS.values()]
+            return [*times, seconds(jax.tree.map, copy, parameters(dst))]
+
+        first = turn()[1]
+        base, *others = map(statistics.median, zip(*(turn() for _ in range(repeats)), strict=True))
+        row(*names, f"{base * 1e3:.1f}", *(f"{base / t:.2f}x" for t in others), f"{first:.1f}")
+
+
+def _resident_mib(field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) / 1024 if found else float("nan")
+
+
+def peak(source: str, target: str, system: str) -> float:
+    """How far the resident memory rises during a call, above that with the sources alone."""
+    src, dst, move = layout(source), layout(target), (SYSTEMS | DONATING)[system]
+    jax.block_until_ready(move(parameters(src), dst))
+    tree = parameters(src)
+    gc.collect()
+    before = _resident_mib("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    jax.block_until_ready(move(tree, dst))
+    return _resident_mib("VmHWM") - before
+
+
+def memory() -> None:
+    systems = [*SYSTEMS, *DONATING]
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed is returned
+    header("from", "to", "the target, MiB", *systems)
+    for names in CASES[:-1]:
+        tiles = (
+            (*s.shard_shape(GPT2[key][0]), s.num_devices, 4) for key, s in layout(names[1]).items()
+        )
+        commands = ([sys.executable, "-m", "benchmarks.model", "peak", *names, s] for s in systems)
+        peaks = [subprocess.check_output(c, env=env, text=True).strip() for c in commands]
+        row(*names, int(sum(map(np.prod, tiles))) >> 20, *peaks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", choices=["small", "time", "memory", "peak"])
+    parser.add_argument("run", nargs="*", help="for peak: two layouts and a system")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    match arguments.what:
+        case "small":
+            small(arguments.repeats)
+        case "time":
+            timing(arguments.repeats)
+        case "memory":
+            memory()
+        case "peak":
+            print(f"{peak(*arguments.run):.0f}")
+
+
+if __name__ == "__main__":
+    main()

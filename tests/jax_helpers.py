@@ -1,0 +1,67 @@
+"""What the tests of the JAX front end share. The oracle is NumPy and JAX's own index maps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+import redist
+from redist._pass import hlo
+
+TYPES = {
+    "auto": (AxisType.Auto, AxisType.Auto),
+    "explicit": (AxisType.Explicit, AxisType.Explicit),
+    "mixed": (AxisType.Explicit, AxisType.Auto),
+}
+
+
+def grid(kind="auto", shape=(4, 2), names=("x", "y"), ids=None):
+    ids = range(np.prod(shape)) if ids is None else ids
+    devices = np.array([jax.devices()[i] for i in ids]).reshape(shape)
+    return Mesh(devices, names, axis_types=TYPES[kind][: len(shape)])
+
+
+def numbers(*shape, dtype=np.float32):
+    return np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+
+
+def noise(shape, dtype):
+    """Random bit patterns, so NaNs with payloads and subnormals too."""
+    dtype, random = np.dtype(dtype), np.random.default_rng(0)
+    top = {"bool": 2, "int4": 16}.get(dtype.name, 256)
+    return random.integers(0, top, (*shape, dtype.itemsize), np.uint8).view(dtype).reshape(shape)
+
+
+def put(value, mesh, spec, **memory):
+    return jax.device_put(value, NamedSharding(mesh, spec, **memory))
+
+
+def partial_sums(mesh, spec):
+    """An 8 x 16 array laid out by `spec`, which is unreduced over x, and its value."""
+    a, b = numbers(8, 4) % 5, numbers(4, 16) % 7
+    rows, columns = (*spec.partitions, None, None)[:2]
+    with jax.set_mesh(mesh):
+        operands = put(a, mesh, jax.P(rows, "x")), put(b, mesh, jax.P("x", columns))
+        return jnp.dot(*operands, out_sharding=spec), a @ b
+
+
+def assert_holds(result, expected, sharding):
+    """Every device, replicas too, holds the very bytes that `sharding` gives it."""
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    assert result.sharding.is_equivalent_to(sharding, expected.ndim)
+    boxes = sharding.addressable_devices_indices_map(expected.shape)
+    assert {shard.device for shard in result.addressable_shards} == set(boxes)
+    for shard in result.addressable_shards:
+        assert (
+            np.asarray(shard.data).tobytes() == np.asarray(expected[boxes[shard.device]]).tobytes()
+        )
+
+
+def traffic(fun, *args):
+    """What the busiest device receives in the compiled program."""
+    return hlo.traffic_bytes(jax.jit(fun).lower(*args).compile().as_text())
+
+
+def planned(shape, src, dst, dtype="float32", **options):
+    layouts = (redist.Layout.from_jax(sharding, shape) for sharding in (src, dst))
+    return redist.plan(*layouts, dtype, **options)

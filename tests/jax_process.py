@@ -1,0 +1,55 @@
+"""One of two JAX processes, each with two devices: `jax_process.py PORT NUMBER`."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import NamedSharding
+from jax_helpers import assert_holds, grid, noise, numbers, planned
+
+from redist import RedistError, redistribute
+from redist._jax import moves
+
+address = f"127.0.0.1:{sys.argv[1]}"
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+
+mesh, value = grid("auto", (2, 2)), noise((64, 64), jnp.float32)
+src, dst = NamedSharding(mesh, P("x", "y")), NamedSharding(mesh, P(None, ("y", "x")))
+x = redistribute(value, src)
+assert_holds(x, value, src)
+assert_holds(redistribute(jnp.asarray(value), src), value, src)
+
+# Within one program: eagerly, with the source found inside jit, and by a given plan.
+assert_holds(redistribute(x, dst), value, dst)
+assert_holds(jax.jit(lambda x: redistribute(x, dst))(x), value, dst)
+plan = planned(value.shape, src, dst, value.dtype, strategy="exchange")
+assert_holds(redistribute(x, dst, plan=plan), value, dst)
+
+# Another order, the devices of one process, and one of each; then back.
+for ids in ([3, 1, 0, 2], [2, 3], [0, 2]):
+    there = NamedSharding(grid("auto", (len(ids),), ("z",), ids), P(None, "z"))
+    y = redistribute(x, there, max_temp_bytes=2**12)
+    assert_holds(y, value, there)
+assert_holds(redistribute(y, src, donate=True), value, src)
+
+# From one process to the other, and a move within one that the other only watches.
+first, second = (grid("auto", (2,), ("z",), ids) for ids in ([0, 1], [2, 3]))
+y = redistribute(value, NamedSharding(first, P("z")))
+for there in (NamedSharding(first, P(None, "z")), NamedSharding(second, P())):
+    assert_holds(redistribute(y, there), value, there)
+
+values = [numbers(4 * n, 8) for n in range(1, 5)]
+tree = redistribute(values, src)
+for y, small in zip(redistribute(tree, dst, donate=True), values, strict=True):
+    assert_holds(y, small, dst)
+assert all(leaf.is_deleted() for leaf in tree)
+
+assert [moves.host(device) for device in mesh.devices.flat] == [0, 0, 1, 1]
+with pytest.raises(RedistError, match="which the other processes of dst cannot know of"):
+    redistribute(jax.device_put(np.zeros((4, 4)), jax.local_devices()[0]), src)
+print("all exact")
