@@ -1,12 +1,14 @@
 """`redist.verify` proves right plans, and refutes every way of spoiling one that is tried here."""
 
+import contextlib
 import copy
 import re
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import redist
@@ -17,6 +19,7 @@ from redist.backends import reference
 from redist.testing import _oracle, assert_redistributes, layouts
 from redist.testing._strategies import SPLITS, problems_across
 from redist.typesys import Cut, Schedule, chunks, routes
+from redist.typesys.steps import Kind
 
 MESH = Mesh({"x": 2, "y": 3, "z": 2})
 
@@ -165,6 +168,22 @@ def test_a_step_over_the_wrong_axis_is_refuted():
     assert "gets element" in refutation(forged(plan, steps=(step,)))
 
 
+@settings(max_examples=40)
+@given(problems_across(unreduced=True, max_devices=8), st.data())
+def test_a_forged_plan_is_proved_only_if_it_runs_right(problem, data):
+    plan = redist.plan(*problem, "float32", strategy="collectives")
+    assume(plan.steps and plan.src.tile_size)
+    first, *rest = plan.steps
+    kinds = st.sampled_from(typing.get_args(Kind))
+    axes = st.sampled_from([first.factors, *((f,) for f in plan.src.mesh.factors.values())])
+    first = forged(first, kind=data.draw(kinds), factors=data.draw(axes))
+    plan = forged(plan, steps=(first, *rest), schedule=Schedule())
+    with contextlib.suppress(prover.Refuted):
+        redist.verify(plan)
+        given_tiles, expected = _oracle.example(*problem)
+        np.testing.assert_equal(reference.run(plan, given_tiles), expected)
+
+
 def test_gathering_everything_breaks_the_bound():
     steps = planned("[6@x]", "[6]").steps + planned("[6]", "[6@y]").steps
     message = refutation(forged(planned("[6@x]", "[6@y]"), steps=steps))
@@ -180,6 +199,12 @@ def test_device_orders_are_compared():
     assert "the result is wrong: device 1, at index" in refutation(forged(plan, dst=crossed))
     elsewhere = Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}, [0, 1, 2, 7]))
     assert "device 3 is in only one of" in refutation(forged(plan, dst=elsewhere))
+
+
+def test_an_empty_tile_hides_no_misplaced_one():
+    plan = planned("[4@x/(0,2,2,0)]", "[4@x/(0,2,2,0)]", Mesh({"x": 4}))
+    backwards = Layout.parse("[4@x/(0,2,2,0)]", Mesh({"x": 4}, [3, 2, 1, 0]))
+    assert "the result is wrong: device 1, at index" in refutation(forged(plan, dst=backwards))
 
 
 def test_one_wrong_entry_in_a_listed_cut_is_found():

@@ -76,8 +76,9 @@ def _least_alike(prover: Prover, have: Layout, want: Layout) -> tuple[int, int]:
         prover.refute(f"device {min(strangers)} is in only one of {have.mesh} and {want.mesh}")
     old, new = np.argsort(have.mesh.order), np.argsort(want.mesh.order)
     a, b = meaning.holding(have, old), meaning.holding(want, new)
-    differs = np.not_equal([*a.start, *a.length, a.addend], [*b.start, *b.length, b.addend])
-    device = differs.any(axis=0).argmax()
+    misplaced = np.not_equal([*a.start, a.addend], [*b.start, b.addend]).any(axis=0)
+    misshapen = np.not_equal(a.length, b.length).any(axis=0)
+    device = (misshapen | (misplaced & np.all(b.length, axis=0))).argmax()  # empty tiles are alike
     return int(old[device]), int(new[device])
 
 

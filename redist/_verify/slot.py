@@ -38,7 +38,7 @@ class Slot:
             return f"index {at(source)} of device {layout.mesh.order[at(sender)]}"
 
         self.prove(
-            when.implies(sender.below(layout.mesh.size)),
+            sender.below(layout.mesh.size),
             lambda at: f"takes its value from position {at(sender)}, outside the mesh",
         )
         for index, length, got, wanted in zip(

@@ -39,7 +39,7 @@ def assert_redistributes(
     >>> rows, columns = Layout(mesh, (2, 2), ["x"]), Layout(mesh, (2, 2), [None, "x"])
     >>> def transpose(tiles, src, dst):
     ...     return {device: tile.T for device, tile in tiles.items()}
-    >>> assert_redistributes(transpose, rows, columns)
+    >>> assert_redistributes(transpose, rows, columns)  # doctest: +NORMALIZE_WHITESPACE
     Traceback (most recent call last):
     AssertionError: [2@x, 2] -> [2, 2@x] on x=2: device 0 has 2.0 at index [1, 0] of its tile, but
     element [1, 0] of the array is 3.0; 2.0 is element [0, 1]. 2 of 2 devices are wrong.
