@@ -1,5 +1,6 @@
 """The library's one exception, and the checks that many entry points share."""
 
+import itertools
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,8 @@ class RedistError(ValueError):
 
     __module__ = "redist"
 
+
+_LONGEST = 2**20 + 1  # past every limit, so that an endless iterator is refused like a long list
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
@@ -41,7 +44,7 @@ def sequence(value: Any, what: str, example: str) -> tuple[Any, ...]:
         value, str | bytes | Mapping | set | frozenset
     ):
         try:
-            return tuple(value)
+            return tuple(itertools.islice(value, _LONGEST))
         except TypeError:  # an array of rank 0 only claims to be iterable
             pass
     raise RedistError(f"{what} must be a sequence such as {example}, got {show(value)}")

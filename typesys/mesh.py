@@ -125,8 +125,6 @@ def _id(device: Any) -> int:
 
 
 def _ids(devices: Any, count: int) -> range | tuple[int, ...]:
-    if isinstance(devices, range):
-        limits.check(len(devices), limits.DEVICES, "the number of devices")
     flat = devices.ravel() if isinstance(devices, np.ndarray) else devices
     ids = tuple(map(_id, sequence(flat, "devices", "[0, 2, 1, 3]")))
     if len(ids) != count:

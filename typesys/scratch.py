@@ -4,6 +4,7 @@ It counts the buffers of XLA's CPU compiler, the least frugal of the back ends: 
 and writes whole buffers only, so pieces are packed before it and unpacked after it.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -29,11 +30,20 @@ def temp_bytes(steps: Sequence[Step], schedule: Schedule) -> int:
         total = sum(alive * math.prod(sweep.extent) // math.prod(cell) for sweep in sweeps)
     if dtypes.bits(dtype) < 8:  # XLA unpacks whole tiles of these to a byte each
         total += first.tile_size + 2 * last.tile_size
-    elif dtypes.narrow(dtype) and schedule.recast and (chunk or chunks.lone_exchange(steps)):
+    elif dtypes.narrow(dtype) and _spare_tile(steps, schedule):
         total += last.tile_size * dtype.itemsize
     if not total and steps[0].kind in ("permute", "all_gather"):
         return 0
     return total + len(sweeps) * sum(map(_overhead, steps))
+
+
+def _spare_tile(steps: Sequence[Step], schedule: Schedule) -> bool:
+    """Whether a target of narrow floats is built in a buffer of its own, and then copied."""
+    if chunks.lone_exchange(steps):
+        return schedule.recast
+    # Even without `recast`, XLA copies such a tile to give it inner dimensions of size 1.
+    inner = itertools.dropwhile(lambda size: size == 1, steps[-1].after.tile_shape)
+    return schedule.chunk is not None and (schedule.recast or 1 in inner)
 
 
 def _overhead(step: Step) -> int:
@@ -76,7 +86,9 @@ def _alive(steps: Sequence[Step], schedule: Schedule) -> int:
         sizes.pop()
     if not beside:  # MPI keeps a tile between two steps, and stages its messages besides
         sizes += [step.after.tile_size * itemsize for step in steps[:-1]]
-    return sum(sorted(sizes)[-2:]) + beside
+    # An all-to-all's many small buffers leave gaps that the next step's do not fit.
+    alive = 3 if steps[1:] and any(step.kind == "all_to_all" for step in steps) else 2
+    return sum(sorted(sizes)[-alive:]) + beside
 
 
 def copies(step: Step) -> list[int]:

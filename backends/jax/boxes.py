@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from redist.backends.jax import wire
+from redist.backends.jax.layouts import row_major
 from redist.typesys import dtypes
 from redist.typesys.chunks import Sweep
 from redist.typesys.layout import Shape
@@ -46,7 +47,9 @@ class Tile(NamedTuple):
         return cls(x.reshape(_merge(x.shape, runs)), x.shape, tuple(runs))
 
     def as_array(self, shape: Shape) -> jax.Array:
-        return self.array.reshape(shape)
+        """The finished tile. XLA's CPU compiler would copy it to add inner dimensions of size 1."""
+        array = self.array.reshape(shape)
+        return row_major(array) if 1 in shape else array
 
     def read(self, start: Start, extent: Shape) -> jax.Array:
         firsts, lengths = self._firsts(start, extent), _merge(extent, self.runs)
@@ -120,7 +123,7 @@ def fill(
     def body(number: Any, written: jax.Array) -> jax.Array:
         array = source.array
         if dtypes.narrow(array.dtype):  # or XLA turns all of it into bits ahead of the loop
-            array, number = lax.optimization_barrier((array, number))  # type: ignore[no-untyped-call]
+            array, number = lax.optimization_barrier((array, number))
         start: list[Any] = []
         for origin, length, count in reversed(list(zip(*sweep, strict=True))):
             if count > 1:

@@ -11,6 +11,7 @@ from redist.backends.jax.boxes import Tile
 from redist.backends.jax.collectives import RULES
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
+from redist.backends.jax.layouts import row_major
 from redist.typesys import Layout, Plan, RedistError, Schedule, Step, chunks
 from redist.typesys.layout import Shape
 
@@ -54,7 +55,7 @@ def _run_chunks(plan: Plan, chunk: Shape, tile: jax.Array, devices: Devices) -> 
         before, after = steps[0].before, steps[-1].after
         corner = [index for first in start for index in (0, first)]
         part = source.read(corner, _windows(source.shape, before)).reshape(before.tile_shape)
-        moved = _run_steps(steps, part, devices)
+        moved = row_major(_run_steps(steps, row_major(part), devices))
         return target.write(corner, moved.reshape(_windows(target.shape, after)))
 
     cell = chunks.cell_shape(plan.steps)

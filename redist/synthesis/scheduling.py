@@ -10,11 +10,12 @@ _SLACK = 2**16
 
 
 def choices(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
-    """Schedules worth costing: chunks that stay in cache, or as few as the budget allows."""
+    """Schedules worth costing: chunks that stay in cache, or as large as one tile of scratch allows."""
     cached = schedule(steps, preset, budget)
     if cached.chunk is None or preset.scratch_bytes is None:
         return [cached]
-    found = [cached, schedule(steps, preset._replace(scratch_bytes=None), budget)]
+    one_tile = max(_larger_tile(steps), preset.scratch_bytes)
+    found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), budget)]
     if len(steps) > 1 and any(step.kind == "exchange" for step in steps):
         piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
         pieced = Schedule(recast=cached.recast, piece=piece)
@@ -23,9 +24,13 @@ def choices(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
     return list(dict.fromkeys(found))
 
 
+def _larger_tile(steps: Steps) -> int:
+    return max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
+
+
 def _limit(steps: Steps, budget: int | None) -> int:
-    tile = max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
-    return 2 * tile + _SLACK if budget is None else min(2 * tile + _SLACK, budget)
+    usual = 2 * _larger_tile(steps) + _SLACK
+    return usual if budget is None else min(usual, budget)
 
 
 def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:

@@ -18,7 +18,11 @@ def reductions(src: Layout, dst: Layout, dtype: DType, fast: Factors) -> Iterato
     """Routes from `src` to layouts with no more to sum. `fast` are the digits with quick links."""
     start = Route(src, dtype, padded_shape(src, dst))
     wanted = tuple(digits.roots(sum(dst.dims, ())))
-    for spare in dict.fromkeys([(), digits.within(src.free, wanted), src.free]):
+    slices = [(), digits.within(src.free, wanted)]
+    # Sharing the work among replicas takes more steps, which pays only if there are several.
+    if fast or digits.size(digits.without(src.free, wanted)) >= 4:
+        slices.append(src.free)
+    for spare in dict.fromkeys(slices):
         aligned = _align(start, dst, summing=False)
         left = digits.within(aligned.layout.free, spare)
         sliced = aligned.split(aligned.deal(left, dst.dims)[0])

@@ -1,0 +1,68 @@
+"""The code in the manual and in docstrings runs, and the manual's links lead somewhere."""
+
+import doctest
+import importlib
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mpirun import mpirun
+
+import redist
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=name)
+def test_a_pages_code_runs(page, tmp_path):
+    """Blocks run in order as one program; those marked `# mpirun -n N` as one for each N."""
+    programs = {}
+    for block in blocks(page):
+        marked = re.match(r"# mpirun -n (\d+)", block)
+        programs.setdefault(marked and int(marked[1]), []).append(block)
+    for ranks, parts in programs.items():
+        script = tmp_path / "page.py"
+        script.write_text(f"import os; os.chdir({str(tmp_path)!r})\n" + "\n".join(parts))
+        if ranks:
+            result = mpirun(ranks, script)
+        else:
+            result = subprocess.run(
+                [sys.executable, script],
+                env=os.environ | {"PYTHONPATH": str(ROOT)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                timeout=300,
+            )
+        assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_a_pages_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_docstring_examples():
+    attempted = 0
+    for module in pkgutil.walk_packages(redist.__path__, "redist."):
+        spec = module.module_finder.find_spec(module.name)
+        if ">>>" in Path(spec.origin).read_text():
+            result = doctest.testmod(importlib.import_module(module.name))
+            assert not result.failed, module.name
+            attempted += result.attempted
+    assert attempted

@@ -1,0 +1,95 @@
+"""The typing rules refuse what is wrong, and the routes agree with the types."""
+
+import dataclasses
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import redist
+from redist import Layout, Mesh, Plan, RedistError
+from redist.testing import problems
+from redist.testing._strategies import SPLITS, problems_across
+from redist.typesys import Schedule, Step
+from redist.typesys.messages import messages, messages_of
+from redist.typesys.rounds import rounds
+
+MESH = Mesh({"x": 2, "y": 2})
+X, Y = MESH.factor("x"), MESH.factor("y")
+F32 = np.dtype("float32")
+
+
+def step(kind, before, after, factors=(), lost=(), gained=()):
+    before, after = Layout.parse(before, MESH), Layout.parse(after, MESH)
+    return Step(kind, before, after, F32, factors, lost, gained)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rule"),
+    [
+        (("all_gather", "[8@(x,y)]", "[8@y]", (X,), ((X,),)), "by its minor factors alone"),
+        (("slice", "[8@x]", "[8@(y,x)]", (Y,), (), ((Y,),)), "by its minor factors alone"),
+        (("slice", "[8@x]", "[8@(x,y)]", (X,), (), ((Y,),)), "wrong factors arrive"),
+        (("slice", "[8]{U:x}", "[8@x]", (X,), (), ((X,),)), "wrong unreduced axes"),
+        (("reduce_scatter", "[8]", "[8@x]", (X,), (), ((X,),)), "wrong unreduced axes"),
+        (("all_gather", "[5@(x,y)]", "[5@x]", (Y,), ((Y,),)), "cuts must nest"),
+        (
+            ("all_to_all", "[8@x, 8@y]", "[8@y, 8@x]", (X, Y), ((X,), (Y,)), ((Y,), (X,))),
+            "dimension 0 both loses and gains",
+        ),
+        (("permute", "[8@x, 8]", "[8, 8@x]"), "tiles must keep their shape"),
+        (("exchange", "[8]{U:x}", "[8]"), "unreduced axes must stay"),
+        (("exchange", "[8]", "[4]"), "global shape must stay"),
+        (("broadcast", "[8]", "[8]"), "unknown kind of step"),
+    ],
+)
+def test_a_step_that_breaks_its_rule_cannot_be_built(arguments, rule):
+    with pytest.raises(RedistError, match=rule):
+        step(*arguments)
+
+
+def test_a_plan_cannot_be_built_from_steps_that_do_not_fit():
+    gather = step("all_gather", "[8@x]", "[8]", (X,), ((X,),))
+    cut = step("slice", "[8]", "[8@y]", (Y,), (), ((Y,),))
+    with pytest.raises(RedistError, match="step 1 makes tiles of 8 elements, more than the 4"):
+        Plan(gather.before, cut.after, F32, (gather, cut))
+    with pytest.raises(RedistError, match=r"step 1 starts from \[8\], but gets \[8@x\]"):
+        Plan(gather.before, cut.after, F32, (cut,))
+    with pytest.raises(RedistError, match=r"the steps end at \[8@x\], not at the target"):
+        Plan(gather.before, gather.after, F32, ())
+    with pytest.raises(RedistError, match=r"chunk \(5,\) must lie between \(1,\) and \(4,\)"):
+        Plan(gather.before, gather.after, F32, (gather,), Schedule((5,)))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        gather.kind = "slice"
+
+
+@given(problems_across(splits=SPLITS, max_devices=12, unreduced=False))
+def test_traffic_is_what_the_messages_carry(problem):
+    for strategy in ("collectives", "exchange"):
+        plan, received = redist.plan(*problem, F32, strategy=strategy), Counter()
+        for each in plan.steps:
+            table, device = messages(each), plan.src.mesh.devices[-1]
+            for sender, receiver, _, _, extent in zip(*table, strict=True):
+                received[receiver] += 4 * extent.prod() * (sender != receiver)
+            own = table.select((table.sender == device) | (table.receiver == device))
+            assert rows(messages_of(each, device)) == rows(own)
+        assert max(received.values(), default=0) == plan.traffic_bytes
+
+
+def rows(table):
+    return sorted(np.column_stack(table).tolist())
+
+
+@given(problems(max_devices=24))
+def test_an_exchange_shares_the_sending_and_wastes_no_round(problem):
+    src, dst = problem
+    for exchange in redist.plan(src, dst, F32, strategy="exchange").steps:
+        table = messages(exchange, equal_blocks=True)
+        if dst.tile_size:
+            blocks = dst.tile_size // table.extent[0].prod()
+            assert set(Counter(table.sender).values()) == {blocks}
+            turns = rounds(table)
+            assert len(turns) == blocks == exchange.rounds
+            for turn in turns:
+                assert sorted(turn.sender) == sorted(turn.receiver) == sorted(src.mesh.devices)
