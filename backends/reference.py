@@ -75,7 +75,7 @@ def _empty(layout: Layout, dtype: np.dtype[Any]) -> Tiles:
 
 def _window(tile: NDArray[Any], cell: Shape, start: Shape, extent: Shape) -> NDArray[Any]:
     """A view of one window in each of a tile's cells."""
-    index: list[slice] = []
+    index: list[Any] = []
     for size, first, length in zip(cell, start, extent, strict=True):
         index += [slice(None), slice(None) if length == size else slice(first, first + length)]
     return tile.reshape(chunks.by_cells(tile.shape, cell, extent))[(*index, ...)]

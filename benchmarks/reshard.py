@@ -5,7 +5,8 @@
     python -m benchmarks.reshard --cases FILE
 
 Traffic and temporaries are read from the compiled programs. Times are medians of runs in turn,
-beside the floor: a local copy of the target tile.
+beside the floor: a local copy of the target tile. The system "budget" is `auto` with
+max_temp_bytes at 1/16 of the larger tile.
 """
 
 import argparse
@@ -39,9 +40,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bytes", type=int, default=64 * 2**20, help="the size of each array")
     parser.add_argument("--cases", type=Path, help="real problems in place of random ones")
-    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=SYSTEMS)
+    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, "budget"])
     parser.add_argument("--repeats", type=int, default=7, help="0 compiles without running")
-    parser.add_argument("--budget", type=float, help="max_temp_bytes, in larger tiles")
     parser.add_argument("--json", type=Path, help="write every problem's figures here")
     parser.add_argument("--verbose", action="store_true", help="print every problem")
     args = parser.parse_args()
@@ -68,10 +68,10 @@ def _one_program(problem: Problem) -> bool:
     return src.even and dst.even and not src.sums and src.mesh.order == dst.mesh.order
 
 
-def _measure(*arguments: Any, **options: Any) -> Any:
+def _measure(*arguments: Any) -> Any:
     from benchmarks.reshard_worker import measure  # JAX starts in the worker only
 
-    return measure(*arguments, **options)
+    return measure(*arguments)
 
 
 def _rows(problems: Sequence[Problem], args: argparse.Namespace) -> Iterator[Row]:
@@ -85,16 +85,15 @@ def _rows(problems: Sequence[Problem], args: argparse.Namespace) -> Iterator[Row
     for problem in problems:
         src, dst, dtype = problem.src, problem.dst, problem.dtype
         tile = max(src.tile_size, dst.tile_size) * dtype.itemsize
-        options = {} if args.budget is None else {"max_temp_bytes": int(args.budget * tile)}
         try:
-            found = worker.submit(_measure, problem, args.systems, args.repeats, **options).result()
+            found = worker.submit(_measure, problem, args.systems, args.repeats).result()
         except BrokenProcessPool:
             worker, ours = start(), [system for system in args.systems if system != "xla"]
-            found = worker.submit(_measure, problem, ours, args.repeats, **options).result()
+            found = worker.submit(_measure, problem, ours, args.repeats).result()
         if _loses(found):  # noise alone makes losses, so a second, longer race decides
-            found = worker.submit(
-                _measure, problem, args.systems, 3 * args.repeats, **options
-            ).result() | {"first": found}
+            found = worker.submit(_measure, problem, args.systems, 3 * args.repeats).result() | {
+                "first": found
+            }
         search = Search.of(src, dst)
         solved = collectives.search(search, dtype) if search else collectives.Found(())
         yield {
@@ -115,7 +114,7 @@ def _loses(found: Row) -> bool:
 
 
 def _line(row: Row) -> str:
-    systems = [s for s in (*SYSTEMS, "floor") if "seconds" in row.get(s, ())]
+    systems = [s for s in (*SYSTEMS, "budget", "floor") if "seconds" in row.get(s, ())]
     times = " ".join(f"{s} {1e3 * row[s]['seconds']:.2f}" for s in systems)
     return f"{row['problem']}  {'+'.join(row.get('auto', {}).get('steps', ()))}  {times}"
 

@@ -18,28 +18,26 @@ from redist._pass.hlo import traffic_bytes
 Figures = dict[str, Any]
 
 
-def measure(
-    problem: Problem, systems: list[str], repeats: int, **options: Any
-) -> dict[str, Figures]:
+def measure(problem: Problem, systems: list[str], repeats: int) -> dict[str, Figures]:
     """Each system's traffic, temporaries and compile time; with `repeats`, its median time too."""
     src, dst = problem.src.to_jax(), problem.dst.to_jax()
     operand = jax.ShapeDtypeStruct(problem.src.shape, problem.dtype, sharding=src)
     figures: dict[str, Figures] = {}
     programs = {}
+    tile = max(problem.src.tile_size, problem.dst.tile_size) * problem.dtype.itemsize
     for system in systems:
         figures[system], move = {}, lambda x: x
         if system != "xla":
+            options = {"strategy": system} if system != "budget" else {"max_temp_bytes": tile // 16}
             start = time.perf_counter()
-            plan = redist.plan(problem.src, problem.dst, problem.dtype, strategy=system, **options)
+            plan = redist.plan(problem.src, problem.dst, problem.dtype, **options)
             figures[system] = {
                 "planning": time.perf_counter() - start,
                 "claimed": plan.traffic_bytes,
                 "claimed_temp": plan.temp_bytes,
                 "steps": [step.kind for step in plan.steps],
             }
-            move = functools.partial(
-                redist.redistribute, dst=dst, src=src, strategy=system, **options
-            )
+            move = functools.partial(redist.redistribute, dst=dst, src=src, **options)
         lowered = jax.jit(move, out_shardings=dst).lower(operand)
         start = time.perf_counter()
         programs[system] = program = lowered.compile()
@@ -76,6 +74,8 @@ def _race(problem: Problem, programs: dict[str, Any], repeats: int) -> dict[str,
     deadline = time.perf_counter() + 0.1  # small arrays get more samples
     while len(samples["floor"]) < repeats or time.perf_counter() < deadline:
         for system in order:
+            # Untimed, so that nobody pays for the memory that the one before gave back.
+            runs[system]().block_until_ready()
             start = time.perf_counter()
             result = runs[system]().block_until_ready()
             samples[system].append(time.perf_counter() - start)

@@ -22,8 +22,8 @@ def plan(src: Layout, dst: Layout, dtype: Any = None, **options: Any) -> Plan:
 
     >>> from redist import Mesh
     >>> mesh = Mesh({"x": 2, "y": 3})
-    >>> found = plan(Layout(mesh, (6,), ["x"]), Layout(mesh, (6,), ["y"]), "f32", strategy="collectives")
-    >>> [step.kind for step in found.steps]
+    >>> src, dst = Layout(mesh, (6,), ["x"]), Layout(mesh, (6,), ["y"])
+    >>> [step.kind for step in plan(src, dst, "float32", strategy="collectives").steps]
     ['slice', 'permute', 'all_gather']
     """
     if dtype is None:

@@ -37,7 +37,7 @@ def test_importing_and_planning_load_no_framework():
     assert loaded_by("redist.redistribute, redist.backends.reference") == []
     transpose = """
 mesh = redist.Mesh({"x": 4, "y": 6})
-redist.plan(redist.Layout(mesh, (12, 12), ("x", "y")), redist.Layout(mesh, (12, 12), ("y", "x")), "bf16")
+redist.plan(*(redist.Layout(mesh, (12, 12), list(spec)) for spec in ("xy", "yx")), "bf16")
 """
     assert loaded_by(transpose) == ["z3"]
     assert loaded_by("redist.jit") == ["jax"]

@@ -221,8 +221,8 @@ FINGERPRINT = """
 import hashlib, redist
 from benchmarks.problems import mesh_of, random_problems
 problems = list(random_problems(mesh_of("4x6x2"), 20, 2**26))[::{order}]
-plans = sorted(redist.plan(*p[1:4], strategy=s).to_json() for p in problems for s in ("auto", "collectives"))
-print(hashlib.sha256("".join(plans).encode()).hexdigest())
+plans = [redist.plan(*p[1:4], strategy=s) for p in problems for s in ("auto", "collectives")]
+print(hashlib.sha256("".join(sorted(plan.to_json() for plan in plans)).encode()).hexdigest())
 """
 
 

@@ -91,10 +91,10 @@ def piece_window(exchange: Step, piece: int | None) -> Shape | None:
 
 
 def _even_length(size: int, most: int) -> int:
-    """A length of at most `most`; one that divides `size` if that costs few more windows."""
+    """A length of at most `most` that leaves little over; nothing, if a few more windows do it."""
     fewest = -(-size // most)
     tries = range(fewest, min(fewest + fewest // 2, fewest + 1024) + 1)
-    return -(-size // next((count for count in tries if size % count == 0), fewest))
+    return size // next((count for count in tries if size % count == 0), fewest)
 
 
 def sweeps(cell: Shape, chunk: Shape) -> list[Sweep]:

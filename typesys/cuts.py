@@ -10,7 +10,7 @@ from redist.typesys.factors import Number
 
 
 class Cut(NamedTuple):
-    """`size` indices in `parts` consecutive tiles. Build one by a class method: equal cuts are `==`.
+    """`size` indices in `parts` consecutive tiles. The class methods make equal cuts `==`.
 
     A "block" cut has tiles of `longest` until the indices run out. A "balanced" cut is that of
     `numpy.array_split`. Only a "listed" cut stores anything for each tile.
@@ -83,7 +83,7 @@ class Cut(NamedTuple):
         return Cut.listed(rest.clip(0, length).ravel().tolist())
 
     def nests(self, finer: "Cut") -> bool:
-        """Whether a collective over tiles padded to one shape can lead from one cut to the other."""
+        """Whether a collective on tiles padded to one shape can lead from one cut to the other."""
         ways, rest = divmod(finer.parts, self.parts)
         covers = not rest and ways * finer.longest >= self.longest
         return covers and self.subdivide(ways, finer.longest) == finer

@@ -1,9 +1,10 @@
 """Any step as a table of messages, each a box copied from one device's tile to another's."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redist.typesys import factors as digits
 from redist.typesys import limits, routes
@@ -26,8 +27,8 @@ class Messages(NamedTuple):
     target: Ints
     extent: Ints
 
-    def select(self, rows: object) -> "Messages":
-        return Messages(*(column[rows] for column in self))  # type: ignore[call-overload]
+    def select(self, rows: NDArray[Any]) -> "Messages":
+        return Messages(*(column[rows] for column in self))
 
 
 def messages(step: Step, *, equal_blocks: bool = False) -> Messages:
@@ -96,7 +97,9 @@ def _exchange(step: Step, equal_blocks: bool) -> Messages:
     limits.check(count, limits.MESSAGES, f"the number of messages in {step}")
 
     # Every block, once for each device that needs it.
-    rest, start, extent = np.arange(count), [], []
+    rest = np.arange(count)
+    start: list[Ints] = []
+    extent: list[Ints] = []
     for bounds in reversed(edges):
         rest, block = np.divmod(rest, max(len(bounds) - 1, 1))
         start.insert(0, bounds[block])
@@ -135,7 +138,7 @@ def _replicas(step: Step, receiver: Ints, tiles: list[Ints]) -> Ints:
     return replica
 
 
-def _least_loaded(pool: Ints, choice: Ints, fixed: Ints, ways: int) -> Ints:
+def _least_loaded(pool: Ints, choice: Ints, fixed: NDArray[np.bool], ways: int) -> Ints:
     """Deal the messages that are not fixed to the `ways` senders of their pools, evenly."""
     pools = int(pool.max(initial=-1)) + 1
     load = np.bincount((pool * ways + choice)[fixed], minlength=pools * ways)

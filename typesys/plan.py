@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar
 
@@ -26,7 +26,7 @@ class Plan:
     dst: Layout
     dtype: DType
     steps: tuple[Step, ...]
-    schedule: Schedule = Schedule()
+    schedule: Schedule = field(default_factory=Schedule)
 
     # Whether no normal-form plan has less traffic. That takes a solver, and this package has none,
     # so `redist` sets it.
@@ -70,12 +70,12 @@ class Plan:
     @cached_property
     def traffic_bytes(self) -> int:
         """What the busiest device receives over all steps."""
-        uneven = sum(
-            step.kind in POINT_TO_POINT or not step.after.even or not step.before.even
+        # If all steps but one load every device alike, the busiest devices' figures add up.
+        skewed = [
+            step.kind in POINT_TO_POINT or not (step.before.even and step.after.even)
             for step in self.steps
-        )
-        devices = {step.after.mesh.order for step in self.steps}
-        if len(self.steps) <= 1 or (uneven <= 1 and len(devices) == 1):
+        ]
+        if sum(skewed) <= 1 and len({step.after.mesh.order for step in self.steps}) <= 1:
             return dtypes.nbytes(sum(step.most_received for step in self.steps), self.dtype)
         totals: Counter[int] = Counter()
         for step in self.steps:
@@ -139,7 +139,8 @@ def check_ends(src: Layout, dst: Layout, dtype: DType) -> None:
         )
     if dst.sums and (src.mesh.order != dst.mesh.order or volumes.summed(src, dst) is None):
         raise RedistError(
-            f"dst {dst} may be unreduced only over axes that are so in src {src}, on the same devices"
+            f"dst {dst} may be unreduced only over axes that are so in src {src}, and on the "
+            "same devices"
         )
     if src.sums != dst.sums and not dtypes.summable(dtype):
         raise RedistError(f"src {src} is unreduced, but dtype {dtype} cannot be summed")

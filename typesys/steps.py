@@ -92,7 +92,7 @@ class Step:
             return np.asarray(self._summed(volumes.held(self.after)))
         if self.kind == "permute":
             senders, receivers = routes.pairs(self)
-            return volumes.held(self.after) * (senders != receivers)
+            return np.where(senders != receivers, volumes.held(self.after), 0)
         return volumes.missing(self.before, self.after)
 
     def _summed(self, tile: int | Ints) -> int | Ints:

@@ -126,10 +126,9 @@ def fill(
             array, number = lax.optimization_barrier((array, number))
         start: list[Any] = []
         for origin, length, count in reversed(list(zip(*sweep, strict=True))):
-            if count > 1:
-                ways = jnp.asarray(count, number.dtype)
-                number, origin = lax.div(number, ways), origin + lax.rem(number, ways) * length
-            start.insert(0, origin)
+            ways = jnp.asarray(count, number.dtype)
+            start.insert(0, origin if count == 1 else origin + lax.rem(number, ways) * length)
+            number = number if count == 1 else lax.div(number, ways)
         return move(start, source._replace(array=array), target._replace(array=written)).array
 
     trips = math.prod(sweep.counts)

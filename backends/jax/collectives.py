@@ -13,9 +13,11 @@ from jax import lax
 
 from redist.backends.jax import boxes, wire
 from redist.backends.jax.devices import Devices
-from redist.typesys import Step, dtypes, routes
+from redist.typesys import Factor, Step, dtypes, routes
 from redist.typesys import factors as digits
 from redist.typesys.steps import Kind
+
+_Map = Callable[[jax.Array], jax.Array]
 
 
 def _among(step: Step, devices: Devices) -> dict[str, Any]:
@@ -32,7 +34,9 @@ def _padded(step: Step, tile: jax.Array) -> jax.Array:
 def _take_apart(step: Step, tile: jax.Array) -> jax.Array:
     """The pieces of `tile`, stacked in the order of the members that they go to."""
     piece = routes.piece_shape(step)
-    labels = [x for d, gained in enumerate(step.gained) for x in (*gained, d)]
+    labels: list[Factor | int] = []  # each dimension as its gained factors, then its piece
+    for d, gained in enumerate(step.gained):
+        labels += [*gained, d]
     shape = [piece[x] if isinstance(x, int) else x.size for x in labels]
     order = [labels.index(x) for x in (*step.factors, *range(len(piece)))]
     return _padded(step, tile).reshape(shape).transpose(order).reshape(step.group_size, *piece)
@@ -97,16 +101,15 @@ def _all_reduce(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
     return _sum(step, tile, functools.partial(lax.psum, **_among(step, devices)), by_pieces)
 
 
-def _sum(
-    step: Step, bits: jax.Array, native: Callable[..., Any], by_pieces: Callable[..., Any]
-) -> Any:
+def _sum(step: Step, bits: jax.Array, native: _Map, by_pieces: _Map) -> jax.Array:
     """The native sum, except where that would send a narrow type wide."""
 
     def as_numbers(bits: jax.Array) -> jax.Array:
         return wire.to_bits(native(wire.from_bits(bits, step.dtype)))
 
     if step.dtype == jnp.bfloat16:
-        return lax.platform_dependent(bits, cpu=by_pieces, default=as_numbers)
+        summed: jax.Array = lax.platform_dependent(bits, cpu=by_pieces, default=as_numbers)
+        return summed
     return by_pieces(bits) if dtypes.narrow(step.dtype) else native(bits)
 
 

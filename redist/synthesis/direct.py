@@ -38,7 +38,7 @@ def search(problem: Problem, segments: Segments) -> list[Stacks] | None:
 def _in_place(
     end: Stacks, others: Stacks, moving: set[digits.Factor]
 ) -> tuple[list[Factors], Factors]:
-    """`end` with the other end's tails up to their first moving factor, and what lies above that."""
+    """`end` with the other end's tails up to their first moving factor, and the riders above."""
     stacks: list[Factors] = []
     riders: Factors = ()
     for dim, tail in zip(end, others, strict=True):

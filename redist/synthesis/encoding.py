@@ -1,7 +1,7 @@
 """Normal-form plans as SMT-LIB formulas, and their models as plans.
 
 Formulas are written as text because building Z3's terms one by one in Python takes far longer than
-solving them. Both encodings have the stages 0 (the source), 1 (after the slices), and one more after
+solving them. Both encodings have the stages 0 (the source), 1 (after the slices), and one after
 each of `rounds` all-to-alls, any of which may be empty. The gather leads on to the target.
 """
 
@@ -73,7 +73,7 @@ def _cost(
 
 
 def _useful_dims(problem: Problem) -> list[int]:
-    """The dimensions with any room. Of interchangeable empty ones, one for each factor is enough."""
+    """The dimensions with any room. Of interchangeable empty ones, one for each factor will do."""
     seen: Counter[int] = Counter()
     useful = []
     for d, room in enumerate(problem.room):

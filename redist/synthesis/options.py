@@ -1,10 +1,11 @@
 """The planner's options, checked once."""
 
 import math
-import numbers
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from redist.synthesis.topology import PRESETS, Machine, Topology, remote_digits
 from redist.typesys import Factor, Mesh, RedistError
@@ -57,10 +58,13 @@ def _among(value: object, names: Any) -> bool:
 
 
 def _budget(value: Any) -> int | None:
-    if value is None or (isinstance(value, float) and value == math.inf):
+    if value is None or (isinstance(value, float | np.floating) and value == math.inf):
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(0) <= value:
+    number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(
+        value, bool
+    )
+    if not (number and value >= 0):
         raise RedistError(
             f"max_temp_bytes must be a number of bytes such as 64 * 2**20, got {show(value)}"
         )
-    return math.floor(value)
+    return int(value)

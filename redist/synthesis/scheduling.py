@@ -10,7 +10,7 @@ _SLACK = 2**16
 
 
 def choices(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
-    """Schedules worth costing: chunks that stay in cache, or as large as one tile of scratch allows."""
+    """Schedules worth costing: chunks that stay in cache, and those that fit in one more tile."""
     cached = schedule(steps, preset, budget)
     if cached.chunk is None or preset.scratch_bytes is None:
         return [cached]
@@ -54,17 +54,14 @@ def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
 
 def within(steps: Steps, budget: float, *, recast: bool = False) -> Schedule:
     """The schedule with the largest chunks whose temporaries fit, else the one that needs least."""
-    goal = max(budget, _least(steps, recast))
-    if scratch.temp_bytes(steps, whole := Schedule(recast=recast)) <= goal:
-        return whole
-    elements = math.prod(chunks.cell_shape(steps)) // 2
-    while elements > 1 and elements * steps[0].dtype.itemsize > goal:
-        elements //= 2
-    while True:
-        chunked = Schedule(chunks.window(steps, elements), recast=recast)
-        if scratch.temp_bytes(steps, chunked) <= goal:
-            return chunked
-        elements //= 2
+    least = _least(steps, recast)
+    goal, elements = max(budget, least), math.prod(chunks.cell_shape(steps))
+    found = Schedule(recast=recast)
+    while (needed := scratch.temp_bytes(steps, found)) > goal:
+        # Temporaries follow the window, but for leftovers and for rounds outside a loop.
+        elements = int(elements * max(min((goal - least) / (needed - least), 0.9), 0.5))
+        found = Schedule(chunks.window(steps, elements), recast=recast)
+    return found
 
 
 def _least(steps: Steps, recast: bool) -> int:

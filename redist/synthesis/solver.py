@@ -14,7 +14,7 @@ PROOF_BUDGET = 6_000_000
 def minimise(
     formula: Iterable[str], cost: Callable[[Model], Fraction], *, below: Fraction, floor: Fraction
 ) -> Model | None:
-    """The cheapest model under `below` that the budget finds. One that meets `floor` ends the search."""
+    """The cheapest model under `below` that the budget finds. None is sought under `floor`."""
     import z3
 
     solver, best, spent = _solver(formula), None, 0

@@ -57,7 +57,8 @@ class Topology:
     def __init__(self, links: Mapping[str, tuple[float, float]]) -> None:
         if not isinstance(links, Mapping) or not all(isinstance(axis, str) for axis in links):
             raise RedistError(
-                f"a topology maps axis names to (bytes_per_second, latency_seconds), got {show(links)}"
+                "a topology maps axis names to (bytes_per_second, latency_seconds), got "
+                f"{show(links)}"
             )
         checked = tuple((axis, _link(axis, links[axis])) for axis in sorted(links))
         object.__setattr__(self, "_links", checked)
@@ -68,9 +69,9 @@ class Topology:
 
 def _link(axis: str, pair: Any) -> Link:
     figures = sequence(pair, f"the link of axis {show(axis)}", "(12.5e9, 20e-6)")
-    if len(figures) == 2 and all(isinstance(n, numbers.Real) and n < 1e300 for n in figures):
-        if figures[0] > 0 and figures[1] >= 0:
-            return Link(*map(float, figures))
+    finite = len(figures) == 2 and all(isinstance(n, numbers.Real) and n < 1e300 for n in figures)
+    if finite and figures[0] > 0 and figures[1] >= 0:
+        return Link(*map(float, figures))
     raise RedistError(
         f"the link of axis {show(axis)} must be (bytes_per_second, latency_seconds), finite, the "
         f"first above 0 and the second at least 0; got {show(pair)}"

@@ -75,7 +75,7 @@ class Ways:
             yield exchange
 
     def _fast(self) -> list[Factors]:
-        """For each speed of link but the lowest, the digits at least as fast; else one empty set."""
+        """For each speed of link but the lowest, the digits at least as fast; else no digits."""
         every = [factor for factor, _ in self.machine.links]
         slow = self.machine.slower_than_fastest()
         return [tuple(f for f in every if f not in some) for some in slow] or [()]
@@ -102,7 +102,7 @@ class Ways:
 
 
 def _leading(layout: Layout) -> Stacks:
-    """Free factors that cut the tile into runs of memory: they use up a dimension, then the next."""
+    """Free factors that cut the tile into runs of memory: they use up one dimension at a time."""
     spare, gained = list(prime_digits(layout.free)), []
     for length in layout.tile_shape:
         taken = []

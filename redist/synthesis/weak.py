@@ -53,7 +53,7 @@ def _grow(start: Parts, towards: Parts, room: Parts, tiles: int) -> Parts:
 
 
 def _all_to_alls(first: Parts, last: Parts) -> list[Parts]:
-    """The weak types on the way. Primes share an all-to-all unless a dimension would give and take."""
+    """The types on the way. Primes share an all-to-all unless a dimension would give and take."""
     rounds: list[list[Fraction]] = []
     ratios = list(map(Fraction, last, first))
     for prime in dict.fromkeys(digits.primes(math.prod(r.numerator for r in ratios))):
