@@ -22,7 +22,8 @@ def rematerializing(scale: int) -> dict[str, Callable[[], Example]]:
 
     def scan(x):
         def turn(x, _):
-            return on.hold(jnp.flip(on.hold(x, *BATCHES), 1), *TILES), None
+            x = on.hold(jnp.flip(on.hold(x, *BATCHES), 1), *BATCHES)
+            return on.hold(jnp.flip(on.hold(x, *TILES), 0), *TILES), None
 
         return lax.scan(turn, x, length=4)[0]
 

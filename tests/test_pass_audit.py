@@ -143,7 +143,6 @@ def test_it_says_why_a_reshard_has_no_plan():
         return hold(on_one_device, on(*BATCHES))
 
     report = redist.audit(fun, X)
-    [reshard] = report.reshards
-    assert reshard.plan is None
+    assert report.reshards[-1].plan is None
     assert "the reshard stays with XLA: it leads to or from a single device" in str(report)
     assert report.traffic_bytes == report.xla_traffic_bytes

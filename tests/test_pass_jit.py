@@ -215,6 +215,13 @@ def test_a_dropped_function_takes_its_programs_along():
     assert program() is None
 
 
+def test_jax_s_strict_modes_do_not_trip_the_pass():
+    x = array(*TILES, shape=(8, 12, 6))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for strategy in ("collectives", "exchange"):
+            np.testing.assert_array_equal(redist.jit(to_batches, strategy=strategy)(x), x)
+
+
 def test_the_options_reach_the_planner():
     x = jax.ShapeDtypeStruct((64, 128, 128), "float32", sharding=on(*TILES))
     exchange = redist.jit(to_batches, strategy="exchange").lower(x).compile()
@@ -255,6 +262,14 @@ def test_on_an_unknown_jax_it_warns_once_and_is_jax_jit(monkeypatch):
     assert type(ours) is type(jax.jit(to_batches))
     assert report.traffic_bytes == report.xla_traffic_bytes == 7 * TILE_BYTES
     assert "stays with XLA" in str(report)
+
+
+def test_with_symbolic_shapes_it_says_that_it_leaves_the_program_alone():
+    shape = jax.export.symbolic_shape("8*n, 16, 16")
+    x = jax.ShapeDtypeStruct(shape, "float32", sharding=on(*TILES))
+    with pytest.warns(RuntimeWarning, match="a plan needs shapes that are numbers"):
+        exported = jax.export.export(redist.jit(to_batches))(x)
+    np.testing.assert_array_equal(exported.call(array(*TILES)), array())
 
 
 def test_if_the_pass_fails_it_says_so_and_the_program_still_runs(monkeypatch):

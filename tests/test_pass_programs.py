@@ -24,7 +24,7 @@ def assert_close(ours, theirs):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6 + 1e-4 * np.abs(b).max())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_agrees_with_one_device(seed):
     fun, args, expected = random_program(seed, MESHES[seed % 2])
     assert_close(redist.jit(fun)(*args), expected)

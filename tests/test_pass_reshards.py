@@ -154,4 +154,13 @@ def test_a_reshard_that_aborts_xla_does_not_take_the_process_along():
     command = [sys.executable, "-c", ABORTS_XLA]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
-    assert ("XLA by itself aborts" in done.stdout) == (jax.__version_info__ >= (0, 12))
+    assert ("XLA by itself aborts" in done.stdout) == (jax.__version_info__ >= (0, 11))
+
+
+def test_a_product_is_not_repeated_on_every_replica_to_save_a_little_traffic():
+    a, b = (jax.ShapeDtypeStruct((256, n), "float32", sharding=on("y")) for n in (256, 1024))
+    ours, theirs = (
+        jit(jnp.matmul, out_shardings=on("y")).lower(a, b).compile().cost_analysis()["flops"]
+        for jit in (redist.jit, jax.jit)
+    )
+    assert ours <= 1.1 * theirs

@@ -9,17 +9,11 @@ import jax
 from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from redist._jax import shardings
+from redist._jax import compat, shardings
 from redist._pass import explicit, ops
 from redist._pass.ops import Module, Value
 from redist._pass.planner import InexpressibleError, Move, Planner
-from redist._pass.sharding import (
-    RESHARD,
-    Axis,
-    Sharding,
-    annotate,
-    on_tiles,
-)
+from redist._pass.sharding import RESHARD, Axis, Sharding, annotate, on_tiles
 from redist.backends.jax import run_tile
 from redist.typesys import Layout, Plan
 from redist.typesys.layout import Shape
@@ -35,7 +29,7 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
             continue
         if not plan.steps:
             continue
-        mesh = move.meshes[0]
+        mesh = move.ends[0].mesh
         if (key := (plan, mesh, move.manual)) not in callees:
             axes = tuple(planner.axes(mesh).items())
             code = _tile_program(plan, axes, platforms)
@@ -46,8 +40,7 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
 
 
 def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
-    ends = move.src, move.dst
-    src, dst = (s._replace(mesh=m) for s, m in zip(ends, move.meshes, strict=True))
+    src, dst = move.ends
 
     def call(tile: Value) -> Value:
         result = ops.tensor(plan.dst.tile_shape, tile)
@@ -59,7 +52,7 @@ def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
     if src.mesh == dst.mesh:
         return _resize(on_tiles(call, [source], target, plan.src.mesh.shape), move.shape, dst)
 
-    # A shard_map has one mesh. Tiles stacked by device lie alike on both, so hand them over so.
+    # A shard_map has one mesh. Tiles stacked by device lie alike on both, so they cross that way.
     def stacked(mesh: str, layout: Layout) -> Sharding:
         by_device = tuple(map(Axis, layout.mesh.shape))
         return Sharding(mesh, (by_device, *[()] * (len(move.shape) - 1)))
@@ -117,7 +110,7 @@ def _tile_program(
     spec = shardings.Spec(names)
     main = jax.shard_map(redistribute, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     # The caller's mesh and precision have no say in how a plan is written down.
-    with jax.set_mesh(None), jax.enable_x64(plan.dtype.itemsize > 4):
+    with compat.no_context(), jax.enable_x64(plan.dtype.itemsize > 4):
         shape = _stacked(plan.src.tile_shape, mesh.size)
         tiles = jax.ShapeDtypeStruct(shape, plan.dtype, sharding=NamedSharding(mesh, spec))
         lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=platforms)

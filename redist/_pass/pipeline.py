@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 from redist._pass import blame, explicit, lowering, ops, rules, trials
 from redist._pass.ops import Module, Op
 from redist._pass.planner import InexpressibleError, Move, Planner, Synthesize
+from redist._pass.probe import Probe
 from redist._pass.report import Reshard
 from redist._pass.sharding import RESHARD
 from redist._pass.sites import Site
@@ -26,15 +27,10 @@ def rewrite(
     original: Module,
     synthesize: Synthesize,
     platforms: tuple[str, ...],
-    measure: trials.Measure | None,
+    probe: Probe,
     definition: str,
 ) -> Rewrite:
-    """Rewrite a copy of `original`.
-
-    Args:
-        measure: gives the traffic of a module under XLA. Without it there are no trials.
-        definition: the line to show for a reshard that has none of its own.
-    """
+    """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
     with original.context, ir.Location.unknown():
         module = ops.copy_module(original)
         explicit.propagate(module)
@@ -44,7 +40,7 @@ def rewrite(
             rules.apply_rules(module, planner)
             lowering.lower_reshards(module, planner, platforms)
 
-        verdicts = trials.judge(module, finish, measure)
+        verdicts = trials.judge(module, finish, probe)
         notes = [_note(op, v.reason, definition) for op, v in verdicts.items() if v.reason]
         with blame.locating_reshards(module):
             trials.enact(module, {op: verdict.way for op, verdict in verdicts.items()})
@@ -52,8 +48,8 @@ def rewrite(
         moves = map(Move.of, ops.find(module, RESHARD))
         had_traffic = any(0 < planner.cost(move) < math.inf for move in moves)
         rules.apply_rules(module, planner)
-        left = [op for op in ops.find(module, RESHARD) if not Move.of(op).is_noop]
-        reshards = [_describe(op, planner, definition) for op in left]
+        real = [op for op in ops.find(module, RESHARD) if not Move.of(op).is_noop]
+        reshards = [_describe(op, planner, definition) for op in real]
         lowering.lower_reshards(module, planner, platforms)
         module.operation.verify()
     moving = [r for r in reshards if r.count and (r.plan is None or r.plan.traffic_bytes)]

@@ -45,10 +45,13 @@ class Move(NamedTuple):
         return cls(ops.shape(value), ops.dtype(value), *ends, manual_axes(op.result))
 
     @property
-    def meshes(self) -> tuple[str, str]:
-        """The source's mesh and the target's. A replicated value lies on any mesh."""
+    def ends(self) -> tuple[Sharding, Sharding]:
+        """The source and the target, a replicated one taken to lie on the mesh of the other."""
         src, dst = self.src, self.dst
-        return dst.mesh if src.replicated else src.mesh, src.mesh if dst.replicated else dst.mesh
+        return (
+            src._replace(mesh=dst.mesh) if src.replicated else src,
+            dst._replace(mesh=src.mesh) if dst.replicated else dst,
+        )
 
     @property
     def is_noop(self) -> bool:
@@ -80,13 +83,11 @@ class Planner:
 
     def _layouts(self, move: Move) -> tuple[Layout, Layout]:
         """Inside a `shard_map`, they lie on the axes that it leaves to the compiler."""
-        src_mesh, dst_mesh = move.meshes
         if not len(move.src.dims) == len(move.dst.dims) == len(move.shape):
             raise InexpressibleError("it leads to or from a single device, as for a callback")
-        if move.manual and src_mesh != dst_mesh:
+        if move.manual and move.ends[0].mesh != move.ends[1].mesh:
             raise InexpressibleError("it changes mesh inside a shard_map")
-        src = self._layout(move.shape, move.src._replace(mesh=src_mesh), move.manual)
-        dst = self._layout(move.shape, move.dst._replace(mesh=dst_mesh), move.manual)
+        src, dst = (self._layout(move.shape, end, move.manual) for end in move.ends)
         try:
             check_ends(src, dst, move.dtype)
         except RedistError as error:

@@ -6,8 +6,6 @@ second compilation, of programs that have a reshard to replace.
 
 from __future__ import annotations
 
-import functools
-import math
 import textwrap
 import warnings
 from typing import Any, NamedTuple
@@ -16,8 +14,9 @@ import jax
 from jax.stages import Compiled, Lowered
 
 from redist._jax import compat, moves
-from redist._pass import ops, pipeline, xla
+from redist._pass import ops, pipeline
 from redist._pass.pipeline import Rewrite
+from redist._pass.probe import Probe
 from redist._pass.report import Figures, Report
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError
@@ -26,7 +25,7 @@ from redist.typesys.report import format_bytes
 
 
 class Choice(NamedTuple):
-    """The executable to run. `figures` are XLA's and, where it was compared, the chosen one's."""
+    """The executable to run, with the figures of XLA's own program if that was compiled too."""
 
     compiled: Compiled
     xla: Figures | None = None
@@ -34,11 +33,14 @@ class Choice(NamedTuple):
 
 
 class Program:
+    """`original` is JAX's lowering, and `module` the code that the pass offers in its place."""
+
     def __init__(self, lowered: Lowered, options: Options, definition: str) -> None:
         module: Any = lowered.compiler_ir()
         self.original = compat.with_module(lowered, module)
         self._options = options
-        self._platforms, self._device_count, self._devices = compat.lowered_for(lowered)
+        self._platforms, device_count, self._devices = compat.lowered_for(lowered)
+        self._probe = Probe(module, device_count, self._devices)
         self._choice: Choice | None = None
         self._rewrite = self._run_pass(module, definition)
         self.module = module if self._rewrite.module is None else self._rewrite.module
@@ -57,15 +59,16 @@ class Program:
         return Report(self._rewrite.reshards, notes, *figures, *(unplanned or (None, None)))
 
     def _run_pass(self, module: Any, definition: str) -> Rewrite:
-        if self._device_count == 1:
+        if self._probe.device_count == 1:
             return Rewrite()
         if not compat.uses_shardy():
             return Rewrite(notes=(_give_up("jax_use_shardy_partitioner is off"),))
         if compat.has_symbolic_shapes(self.original):
             return Rewrite(notes=(_give_up("a plan needs shapes that are numbers"),))
         try:
-            measure = self._measure if self._devices else None
-            return pipeline.rewrite(module, self._synthesize, self._platforms, measure, definition)
+            return pipeline.rewrite(
+                module, self._synthesize, self._platforms, self._probe, definition
+            )
         except RedistError:
             raise
         except Exception as error:  # a fault of the pass must not cost the user their program
@@ -74,15 +77,6 @@ class Program:
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
         devices = self._devices if src.mesh.size == len(self._devices) else None
         return moves.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
-
-    def _measure(self, module: Any, *, planned: bool) -> float:
-        if not planned and self._xla_aborts:
-            return math.inf
-        return xla.traffic_bytes(module, self._devices)
-
-    @functools.cached_property
-    def _xla_aborts(self) -> bool:
-        return xla.aborts_on(self.original.compiler_ir(), self._device_count)
 
     def _choose(self, **arguments: Any) -> Choice:
         if self._rewrite.module is None:
@@ -94,7 +88,7 @@ class Program:
             note = _give_up(f"its rewrite does not compile ({error})")
             return Choice(theirs, Figures.of(theirs), note)
 
-        if self._xla_aborts:
+        if self._probe.xla_aborts:
             return Choice(ours, None, "XLA by itself aborts the process on this program.")
         # A copy, or JAX would cache this quiet compilation for `jax.jit` of the same function.
         unplanned = ops.copy_module(self.original.compiler_ir())

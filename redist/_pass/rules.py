@@ -4,8 +4,7 @@ A rule's pattern names a chain of operations in one block, each the first operan
 function gets a planner and those operations, and returns the value that replaces the last one, or
 None to decline. It builds at the last one's place, and what it leaves unused is removed.
 
-A rule fires only if the program then has less traffic, or as much and fewer reshards that move
-data or fewer operations. So rewriting ends, and never adds traffic.
+No rule may add traffic, and none may undo another's work, or rewriting would not end.
 """
 
 from __future__ import annotations
@@ -106,7 +105,7 @@ def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value |
     early = move._replace(
         shape=ops.shape(small), src=sharding_of(small), dst=move.dst._replace(dims=dims)
     )
-    if move.src.addends or not (early.is_noop or planner.cost(early) < planner.cost(move)):
+    if not (early.is_noop or planner.cost(early) < planner.cost(move)):
         return None
     return annotate(ops.clone(broadcast, [reshard(small, early.dst)]), move.dst)
 
@@ -126,9 +125,9 @@ def fuse_sum(planner: Planner, all_reduce: Op, op: Op) -> Value | None:
 
 
 def _narrower(planner: Planner, move: Move, other: Value) -> bool:
-    """Whether the move is cheaper on the elements of `other`. No cast may pass a sum."""
+    """Whether the move is cheaper on the elements of `other`."""
     narrow = move._replace(dtype=ops.dtype(other))
-    if move.src.addends or dtypes.bits(narrow.dtype) >= dtypes.bits(move.dtype):
+    if dtypes.bits(narrow.dtype) >= dtypes.bits(move.dtype):
         return False
     return planner.cost(narrow) < planner.cost(move)
 
@@ -167,5 +166,7 @@ def _match(pattern: Sequence[str], op: Op) -> list[Op] | None:
         link = ops.made_by(chain[0].operands[0], name)
         if link is None or link.block != op.block:
             return None
+        if name == RESHARD and op.name != RESHARD and Move.of(link).src.addends:
+            return None  # this reshard is a sum too, and no operation may pass that
         chain.insert(0, link)
     return chain

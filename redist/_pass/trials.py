@@ -10,14 +10,16 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 from jax.extend.mlir import ir
 
 from redist._pass import explicit, isolation, ops
 from redist._pass.ops import Module, Op, Value
+from redist._pass.probe import Cost, Probe
 from redist._pass.sharding import RESHARD, reshard, sharding_of
+from redist.typesys import RedistError
 from redist.typesys.report import format_bytes
 
 # Control flow passes values on, and reshards them just as XLA would.
@@ -31,6 +33,10 @@ _REORDERING = tuple(
     f"stablehlo.{name}"
     for name in ("broadcast_in_dim", "convolution", "dot_general", "gather", "reshape", "transpose")
 )
+_HEAVY = ("stablehlo.convolution", "stablehlo.dot_general")
+# The arithmetic that is worth doing to receive a byte less. On CPU, 30 paid and 96 did not.
+# An accelerator could afford more, so there this errs toward XLA.
+_FLOPS_A_BYTE = 50
 
 
 class Way(enum.Enum):
@@ -44,14 +50,7 @@ class Verdict(NamedTuple):
     reason: str | None = None  # why it stays with XLA, if a user should hear of it
 
 
-class Measure(Protocol):
-    def __call__(self, module: Module, *, planned: bool) -> float:
-        """The traffic of a module, which is `planned` if it leaves no reshard to XLA."""
-
-
-def judge(
-    module: Module, finish: Callable[[Module], None], measure: Measure | None
-) -> dict[Op, Verdict]:
+def judge(module: Module, finish: Callable[[Module], None], probe: Probe) -> dict[Op, Verdict]:
     """A verdict for each sharded operation. `finish` lowers a module with explicit reshards."""
     verdicts: dict[Op, Verdict] = {}
     tried: dict[str, Verdict] = {}
@@ -64,9 +63,11 @@ def judge(
         alone = isolation.isolate(op, module)
         if (key := str(alone)) not in tried:
             try:
-                tried[key] = _try(alone, finish, measure)
+                tried[key] = _try(alone, finish, probe)
             except (ir.MLIRError, jax.errors.JaxRuntimeError):
                 tried[key] = Verdict(Way.XLA, "it cannot be compiled alone, to compare")
+            except RedistError:  # a budget that is too small: refuse it later, with the line
+                tried[key] = Verdict(Way.SHARDY)
         verdicts[op] = tried[key]
     return verdicts
 
@@ -81,7 +82,7 @@ def enact(module: Module, ways: dict[Op, Way]) -> None:
     explicit.insert_reshards(module, [op for op, way in ways.items() if way is not Way.SHARDY])
 
 
-def _try(alone: Module, finish: Callable[[Module], None], measure: Measure | None) -> Verdict:
+def _try(alone: Module, finish: Callable[[Module], None], probe: Probe) -> Verdict:
     alone.operation.verify()
     variants: dict[str, tuple[Way, Module]] = {}
     alignable = bool(_misaligned(isolation.subject(alone)))
@@ -92,19 +93,28 @@ def _try(alone: Module, finish: Callable[[Module], None], measure: Measure | Non
             variants.setdefault(str(variant), (way, variant))
     if not variants:  # nothing clashes, but Shardy may have a sum to show
         return Verdict(Way.SHARDY)
-    if measure is None:  # an abstract mesh: keep to the reshards that XLA would make too
+    if not probe.devices:  # an abstract mesh: keep to the reshards that XLA would make too
         return Verdict(Way.ALIGNED if alignable else Way.XLA)
 
-    traffic = {}
+    costs = {}
     for way, variant in variants.values():
         finish(variant)
-        traffic[way] = measure(variant, planned=True)
-    best = min(traffic, key=traffic.__getitem__)
-    unplanned = traffic[best] and measure(alone, planned=False)
-    if traffic[best] <= unplanned:
+        costs[way] = probe.cost(variant)
+    best = min(costs, key=costs.__getitem__)
+    if probe.xla_aborts:
         return Verdict(best)
-    theirs, ours = format_bytes(int(unplanned)), format_bytes(int(traffic[best]))
-    return Verdict(Way.XLA, f"XLA's own way moves {theirs}, against {ours} with reshards")
+    objection = _objection(isolation.subject(alone), costs[best], probe.cost(alone))
+    return Verdict(Way.XLA, objection) if objection else Verdict(best)
+
+
+def _objection(op: Op, ours: Cost, theirs: Cost) -> str | None:
+    saved = theirs.traffic_bytes - ours.traffic_bytes
+    if saved < 0:
+        own, resharded = format_bytes(theirs.traffic_bytes), format_bytes(ours.traffic_bytes)
+        return f"XLA's own way moves {own}, against {resharded} with reshards"
+    if op.name in _HEAVY and ours.flops > 1.1 * theirs.flops + _FLOPS_A_BYTE * saved:
+        return f"reshards would save {format_bytes(saved)}, but repeat its work on more devices"
+    return None
 
 
 def _misaligned(op: Op) -> list[int]:
