@@ -61,7 +61,10 @@ BUDGETS = {
     "collectives": functools.partial(ours, **COLLECTIVES),
     "collectives, 1/16": functools.partial(tight, **COLLECTIVES),
 }
-METHODS = {name: functools.partial(ours, method=name) for name in ("datatypes", "packed", "shared")}
+METHODS = {
+    name: functools.partial(ours, method=name)
+    for name in ("datatypes", "packed", "shared", "direct")
+}
 SYSTEMS: dict[str, dict[str, Any]] = {
     "speed": {"redist": ours, "unprepared": unprepared, **PEERS, "floor": mpi_peers.floor},
     "methods": {"redist": ours, **METHODS},

@@ -27,15 +27,10 @@ class _Side(NamedTuple):
 
 
 class Datatypes:
-    """Runs a route in messages of at most `limit` bytes; as a collective, if given a `group`.
+    """Runs a route; as a collective if given a `group`, which needs messages within the limit."""
 
-    A collective has one message for each peer, so its boxes must be within the limit.
-    """
-
-    def __init__(
-        self, link: Link, route: Route, limit: int, group: Group | None, owner: Handles
-    ) -> None:
-        self._link, self._route, self._limit, self._group = link, route, limit, group
+    def __init__(self, link: Link, route: Route, group: Group | None, owner: Handles) -> None:
+        self._link, self._route, self._group = link, route, group
         # A datatype depends on the strides of the caller's arrays, which a call may change.
         self._sides: dict[object, tuple[_Side, _Side, Handles]] = {}
         owner.own(self)
@@ -69,7 +64,7 @@ class Datatypes:
         messages = [
             (part.peer, handles.own(_datatype(piece, tile.ctypes.data)))
             for part in parts
-            for piece in pieces.typed(tile[part.box], self._limit)
+            for piece in pieces.typed(tile[part.box], MAX_MESSAGE_BYTES)
         ]
         members, kinds = self._group.ranks if self._group else [], dict(messages)
         counts = [int(rank in kinds) for rank in members]

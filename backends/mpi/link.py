@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpi4py import MPI
 
+from redist.backends.mpi import direct
 from redist.backends.mpi.memory import NO_MEMORY, share
 from redist.typesys.errors import RedistError
 
@@ -53,11 +54,14 @@ class Link:
 
     `hosts[rank]` numbers the node of each rank. `crowded` says that some machine has more ranks
     than cores: a rank that spins inside MPI then keeps the one it waits for off the processor.
+    `pids[rank]` is its process, if the ranks of a node can copy to and from each other's memory.
     """
 
-    def __init__(self, comm: MPI.Intracomm, hosts: tuple[int, ...], crowded: bool) -> None:
+    def __init__(
+        self, comm: MPI.Intracomm, hosts: tuple[int, ...], crowded: bool, pids: tuple[int, ...]
+    ) -> None:
         self.rank, self.size = comm.rank, comm.size
-        self.hosts, self.crowded = hosts, crowded
+        self.hosts, self.crowded, self.pids = hosts, crowded, pids
         self.wait: Callable[[list[MPI.Request]], object] = (
             _wait_yielding if crowded else MPI.Request.Waitall
         )
@@ -69,7 +73,7 @@ class Link:
         self._handles.own(self.comm)
 
     def duplicate(self) -> Link:
-        return Link(self.comm, self.hosts, self.crowded)
+        return Link(self.comm, self.hosts, self.crowded, self.pids)
 
     def collective(self, name: str, *buffers: Any, comm: MPI.Intracomm | None = None) -> None:
         """Run the collective `name`, such as "Allreduce", in the form that suits the machine."""
@@ -118,7 +122,8 @@ def link_of(comm: object) -> Link:
         raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")
     link = comm.Get_attr(_LINK_KEY)
     if not isinstance(link, Link):
-        link = Link(comm, *_survey(comm))
+        hosts, crowded = _survey(comm)
+        link = Link(comm, hosts, crowded, direct.reachable(comm, hosts))
         comm.Set_attr(_LINK_KEY, link)
     return link
 

@@ -16,7 +16,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-DIRECTORY = "/dev/shm"
+_DIRECTORY = "/dev/shm"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def share(comm: MPI.Intracomm, hosts: tuple[int, ...], nbytes: int) -> SharedMem
         if comm.rank == neighbours[0]:
             with suppress(OSError):
                 file = unlink.enter_context(
-                    tempfile.NamedTemporaryFile(prefix=f"redist-{os.getpid()}-", dir=DIRECTORY)
+                    tempfile.NamedTemporaryFile(prefix=f"redist-{os.getpid()}-", dir=_DIRECTORY)
                 )
                 file.truncate(total)
                 path = file.name

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
-from math import prod
+from math import inf, prod
+from operator import mul
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -70,19 +71,33 @@ def copy(source: Array, target: Array) -> None:
         new[...] = old
 
 
+def spans(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[tuple[int, Shape]]:
+    """The same pieces of a box that need not be in this process: each one's offset and shape."""
+    dim, rows, _ = _slicing(shape, strides, itemsize, limit)
+    rest = shape[dim + 1 :]
+    starts = range(0, shape[dim], rows)
+    full, last = (rows, *rest), (shape[dim] - starts[-1], *rest)
+    for index in product(*map(range, shape[:dim])):
+        offset = sum(map(mul, index, strides))
+        for start in starts[:-1]:
+            yield offset + start * strides[dim], full
+        yield offset + starts[-1] * strides[dim], last
+
+
 def run_bytes(box: Array) -> int:
     """The length of the contiguous runs that make up `box`."""
-    return _run(box.shape, box.strides, box.itemsize, box.nbytes)[0]
+    return run(box.shape, box.strides, box.itemsize)[0]
 
 
-def _run(shape: Shape, strides: Shape, itemsize: int, limit: int) -> tuple[int, int]:
+@lru_cache(maxsize=1024)
+def run(shape: Shape, strides: Shape, itemsize: int, limit: float = inf) -> tuple[int, int]:
     """The bytes of the longest trailing run within `limit`, and how many dimensions it spans."""
-    run, dims = itemsize, 0
+    length, dims = itemsize, 0
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if (size > 1 and stride != run) or run * size > limit:
+        if (size > 1 and stride != length) or length * size > limit:
             break
-        run, dims = run * size, dims + 1
-    return run, dims
+        length, dims = length * size, dims + 1
+    return length, dims
 
 
 @lru_cache(maxsize=1024)
@@ -92,7 +107,7 @@ def _slicing(shape: Shape, strides: Shape, itemsize: int, limit: int) -> _Slicin
         dim += 1
     most = max(1, limit // (prod(shape[dim + 1 :]) * itemsize))
     count = -(-shape[dim] // most)
-    _, foldable = _run(shape[dim + 1 :], strides[dim + 1 :], itemsize, _LONG_RUN_BYTES)
+    _, foldable = run(shape[dim + 1 :], strides[dim + 1 :], itemsize, _LONG_RUN_BYTES)
     return _Slicing(dim, -(-shape[dim] // count), foldable)
 
 

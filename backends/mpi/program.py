@@ -17,7 +17,7 @@ from redist.typesys import Plan, Step, chunks
 
 # Between steps, tiles pass in windows of about this size, which stay in cache.
 _WINDOW_BYTES = 4 * pieces.CACHE_BYTES
-_BOOKKEEPING_BYTES = 64 * 1024
+_BOOKKEEPING_BYTES = 96 * 1024
 
 
 class Program:

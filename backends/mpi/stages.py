@@ -10,11 +10,9 @@ from mpi4py import MPI
 
 from redist.backends.mpi import choice, datatypes, reductions
 from redist.backends.mpi.link import Group, Handles, Link
-from redist.backends.mpi.memory import DIRECTORY
 from redist.backends.mpi.pieces import CACHE_BYTES, Array, copy
 from redist.backends.mpi.route import Load, Traffic
-from redist.backends.mpi.streams import Rings, Streams
-from redist.typesys.errors import RedistError
+from redist.backends.mpi.waves import Rings, Waves
 from redist.typesys.steps import POINT_TO_POINT, SUMMING
 
 _REDUCTION_BYTES = 6 * CACHE_BYTES  # handed to MPI at a time
@@ -36,24 +34,19 @@ def make_stage(
     load, step = Load(*figures), traffic.step
     if not load.peers:
         return _local(traffic)
-    chosen = choice.method(method, step, load, room)
+    chosen = choice.method(method, step, load, room, reachable=bool(link.pids))
     if chosen == "datatypes" and step.kind not in SUMMING:
-        limit = choice.message_limit(load)
-        collective = load.message_bytes <= limit and step.kind not in POINT_TO_POINT
+        fits = load.message_bytes <= datatypes.MAX_MESSAGE_BYTES
+        collective = fits and step.kind not in POINT_TO_POINT
         group = link.group(traffic.group, step.group_size, owner) if collective else None
-        return Stage(datatypes.Datatypes(link, traffic.route(), limit, group, owner))
+        return Stage(datatypes.Datatypes(link, traffic.route(), group, owner))
     if chosen == "datatypes" and reductions.can_sum(step.dtype):
         return _reduction(link, traffic, link.group(traffic.group, step.group_size, owner), room)
-    if chosen == "shared" and load.near:
-        rings = choice.rings(step, load, room, shared=True)
+    if chosen in ("shared", "direct"):
+        rings = choice.rings(chosen, step, load, room)
         if link.reserve_shared(rings.one_way_bytes):
-            return _streams(link, traffic, load, rings, shared=True)
-        if method:
-            raise RedistError(
-                f"the plan's method is 'shared', but {DIRECTORY} has no room for "
-                f"{rings.one_way_bytes} bytes a rank; the method 'packed' needs none"
-            )
-    return _streams(link, traffic, load, choice.rings(step, load, room, shared=False), shared=False)
+            return _waves(link, traffic, load, chosen, rings)
+    return _waves(link, traffic, load, "packed", choice.rings("packed", step, load, room))
 
 
 def _local(traffic: Traffic) -> Stage:
@@ -66,15 +59,16 @@ def _local(traffic: Traffic) -> Stage:
     return Stage(run)
 
 
-def _streams(link: Link, traffic: Traffic, load: Load, rings: Rings, *, shared: bool) -> Stage:
-    scratch_bytes = 2 * rings.one_way_bytes if load.far or not shared else 0
+def _waves(link: Link, traffic: Traffic, load: Load, method: str, rings: Rings) -> Stage:
+    scratch_bytes = 2 * rings.one_way_bytes if load.far or method == "packed" else 0
+    scratch_bytes += rings.slot_bytes if method == "direct" else 0
     if traffic.step.kind != "all_reduce":
         route = traffic.route(in_turns=load.peers > rings.lanes)
         adds = traffic.step.kind == "reduce_scatter"
-        return Stage(Streams(link, route, rings, shared=shared, adds=adds), scratch_bytes)
+        return Stage(Waves(link, route, rings, method, adds=adds), scratch_bytes)
     scatter_route, gather_route = traffic.all_reduce_routes()
-    scatter = Streams(link, scatter_route, rings, shared=shared, adds=True)
-    gather = Streams(link, gather_route, rings, shared=shared, adds=False)
+    scatter = Waves(link, scatter_route, rings, method, adds=True)
+    gather = Waves(link, gather_route, rings, method, adds=False)
 
     def run(source: Array, target: Array, scratch: Array) -> None:
         scatter(source, target, scratch)

@@ -15,6 +15,7 @@ from redist._tune.field import check_problem, field
 from redist._tune.track import Run
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.choice import METHODS
 from redist.backends.mpi.frame import shape_on
 from redist.backends.mpi.link import Handles, link_of
 from redist.backends.mpi.pieces import Array
@@ -70,16 +71,15 @@ def _tile(layout: Layout, dtype: DType, rank: int) -> Array | None:
 
 
 def _with_methods(plans: list[Plan]) -> list[Plan]:
-    """Each plan by each method that makes a difference to it.
+    """The first plan as it is, and each plan by each method that makes a difference to it.
 
-    The default method stands in for "shared": it is that for large messages, but does not fail
-    where /dev/shm is full. Datatypes stage nothing, so a lone step's chunks do not matter to them.
+    Datatypes stage nothing, so a lone step's chunks do not matter to them.
     """
     entries: dict[object, Plan] = {}
     for plan in plans:
-        for method in (None, "packed", "datatypes"):
+        for method in (*[None] * (plan is plans[0]), *METHODS):
             entry = replace(plan, schedule=plan.schedule._replace(method=method))
             staged = method != "datatypes" or len(plan.steps) > 1
-            key = (plan.steps, method, staged and plan.schedule.chunk) if plan.traffic_bytes else ()
+            key = (plan.steps, method, staged and plan.temp_bytes) if plan.traffic_bytes else ()
             entries.setdefault(key, entry)
     return list(entries.values())

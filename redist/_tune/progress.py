@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import TextIO
 
 from redist._tune.race import Runner, Standing
 
@@ -17,18 +18,26 @@ _CLEAR_LINE = "\r\x1b[K"
 @contextlib.contextmanager
 def progress(*, shown: bool) -> Iterator[Callable[[list[Runner]], None]]:
     """A function that shows the state of a race. The line is wiped at the end."""
-    # Open MPI gives its ranks a terminal as standard output, but not as standard error.
-    terminal = next((s for s in (sys.stderr, sys.stdout) if shown and s and s.isatty()), None)
+    with contextlib.ExitStack() as stack:
+        terminal = _terminal(stack) if shown else None
 
-    def write(text: str) -> None:
-        if terminal is not None:
-            width = shutil.get_terminal_size().columns - 1
-            print(_CLEAR_LINE + text[:width], end="", file=terminal, flush=True)
+        def write(text: str) -> None:
+            if terminal is not None:
+                width = shutil.get_terminal_size().columns - 1
+                print(_CLEAR_LINE + text[:width], end="", file=terminal, flush=True)
 
-    try:
+        stack.callback(write, "")
         yield lambda runners: write(describe(runners))
-    finally:
-        write("")
+
+
+def _terminal(stack: contextlib.ExitStack) -> TextIO | None:
+    if sys.stderr and sys.stderr.isatty():
+        return sys.stderr
+    # Open MPI makes a rank's standard output a terminal even if its own goes to a log.
+    if sys.stdout and sys.stdout.isatty():
+        with contextlib.suppress(OSError):
+            return stack.enter_context(open("/dev/tty", "w"))
+    return None
 
 
 def describe(runners: list[Runner]) -> str:
@@ -36,4 +45,4 @@ def describe(runners: list[Runner]) -> str:
     best = 1e3 * math.exp(min(runner.estimate for runner in timed))
     counts = Counter(runner.standing for runner in runners)
     standings = ", ".join(f"{counts[standing]} {standing.value}" for standing in Standing)
-    return f"redist.tune: {len(timed)}/{len(runners)} timed; {standings}; best {best:.3g} ms"
+    return f"redist.tune: {len(timed)}/{len(runners)} timed; {standings}; best {best:.4g} ms"

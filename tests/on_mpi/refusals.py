@@ -1,14 +1,12 @@
 """Bad input on any rank is a RedistError on all of them, and the job goes on."""
 
-from unittest import mock
-
 import numpy as np
 from mpi4py import MPI
 
 import redist
 from redist import Layout, Mesh
-from redist.backends.mpi import memory, prepare
-from tests.on_mpi.support import assert_runs, assert_same, by, refused, tiles, transpose
+from redist.backends.mpi import prepare
+from tests.on_mpi.support import assert_same, by, refused, tiles, transpose
 
 
 def bad_tiles(comm):
@@ -125,13 +123,3 @@ def wrong_communicator(comm):
     for bad in [MPI.COMM_NULL, freed, "world", 0]:
         with refused("comm is .*; pass an intracommunicator"):
             prepare(redist.plan(src, dst, "f8"), bad)
-
-
-def no_room_in_shared_memory(comm):
-    plan = redist.plan(*transpose(comm, (2048, 1024)), "f4", topology="mpi")
-    full = mock.Mock(side_effect=OSError(28, "No space left on device") if comm.rank else None)
-    with mock.patch.object(memory.os, "posix_fallocate", full):
-        assert_runs(plan, comm, [None])
-        with refused("method is 'shared', but /dev/shm has no room"):
-            prepare(by(plan, "shared"), comm)
-    assert full.call_count == 2

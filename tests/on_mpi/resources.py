@@ -60,17 +60,17 @@ def nothing_leaks(comm):
     def work(rounds):
         own = comm.Dup()
         for number in range(rounds):
-            with prepare(plans[number % 4], own) as move:
+            with prepare(plans[number % len(plans)], own) as move:
                 move(tile)
                 for ghosts in range(12):  # more strides than a move keeps datatypes for
                     move(tile, out=np.empty((12, 12 + ghosts), "f4")[:, :12])
-            prepare(plans[number % 4], own)(tile)  # never closed
+            prepare(plans[number % len(plans)], own)(tile)  # never closed
             rows, columns = transpose(comm, (2, 2 + number))
             redist.redistribute(np.ones((1, 2 + number)), columns, src=rows, comm=own)
         assert len(link.link_of(own).cache) == min(rounds, front.CACHED_PROGRAMS)
         own.Free()
 
-    work(4)
+    work(len(plans))
     before = _in_use()
     work(2 * front.CACHED_PROGRAMS)
     assert _in_use() == before
@@ -100,6 +100,7 @@ def temporaries_keep_the_budget(comm):
     ]:
         plan = redist.plan(source, dst, "f8", strategy=strategy, max_temp_bytes=budget)
         for method in METHODS[1:]:
+            prepare(by(plan, method), comm).close()  # fills the caches of the plan's figures
             tracemalloc.start()
             with prepare(by(plan, method), comm) as move:
                 move(tile[: source.tile_shape[0]], out=out)

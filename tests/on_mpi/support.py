@@ -10,7 +10,7 @@ import numpy as np
 from redist import Layout, Mesh, RedistError
 from redist.backends.mpi import prepare
 
-METHODS = (None, "datatypes", "packed", "shared")
+METHODS = (None, "datatypes", "packed", "shared", "direct")
 STRATEGIES = ("auto", "collectives", "exchange")
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import redist
 from redist import Layout, Mesh, Plan
 from redist._tune import on_mpi, track
-from tests.on_mpi.support import assert_runs, refused, transpose
+from tests.on_mpi.support import METHODS, assert_runs, refused, transpose
 
 
 def ranks_agree_on_a_plan_that_runs(comm):
@@ -25,7 +25,7 @@ def ranks_agree_on_a_plan_that_runs(comm):
     ):
         best = redist.tune(src, dst, "f4", comm=comm, max_temp_bytes=100_000)
     assert len(set(comm.allgather(best.to_json()))) == 1
-    assert {plan.schedule.method for plan in tried} == {None, "packed", "datatypes"}
+    assert {plan.schedule.method for plan in tried} == set(METHODS)
     assert best in tried and all(plan.temp_bytes <= 100_000 for plan in tried)
     assert_runs(Plan.from_json(best.to_json()), comm, [best.schedule.method])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh, Plan
-from redist.backends.mpi import datatypes, link, prepare
+from redist.backends.mpi import datatypes, direct, link, memory, prepare
 from redist.synthesis import scheduling
 from tests.on_mpi.support import (
     METHODS,
@@ -24,6 +24,10 @@ from tests.on_mpi.support import (
 )
 
 KINDS = ("even", "uneven", "sums", "meshes")
+
+
+def small_boxes_go_directly():
+    return mock.patch.multiple(direct, REMOTE_RUN_BYTES=32, LOCAL_RUN_BYTES=16)
 
 
 def random_plans(comm, count):
@@ -42,8 +46,9 @@ def random_plans(comm, count):
 
 def random_problems(comm):
     plans = random_plans(comm, 36 if comm.size == 8 else 24)
-    for plan in plans:
-        assert_runs(plan, comm, METHODS[1:])
+    with small_boxes_go_directly():
+        for plan in plans:
+            assert_runs(plan, comm, METHODS[1:])
     if comm.size == 8:
         kinds = {"slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "exchange"}
         assert {step.kind for plan in plans for step in plan.steps} >= kinds
@@ -117,6 +122,7 @@ def _arrangements(shape, dtype):
     yield records, records
 
 
+@small_boxes_go_directly()
 def any_strides(comm):
     mesh, shape = Mesh({"x": comm.size}), (6, 40, 10)
     rows, columns = Layout(mesh, shape, ("x",)), Layout(mesh, shape, (None, None, "x"))
@@ -169,13 +175,51 @@ def messages_are_split_at_the_limit(comm):
     assert len(sizes) > 12 and max(sizes) <= 1000
 
 
+def direct_copies_follow_the_real_strides(comm):
+    """The end with short runs does the copy, and if both have them, neither."""
+    rows, columns = transpose(comm, (2048, 256))
+    ways = [(rows, columns, 0, "write"), (columns, rows, 0, "read"), (rows, columns, 1, None)]
+    for src, dst, ghosts, expected in ways:
+        tile, want = tiles(src, dst, "f4", comm.rank)
+        out = np.zeros((len(want), want.shape[1] + ghosts), "f4")[:, ghosts:]
+        spies = {name: mock.Mock(wraps=getattr(direct, name)) for name in ("read", "write")}
+        plan = by(redist.plan(src, dst, "f4", max_temp_bytes=2**19), "direct")
+        with prepare(plan, comm) as move, mock.patch.multiple(direct, **spies):
+            assert_same(move(tile, out=out), want)
+        allowed = expected and link.link_of(comm).pids  # a hardened system may forbid it
+        assert [name for name, spy in spies.items() if spy.called] == [expected] * bool(allowed)
+
+
+def methods_give_way_to_what_the_system_allows(comm):
+    """Each fault is on the last rank alone."""
+    plan, last = redist.plan(*transpose(comm, (2048, 256)), "f4"), comm.rank == comm.size - 1
+
+    def faulty(module, name, effect):
+        return mock.patch.object(
+            module, name, side_effect=effect if last else getattr(module, name)
+        )
+
+    with faulty(memory.os, "posix_fallocate", OSError(28, "No space left on device")) as allocate:
+        assert_runs(plan, comm, ["shared", "direct"])
+    assert allocate.call_count == 2
+
+    # The second is a read that succeeds and finds no token, as in some unrelated process.
+    for effect in (PermissionError(1, "Operation not permitted"), lambda *arguments: None):
+        own = comm.Dup()
+        with faulty(direct, "read", effect), mock.patch.object(direct, "write") as write:
+            assert_runs(plan, own, ["direct"])
+        assert link.link_of(own).pids == () and not (last and write.called)
+        own.Free()
+
+
 def two_nodes(comm):
     """Ranks 0 and 1 are taken for one node, 2 and 3 for another."""
     with mock.patch.object(link, "_survey", return_value=((0, 0, 1, 1), True)):
         nodes = comm.Dup()
         link.link_of(nodes)
-    for plan in random_plans(comm, 24):
-        assert_runs(plan, nodes, ["shared"])
+    with small_boxes_go_directly():
+        for plan in random_plans(comm, 24):
+            assert_runs(plan, nodes, ["shared", "direct"])
 
     # Every tile has a replica on each node, so none need cross between them.
     mesh = Mesh({"node": 2, "core": 2})
