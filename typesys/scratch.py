@@ -86,8 +86,8 @@ def _alive(steps: Sequence[Step], schedule: Schedule) -> int:
         sizes.pop()
     if not beside:  # MPI keeps a tile between two steps, and stages its messages besides
         sizes += [step.after.tile_size * itemsize for step in steps[:-1]]
-    # An all-to-all's many small buffers leave gaps that the next step's do not fit.
-    alive = 3 if steps[1:] and any(step.kind == "all_to_all" for step in steps) else 2
+    # One all-to-all's many small buffers leave gaps that those of the next do not fit.
+    alive = 3 if sum(step.kind == "all_to_all" for step in steps) > 1 else 2
     return sum(sorted(sizes)[-alive:]) + beside
 
 

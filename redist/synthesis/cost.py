@@ -20,7 +20,8 @@ def seconds(plan: Plan, machine: Machine) -> float:
     """Latency for every round of every chunk, the bytes on each link, and the local copies."""
     if not plan.steps or not plan.dst.tile_size:
         return 0.0
-    total = _copies(plan) * plan.dtype.itemsize / machine.preset.copy_bytes_per_second
+    copied = _copies(plan, machine.preset.scratch_bytes) * plan.dtype.itemsize
+    total = copied / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
         latency = max((link.latency_seconds for link in loads), default=0.0)
@@ -36,24 +37,24 @@ def _waits(plan: Plan, step: Step) -> int:
     return step.rounds * (chunks.count(chunks.cell_shape(steps), window) if window else 1)
 
 
-def _copies(plan: Plan) -> float:
+def _copies(plan: Plan, cache_bytes: int | None) -> float:
     """The elements that a device writes, weighted by where they come from and go to."""
-    chunked = plan.schedule.chunk is not None
-    if chunks.lone_exchange(plan.steps):
-        return _exchange_copies(plan.steps[0], chunked)
-    staged, total = [], 0.0
-    for step in plan.steps:
+    steps, schedule = plan.steps, plan.schedule
+    scratch_bytes = scratch.temp_bytes(steps, schedule._replace(recast=False))
+    cached = cache_bytes is not None and scratch_bytes <= 1.25 * cache_bytes
+    if chunks.lone_exchange(steps):
+        return _exchange_copies(steps[0], cached)
+    total, staged = 0.0, []
+    for step in steps:
         if step.kind == "exchange":
-            pieced = chunks.piece_window(step, plan.schedule.piece) is not None
-            total += _exchange_copies(step, chunked or pieced)
+            total += _exchange_copies(step, cached or schedule.piece is not None)
         else:
             staged += scratch.copies(step)
-    if chunked:
-        total += _HALF_CACHED * min(plan.src.tile_size, plan.steps[0].after.tile_size)
-        total += _CACHED * sum(staged) + (_CLEARED + _HALF_CACHED) * plan.dst.tile_size
-    elif staged:
-        total += _FRESH * sum(staged[:-1]) + staged[-1]
-    return total
+    edge, inner = (_HALF_CACHED, _CACHED) if cached else (1.0, _FRESH)
+    if schedule.chunk is None:
+        return total + inner * sum(staged[:-1]) + edge * sum(staged[-1:])
+    taken = min(plan.src.tile_size, steps[0].after.tile_size)
+    return total + edge * taken + inner * sum(staged) + (_CLEARED + edge) * plan.dst.tile_size
 
 
 def _exchange_copies(step: Step, cached: bool) -> float:

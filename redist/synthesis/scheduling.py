@@ -16,8 +16,9 @@ def choices(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
         return [cached]
     one_tile = max(_larger_tile(steps), preset.scratch_bytes)
     found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), budget)]
-    if len(steps) > 1 and any(step.kind == "exchange" for step in steps):
-        piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
+    piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
+    exchanges = [step for step in steps if step.kind == "exchange"]
+    if steps[1:] and any(chunks.piece_window(step, piece) for step in exchanges):
         pieced = Schedule(recast=cached.recast, piece=piece)
         if scratch.temp_bytes(steps, pieced) <= _limit(steps, budget):
             found.append(pieced)

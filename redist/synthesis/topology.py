@@ -30,7 +30,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "cpu": Preset(Link(10e9, 120e-6), Link(0.5e9, 500e-6), 1.6e9, 5 * 2**18, 2**12, xla_cpu=True),
+    "cpu": Preset(Link(10e9, 150e-6), Link(0.5e9, 500e-6), 1.6e9, 5 * 2**18, 2**12, xla_cpu=True),
     "gpu": Preset(Link(200e9, 10e-6), Link(25e9, 20e-6), 1000e9, None, 2**12, native_first=True),
     "tpu": Preset(Link(90e9, 5e-6), Link(6e9, 50e-6), 600e9, None, 2**12, native_first=True),
     # A node's ranks share its network card, and MPI makes half the copies that the model counts.

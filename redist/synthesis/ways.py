@@ -47,7 +47,7 @@ class Ways:
             most = _DETOUR * needed if self.machine.uniform else math.inf
             for gather in self._relays(src, dst):
                 for steps in self._straight(src, gather.before, use_solver=False):
-                    if sum(step.most_received for step in (*steps, gather)) <= most:
+                    if _received((*steps, gather)) <= most:
                         yield (*steps, gather)
 
     def _straight(self, src: Layout, dst: Layout, *, use_solver: bool = True) -> Iterator[Steps]:
@@ -55,24 +55,33 @@ class Ways:
             yield ()
             return
         exchange = self.exchange(src, dst)
-        needed = exchange[0].most_received
-        problem = Problem.of(src, dst) if self.strategy != "exchange" else None
-        # Uneven tiles or another device order can leave nothing to send, which factors do not show.
-        if problem is None or not (needed or (problem.segments and src.even and dst.even)):
-            yield exchange
-            return
-        found = [collectives.search(problem, self.dtype, use_solver=use_solver).steps]
-        least = sum(step.most_received for step in found[0])
-        if least > needed and (self.strategy == "auto" or not self.machine.uniform):
-            found.append(weak.steps(problem, weak.search(problem, thrifty=True), self.dtype))
-        bound = max(src.tile_size, dst.tile_size)  # only padding can break it
-        found = [steps for steps in found if all(s.after.tile_size <= bound for s in steps)]
-        yield from found
+        needed = _received(exchange)
+        native = [] if self.strategy == "exchange" else self._native(src, dst, needed, use_solver)
+        yield from native
         preset = self.machine.preset
-        native = preset.native_first and self.machine.uniform and least <= needed
+        met = needed in map(_received, native)
+        settled = met and (not needed or (preset.native_first and self.machine.uniform))
         small = exchange[0].rounds * dst.mesh.size <= preset.exchange_messages
-        if not found or (self.strategy == "auto" and small and needed and not native):
+        if not native or (self.strategy == "auto" and small and not settled):
             yield exchange
+
+    def _native(self, src: Layout, dst: Layout, needed: int, use_solver: bool) -> list[Steps]:
+        """The plan of least traffic and, where time counts, one that may have fewer steps."""
+        problem = Problem.of(src, dst)
+        if problem is None:
+            return []
+        found = [collectives.search(problem, self.dtype, use_solver=use_solver).steps]
+        if _received(found[0]) > needed and (self.strategy == "auto" or not self.machine.uniform):
+            found.append(weak.steps(problem, weak.search(problem, thrifty=True), self.dtype))
+        # The search sees factors only. It misses that padding can make a tile too large, and that
+        # uneven tiles or another device order can leave nothing to send.
+        bound = max(src.tile_size, dst.tile_size)
+        return [
+            steps
+            for steps in found
+            if all(step.after.tile_size <= bound for step in steps)
+            and (needed or not _received(steps))
+        ]
 
     def _fast(self) -> list[Factors]:
         """For each speed of link but the lowest, the digits at least as fast; else no digits."""
@@ -99,6 +108,10 @@ class Ways:
         for gained in filter(any, dict.fromkeys(choices)):
             middle = end.split(gained).layout
             yield Step("all_gather", middle, dst, self.dtype, sum(gained, ()), gained)
+
+
+def _received(steps: Steps) -> int:
+    return sum(step.most_received for step in steps)
 
 
 def _leading(layout: Layout) -> Stacks:
