@@ -32,6 +32,7 @@ import redist
 jax.config.update("jax_num_cpu_devices", 8)
 
 Tree = dict[str, Any]
+Cases = list[tuple[str, str]]
 
 WIDTH = 768
 # Each parameter's shape, and the dimension that tensor parallelism splits.
@@ -136,10 +137,10 @@ def small(repeats: int) -> None:
             row(f"{x.nbytes >> 10} KiB", src, dst, f"{base * 1e6:.0f}", *speedups)
 
 
-def timing(repeats: int) -> None:
+def timing(cases: Cases, repeats: int) -> None:
     copy = jax.jit(jnp.copy)
     header("from", "to", "device_put, ms", "redist", "compiled", "floor", "first call of redist, s")
-    for names in CASES:
+    for names in cases:
         src, dst = map(layout, names)
 
         def turn(src: Tree = src, dst: Tree = dst) -> list[float]:
@@ -168,11 +169,11 @@ def peak(source: str, target: str, system: str) -> float:
     return _resident_mib("VmHWM") - before
 
 
-def memory() -> None:
+def memory(cases: Cases) -> None:
     systems = [*SYSTEMS, *DONATING]
     env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed is returned
     header("from", "to", "the target, MiB", *systems)
-    for names in CASES[:-1]:
+    for names in cases:
         tiles = (
             (*s.shard_shape(GPT2[key][0]), s.num_devices, 4) for key, s in layout(names[1]).items()
         )
@@ -188,14 +189,16 @@ def main() -> None:
     parser.add_argument("what", choices=["small", "time", "memory", "peak"])
     parser.add_argument("run", nargs="*", help="for peak: two layouts and a system")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="rows, from 0")
     arguments = parser.parse_args()
+    cases = [CASES[i] for i in arguments.cases]
     match arguments.what:
         case "small":
             small(arguments.repeats)
         case "time":
-            timing(arguments.repeats)
+            timing(cases, arguments.repeats)
         case "memory":
-            memory()
+            memory(cases)
         case "peak":
             print(f"{peak(*arguments.run):.0f}")
 

@@ -111,6 +111,7 @@ def test_pictures(tmp_path):
         ("plan --mesh x=4,y f32[8] f32[8]", "cannot read --mesh 'x=4,y' at 'y': give x=4,y=2"),
         ("plan --mesh x=4,y=2.5 f32[8] f32[8]", "cannot read --mesh 'x=4,y=2.5' at '.5'"),
         ("plan --mesh x=4,x=2 f32[8] f32[8]", "names the axis 'x' twice"),
+        ("plan --mesh x=4 y=2 f32[8] f32[8]", "a value with spaces needs quotes"),
         ("plan --mesh 4x0 f32[8] f32[8]", "mesh axis 'y' must be an integer of at least 1, got 0"),
         ("plan --mesh 4096x4096 f32[8] f32[8]", "redist's limit is 1,048,576"),
         ("plan --mesh 4x2 f32[8@x f32[8]", "'f32[8@x' at the end: expected ',' or ']'"),

@@ -70,7 +70,7 @@ def test_failures_shrink_to_small_cases():
         ]
 
     src, dst = find(problems(max_devices=64), swaps)
-    assert (src.mesh, src.shape, dst.shape) == (Mesh({"x": 2}), (2, 2), (2, 2))
+    assert src.shape == dst.shape == (2, 2) and src.mesh.devices in [(0, 1), (0, 1, 2, 3)]
 
 
 @pytest.mark.parametrize(

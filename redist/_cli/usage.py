@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized"):
+            message += " (a value with spaces needs quotes)"
         raise RedistError(f"{message}; see '{self.prog} --help'")
 
 

@@ -29,8 +29,8 @@ def meshes(*, max_devices: int = 16) -> st.SearchStrategy[Mesh]:
     """Meshes of one to four axes, with mixed primes, axes of size 1, and ids 0..n-1 in any order.
 
     >>> from hypothesis import find
-    >>> find(meshes(), lambda mesh: len(mesh.devices) % 6 == 0)
-    Mesh({'x': 6})
+    >>> find(meshes(), lambda mesh: len(mesh.shape) == 2)
+    Mesh({'x': 2, 'y': 2})
     """
     return _meshes(_max_devices(max_devices))
 
@@ -130,7 +130,8 @@ def _axis_sizes(draw: st.DrawFn, room: int) -> dict[str, int]:
     for name in _NAMES:
         sizes[name] = draw(st.sampled_from([n for n in _AXIS_SIZES if n <= room]))
         room //= sizes[name]
-        if not draw(_sometimes(8) if room == 1 else st.sampled_from([False, *[True] * 4])):
+        # One kind of draw whatever the room, so that it keeps its sense while sizes shrink.
+        if draw(st.integers(0, 7)) < (7 if room == 1 else 2):
             break
     return sizes
 
