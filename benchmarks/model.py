@@ -189,7 +189,9 @@ def main() -> None:
     parser.add_argument("what", choices=["small", "time", "memory", "peak"])
     parser.add_argument("run", nargs="*", help="for peak: two layouts and a system")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="rows, from 0")
+    parser.add_argument(
+        "--cases", type=int, nargs="+", default=range(len(CASES)), help="rows, from 0"
+    )
     arguments = parser.parse_args()
     cases = [CASES[i] for i in arguments.cases]
     match arguments.what:
