@@ -26,7 +26,7 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name)
 def test_a_pages_code_runs(page, tmp_path):
     """Blocks run in order as one program; those marked `# mpirun -n N` as one for each N."""
     programs = {}

@@ -13,7 +13,9 @@ from redist.typesys.steps import POINT_TO_POINT
 _CLEARED = 0.6  # a result is filled before pieces are written into it
 _HALF_CACHED = 0.7  # from memory into a temporary in cache, or back
 _CACHED = 0.3
-_FRESH = 1.1  # into a large temporary, whose pages may have to be mapped first
+_FRESH = 1.1  # into a large temporary
+_MAPPED = 3.0  # on top of that, where its pages are faulted in on every call
+_MAPPED_BYTES = 2**25  # from this size on, malloc gives memory back to the system when it is freed
 
 
 def seconds(plan: Plan, machine: Machine) -> float:
@@ -21,6 +23,8 @@ def seconds(plan: Plan, machine: Machine) -> float:
     if not plan.steps or not plan.dst.tile_size:
         return 0.0
     copied = _copies(plan, machine.preset.scratch_bytes) * plan.dtype.itemsize
+    if machine.preset.xla_cpu and plan.temp_bytes >= _MAPPED_BYTES:
+        copied += _MAPPED * plan.temp_bytes
     total = copied / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
