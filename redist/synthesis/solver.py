@@ -8,7 +8,7 @@ from redist.synthesis.encoding import Model, cheaper_than
 
 # Z3's own count of its work. A limit by the clock would let the processes of one job disagree.
 SEARCH_BUDGET = 1_500_000
-PROOF_BUDGET = 6_000_000
+PROOF_BUDGET = 2_000_000
 
 
 def minimise(
