@@ -27,13 +27,18 @@ def mesh_of(text: str) -> redist.Mesh:
 
 
 def random_problems(
-    mesh: redist.Mesh, count: int, nbytes: int, seed: int = 0, ranks: Sequence[int] = range(1, 7)
+    mesh: redist.Mesh,
+    count: int,
+    nbytes: int,
+    seed: int = 0,
+    ranks: Sequence[int] = range(1, 7),
+    dtype: str = "float32",
 ) -> Iterator[Problem]:
-    """Float32 arrays of about `nbytes`, between layouts that differ.
+    """Arrays of about `nbytes`, between layouts that differ.
 
     On either side, each mesh axis splits a random dimension with chance 3/4, in random order.
     """
-    draw = random.Random(seed)
+    draw, element = random.Random(seed), dtypes.as_dtype(dtype)
 
     def spec(rank: int) -> list[list[str]]:
         dims: list[list[str]] = [[] for _ in range(rank)]
@@ -48,10 +53,10 @@ def random_problems(
             pass
         shape = list(map(math.lcm, _parts(src, mesh), _parts(dst, mesh)))
         grow = random.Random(draw.random())  # so that every size has the same layouts
-        while 4 * math.prod(shape) * math.sqrt(2) < nbytes:
+        while element.itemsize * math.prod(shape) * math.sqrt(2) < nbytes:
             shape[grow.randrange(rank)] *= 2
         layouts = (redist.Layout(mesh, shape, end) for end in (src, dst))
-        yield Problem(f"random-{number}", next(layouts), next(layouts), np.dtype("float32"))
+        yield Problem(f"random-{number}", next(layouts), next(layouts), element)
 
 
 def cases(path: Path, max_bytes: int | None = None) -> Iterator[Problem]:

@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bytes", type=int, default=64 * 2**20, help="the size of each array")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--cases", type=Path, help="real problems in place of random ones")
     parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, "budget"])
     parser.add_argument("--repeats", type=int, default=7, help="0 compiles without running")
@@ -51,7 +52,8 @@ def main() -> None:
         problems = [problem for problem in every if _one_program(problem)]
         print(f"{len(problems)} of {len(every)} cases are even, without sums, on the same devices")
     else:
-        problems = list(random_problems(mesh_of(args.mesh), args.count, args.bytes, args.seed))
+        mesh = mesh_of(args.mesh)
+        problems = list(random_problems(mesh, args.count, args.bytes, args.seed, dtype=args.dtype))
     rows = []
     for row in _rows(problems, args):
         rows.append(row)
