@@ -101,7 +101,7 @@ def check_writable(out: object, tile: Array | None) -> None:
 def _may_overlap(a: Array, b: Array) -> bool:
     """Exact, so that interleaved views pass, unless that would take long."""
     try:
-        return bool(np.shares_memory(a, b, 100_000))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a, b, 100_000))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 

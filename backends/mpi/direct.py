@@ -1,126 +1,122 @@
-"""Copies straight between two processes of a node, by Linux's process_vm_readv and _writev.
+"""The method "direct": one end of a message copies it straight to or from the other's tile.
 
-MPI libraries use these calls for contiguous messages. Here they serve strided boxes too.
+The two ends swap the places of their boxes, so both see which of them has the shorter runs. That
+one copies, and then says whether it could: the system may refuse any copy, as it does for memory
+that belongs to a device driver. What is not copied here is left to the other methods.
 """
 
 from __future__ import annotations
 
-import ctypes
-import os
-import secrets
-import sys
 from array import array
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import repeat
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
-from redist.backends.mpi import pieces
+from redist.backends.mpi import pieces, processes
+from redist.backends.mpi.link import Link
 from redist.backends.mpi.pieces import Array
-from redist.typesys.layout import Shape
+from redist.backends.mpi.processes import Place, Vector
+from redist.backends.mpi.streams import RECEIVER, SENDER, Stream, pack, unpack
 
 # The kernel pins pages anew for each run in the other process, and looks up each run in this one.
-# Runs shorter than these are better packed.
+# Runs shorter than these are better packed. They also keep a piece within IOV_MAX runs.
 REMOTE_RUN_BYTES, LOCAL_RUN_BYTES = 32 * 1024, 4096
 
-Vector: TypeAlias = tuple[int, int]  # the address of an array of `struct iovec`, and its length
+
+class Peers(NamedTuple):
+    """Some of a wave's messages, each named by the rank at its other end."""
+
+    outgoing: set[int]
+    incoming: set[int]
 
 
-class Place(NamedTuple):
-    """Where a box lies, in this process or in another."""
+class Copies:
+    """The direct copies among the messages of one wave. Their other ends make one of these too.
 
-    address: int
-    strides: Shape
-
-    @classmethod
-    def of(cls, box: Array) -> Place:
-        return cls(box.ctypes.data, box.strides)
-
-    def vectors(self, like: Array, limit: int) -> Iterator[Vector]:
-        """The runs of each piece of a box like `like`. A vector is valid until the next is made."""
-        shape: Shape = ()
-        for offset, extent in pieces.spans(like.shape, self.strides, like.itemsize, limit):
-            if extent != shape:
-                shape = extent
-                starts, length = _runs(shape, self.strides[-len(shape) :], like.itemsize)
-                table = np.full((len(starts), 2), length, np.intp)
-                bases, vector = table[:, 0], (table.ctypes.data, len(starts))
-            if len(starts) == 1:
-                bases[0] = self.address + offset
-            else:
-                np.add(starts, self.address + offset, bases)
-            yield vector
-
-
-def whole(buffer: Array) -> Iterator[Vector]:
-    """All of a contiguous buffer, for every piece. A copy ends with the shorter of its vectors."""
-    entry = array("l", (buffer.ctypes.data, buffer.nbytes))
-    yield from repeat((entry.buffer_info()[0], 1))
-
-
-@lru_cache(maxsize=64)
-def _runs(shape: Shape, strides: Shape, itemsize: int) -> tuple[NDArray[np.intp], int]:
-    """Where the contiguous runs of a box start, in row-major order, and their length."""
-    length, dims = pieces.run(shape, strides, itemsize)
-    starts = np.zeros(1, np.intp)
-    for size, stride in zip(shape[: len(shape) - dims], strides, strict=False):
-        starts = (starts[:, None] + stride * np.arange(size)).ravel()
-    return starts, length
-
-
-def _system_call(name: str) -> Callable[[int, Vector, Vector, int], None]:
-    call = (
-        getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None
-    )
-    if call is not None:
-        vector = (ctypes.c_void_p, ctypes.c_ulong)
-        call.argtypes, call.restype = (
-            (ctypes.c_int, *vector, *vector, ctypes.c_ulong),
-            ctypes.c_ssize_t,
-        )
-
-    def copy(pid: int, here: Vector, there: Vector, nbytes: int) -> None:
-        if call is None:
-            raise OSError(f"this system has no {name}")
-        if call(pid, *here, *there, 0) != nbytes:
-            raise OSError(
-                ctypes.get_errno(), f"{name} did not copy {nbytes} bytes of process {pid}"
-            )
-
-    return copy
-
-
-read, write = _system_call("process_vm_readv"), _system_call("process_vm_writev")
-
-
-def reachable(comm: MPI.Intracomm, hosts: tuple[int, ...]) -> tuple[int, ...]:
-    """Collectively, each rank's process id; nothing unless all can reach all their neighbours.
-
-    The system may forbid it, and in a container an id may mean another process. So a rank writes
-    only to a process in which it has found that neighbour's random token.
+    `sends` and `receives` give the box for each peer. `taken` are those that go directly.
     """
-    token, found = (
-        np.frombuffer(bytearray(secrets.token_bytes(16)), np.uint8),
-        np.zeros(16, np.uint8),
-    )
-    cards = comm.allgather((os.getpid(), Place.of(token), token.tobytes()))
 
-    def reaches(pid: int, place: Place, expected: bytes) -> bool:
-        ours, theirs = whole(found), place.vectors(found, 16)
-        here, there = next(ours), next(theirs)
-        try:
-            read(pid, here, there, 16)
-            if found.tobytes() != expected:
-                return False
-            write(pid, here, there, 16)
-        except OSError:
-            return False
-        return True
+    def __init__(self, link: Link, sends: Mapping[int, Array], receives: Mapping[int, Array]):
+        self._link, self._failed = link, Peers(set(), set())
+        targets, sources = self._swap(
+            {peer: _words(box) for peer, box in sends.items()},
+            {peer: _words(box) for peer, box in receives.items()},
+        )
+        self.taken = Peers(set(), set())
+        self._pushes = _assign(sends, targets, self.taken.outgoing, sending=True)
+        self._pulls = _assign(receives, sources, self.taken.incoming, sending=False)
 
-    near = (card for card, host in zip(cards, hosts, strict=True) if host == hosts[comm.rank])
-    works = comm.allreduce(all(reaches(*card) for card in near), MPI.LAND)
-    return tuple(pid for pid, _, _ in cards) if works else ()
+    def push(self, box: Array, peers: list[int], slot: Array) -> Stream:
+        """Write `box` into the tiles of those of `peers` that do not read it for themselves."""
+        there = {p: self._pushes[p].vectors(box, slot.size) for p in peers if p in self._pushes}
+        if not there:
+            return
+        staged, here = _own_end(box, slot)
+        for piece, ours in zip(pieces.opaque(box, slot.size), here, strict=False):
+            if staged:
+                pack(piece, slot, 0)
+            for peer, theirs in there.items():
+                if not processes.write(self._link.pids[peer], ours, next(theirs), piece.nbytes):
+                    self._failed.outgoing.add(peer)
+            yield
+
+    def pull(self, box: Array, peer: int, slot: Array) -> Stream:
+        """Read `box` from the tile of `peer`, unless that writes it here."""
+        if peer not in self._pulls:
+            return
+        (staged, here), there = _own_end(box, slot), self._pulls[peer].vectors(box, slot.size)
+        for piece, ours, theirs in zip(pieces.opaque(box, slot.size), here, there, strict=False):
+            yield
+            if not processes.read(self._link.pids[peer], ours, theirs, piece.nbytes):
+                self._failed.incoming.add(peer)
+            elif staged:
+                unpack(piece, slot, 0)
+
+    def finish(self) -> Peers:
+        """Wait until no peer uses this rank's tiles, and return the messages that failed."""
+        said = (
+            {peer: array("q", (peer in failed,)) for peer in taken}
+            for taken, failed in zip(self.taken, self._failed, strict=True)
+        )
+        for heard, failed in zip(self._swap(*said), self._failed, strict=True):
+            failed.update(peer for peer, words in heard.items() if words[0])
+        return self._failed
+
+    def _swap(self, *told: dict[int, array[int]]) -> list[dict[int, array[int]]]:
+        """Tell the peers of outgoing and of incoming messages some words, and hear as many."""
+        comm = self._link.comm
+        heard = [{peer: words[:] for peer, words in side.items()} for side in told]
+        requests: list[MPI.Request] = []
+        tags = (SENDER, RECEIVER), (RECEIVER, SENDER)
+        for ours, theirs, (our_tag, their_tag) in zip(told, heard, tags, strict=True):
+            requests += [comm.Irecv(words, peer, their_tag) for peer, words in theirs.items()]
+            requests += [comm.Isend(words, peer, our_tag) for peer, words in ours.items()]
+        self._link.wait(requests)
+        return heard
+
+
+def _words(box: Array) -> array[int]:
+    return array("q", (box.ctypes.data, *box.strides))
+
+
+def _assign(
+    boxes: Mapping[int, Array], heard: dict[int, array[int]], taken: set[int], *, sending: bool
+) -> dict[int, Place]:
+    """Add to `taken` the messages that go directly, and return those that this end copies."""
+    places = {}
+    for peer, box in boxes.items():
+        place = Place(heard[peer][0], tuple(heard[peer][1:]))
+        ours, theirs = pieces.run_bytes(box), pieces.run(box.shape, place.strides, box.itemsize)[0]
+        if box.size and max(ours, theirs) >= REMOTE_RUN_BYTES:
+            taken.add(peer)
+            if ours < theirs or (ours == theirs and not sending):
+                places[peer] = place
+    return places
+
+
+def _own_end(box: Array, slot: Array) -> tuple[bool, Iterator[Vector]]:
+    """Whether the pieces of `box` pass through `slot`, and where each lies when it is copied."""
+    if pieces.run_bytes(box) < LOCAL_RUN_BYTES:
+        return True, processes.whole(slot)
+    return False, Place(box.ctypes.data, box.strides).vectors(box, slot.size)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpi4py import MPI
 
-from redist.backends.mpi import direct
+from redist.backends.mpi import processes
 from redist.backends.mpi.memory import NO_MEMORY, share
-from redist.typesys.errors import RedistError
+from redist.typesys.errors import RedistError, show
 
 
 class _Handle(Protocol):
@@ -118,12 +118,12 @@ _LINK_KEY = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, link: link.close(
 def link_of(comm: object) -> Link:
     """The link of a user's communicator. The first call for a communicator is collective."""
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
-        shown = "MPI.COMM_NULL" if comm == MPI.COMM_NULL else repr(comm)
+        shown = "MPI.COMM_NULL" if isinstance(comm, MPI.Comm) and not comm else show(comm)
         raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")
     link = comm.Get_attr(_LINK_KEY)
     if not isinstance(link, Link):
         hosts, crowded = _survey(comm)
-        link = Link(comm, hosts, crowded, direct.reachable(comm, hosts))
+        link = Link(comm, hosts, crowded, processes.reachable(comm, hosts))
         comm.Set_attr(_LINK_KEY, link)
     return link
 

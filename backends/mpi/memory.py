@@ -17,6 +17,9 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 _DIRECTORY = "/dev/shm"
+# AMD's `rep movsb` is three times slower if, within a page, the target lies a few bytes after the
+# source. Large NumPy arrays start 16 bytes into a page, so buffers must not start at 0.
+_SKEW_BYTES = 17 * 64
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ NO_MEMORY = SharedMemory(np.empty(0, np.uint8), 0, 0)
 def share(comm: MPI.Intracomm, hosts: tuple[int, ...], nbytes: int) -> SharedMemory | None:
     """Collectively map `nbytes` for each rank of a node; None everywhere if any rank cannot."""
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
-    rank_bytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    rank_bytes = -(-(_SKEW_BYTES + nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
     start, total = neighbours.index(comm.rank) * rank_bytes, len(neighbours) * rank_bytes
     path = memory = None
     with ExitStack() as unlink:  # the file has a name only until everyone has mapped it
@@ -51,5 +54,5 @@ def share(comm: MPI.Intracomm, hosts: tuple[int, ...], nbytes: int) -> SharedMem
                 # Each rank allocates its own part, which places the pages near its core.
                 os.posix_fallocate(mapped.fileno(), start, rank_bytes)
                 data = np.frombuffer(mmap.mmap(mapped.fileno(), total), np.uint8)
-                memory = SharedMemory(data, start, rank_bytes)
+                memory = SharedMemory(data, start + _SKEW_BYTES, rank_bytes - _SKEW_BYTES)
         return memory if comm.allreduce(memory is not None, MPI.LAND) else None

@@ -19,6 +19,9 @@ from redist.typesys import Plan, Step, chunks
 _WINDOW_BYTES = 4 * pieces.CACHE_BYTES
 _BOOKKEEPING_BYTES = 96 * 1024
 
+# Peers may still write to the arrays of a call that was interrupted, so those are never freed.
+_INTERRUPTED: list[object] = []
+
 
 class Program:
     """Runs `plan` on `link`. Making one and calling it are collective; neither checks its input.
@@ -65,6 +68,13 @@ class Program:
         self.scratch_bytes = self._buffer_bytes + staging
 
     def __call__(self, tile: Array | None, out: Array | None, scratch: Array) -> None:
+        try:
+            self._move(tile, out, scratch)
+        except BaseException as error:
+            _INTERRUPTED.append((tile, out, scratch, error.__traceback__))
+            raise
+
+    def _move(self, tile: Array | None, out: Array | None, scratch: Array) -> None:
         source_shape, target_shape = self._shapes
         source = np.empty(source_shape, self._dtype) if tile is None else tile.reshape(source_shape)
         target = np.empty(target_shape, self._dtype) if out is None else out.reshape(target_shape)

@@ -15,12 +15,10 @@ from redist.backends.mpi import pieces
 from redist.backends.mpi.link import Group, Link
 from redist.backends.mpi.pieces import Array
 from redist.backends.mpi.route import Route
-from redist.typesys.dtypes import DType
 
-
-def can_sum(dtype: DType) -> bool:
-    """Whether MPI adds `dtype` as NumPy does. Narrow integers may saturate there, not wrap."""
-    return dtype.isnative and dtype.isbuiltin == 1 and dtype.char in "iIlLqQfdFD"
+# What MPI adds as NumPy does; narrow integers may saturate there, not wrap. Ranks agree on a dtype
+# only up to equality, so nothing else about it, such as `isbuiltin`, may steer them.
+DTYPES = tuple(map(np.dtype, ("i4", "u4", "i8", "u8", "f4", "f8", "c8", "c16")))
 
 
 class AllReduce:

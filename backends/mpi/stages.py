@@ -40,7 +40,7 @@ def make_stage(
         collective = fits and step.kind not in POINT_TO_POINT
         group = link.group(traffic.group, step.group_size, owner) if collective else None
         return Stage(datatypes.Datatypes(link, traffic.route(), group, owner))
-    if chosen == "datatypes" and reductions.can_sum(step.dtype):
+    if chosen == "datatypes" and step.dtype in reductions.DTYPES:
         return _reduction(link, traffic, link.group(traffic.group, step.group_size, owner), room)
     if chosen in ("shared", "direct"):
         rings = choice.rings(chosen, step, load, room)

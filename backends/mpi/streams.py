@@ -4,9 +4,8 @@ Each is a generator that does one piece in a tick. Receivers run one piece behin
 overlaps a piece's packing with its predecessor's transfer. A stream waits only for what its peer
 does at an earlier tick, so none deadlocks.
 
-packed      The sender fills a ring of slots, and sends each as a message.
-shared      Its ring is in the node's shared memory, and it sends only the slots' addresses.
-pull, push  One end copies all, straight from or to the other's tile, and says when it is done.
+packed   The sender fills a ring of slots, and sends each as a message.
+shared   Its ring is in the node's shared memory, and it sends only the slots' addresses.
 """
 
 from __future__ import annotations
@@ -20,22 +19,21 @@ from typing import TypeAlias
 import numpy as np
 from mpi4py import MPI
 
-from redist.backends.mpi import direct, pieces
-from redist.backends.mpi.direct import Place
+from redist.backends.mpi import pieces
 from redist.backends.mpi.link import Link
 from redist.backends.mpi.pieces import Array
 
 Stream: TypeAlias = Iterator[None]
 
 DEPTH = 3  # slots in a ring: one being filled, one on its way, one being emptied
-DATA, READY, DONE, SOURCE, TARGET = range(5)  # tags
-NOTHING = (bytearray(), 0, MPI.BYTE)
+DATA, READY, DONE, SENDER, RECEIVER = range(5)  # tags
+_NOTHING = (bytearray(), 0, MPI.BYTE)
 
 
 class Streams:
     """Streams in pieces of `slot_bytes`. With `adds`, what arrives is added to the target.
 
-    A ring is the offsets of its slots. Direct copies stage at the start of their `scratch`.
+    A ring is the offsets of its slots.
     """
 
     def __init__(self, link: Link, slot_bytes: int, *, adds: bool) -> None:
@@ -54,7 +52,7 @@ class Streams:
 
         def post(piece: Array, slot: int) -> list[MPI.Request]:
             if not piece.flags.c_contiguous:
-                piece = _pack(piece, scratch, slot)
+                piece = pack(piece, scratch, slot)
             return [send((piece, MPI.BYTE), peer, DATA) for peer in peers]
 
         return self._send(box, ring, post)
@@ -63,11 +61,11 @@ class Streams:
         comm, memory = self._link.comm, self._link.memory.bytes
 
         def post(piece: Array, slot: int) -> list[MPI.Request]:
-            _pack(piece, memory, slot)
+            pack(piece, memory, slot)
             address = array("q", (slot,))
             requests: list[MPI.Request] = []
             for peer in peers:
-                requests += comm.Irecv(NOTHING, peer, DONE), comm.Isend(address, peer, READY)
+                requests += comm.Irecv(_NOTHING, peer, DONE), comm.Isend(address, peer, READY)
             return requests
 
         return self._send(box, ring, post)
@@ -89,7 +87,7 @@ class Streams:
         def finish(request: MPI.Request, piece: Array, slot: int | None) -> None:
             self._link.wait([request])
             if slot is not None:
-                self._unpack(piece, scratch, slot)
+                unpack(piece, scratch, slot, adds=self._adds)
 
         previous = None
         for piece, slot in zip(self._target_pieces(box), cycle(ring)):
@@ -109,44 +107,23 @@ class Streams:
         for piece in self._target_pieces(box):
             yield
             wait([comm.Irecv(address, peer, READY)])
-            self._unpack(piece, memory, address[0])
-            comm.Send(NOTHING, peer, DONE)  # its receive was posted first, so this returns
-
-    def pull(self, box: Array, peer: int, source: Place, scratch: Array) -> Stream:
-        staged = self._adds or pieces.run_bytes(box) < direct.LOCAL_RUN_BYTES
-        here = direct.whole(scratch) if staged else Place.of(box).vectors(box, self._slot_bytes)
-        there = source.vectors(box, self._slot_bytes)
-        for piece in self._target_pieces(box):
-            yield
-            direct.read(self._link.pids[peer], next(here), next(there), piece.nbytes)
-            if staged:
-                self._unpack(piece, scratch, 0)
-
-    def push(self, box: Array, targets: dict[int, Place], scratch: Array) -> Stream:
-        staged = pieces.run_bytes(box) < direct.LOCAL_RUN_BYTES
-        here = direct.whole(scratch) if staged else Place.of(box).vectors(box, self._slot_bytes)
-        there = {peer: place.vectors(box, self._slot_bytes) for peer, place in targets.items()}
-        for piece in pieces.opaque(box, self._slot_bytes):
-            if staged:
-                _pack(piece, scratch, 0)
-            ours = next(here)
-            for peer, vectors in there.items():
-                direct.write(self._link.pids[peer], ours, next(vectors), piece.nbytes)
-            yield
+            unpack(piece, memory, address[0], adds=self._adds)
+            comm.Send(_NOTHING, peer, DONE)  # its receive was posted first, so this returns
 
     def _target_pieces(self, box: Array) -> Iterator[Array]:
         return (pieces.typed if self._adds else pieces.opaque)(box, self._slot_bytes)
 
-    def _unpack(self, piece: Array, memory: Array, slot: int) -> None:
-        staged = np.ndarray(piece.shape, piece.dtype, memory, slot)
-        if self._adds:
-            with np.errstate(all="ignore"):  # an overflow must not raise on one rank alone
-                np.add(piece, staged, out=piece)
-        else:
-            piece[...] = staged
 
-
-def _pack(piece: Array, memory: Array, slot: int) -> Array:
+def pack(piece: Array, memory: Array, slot: int) -> Array:
     staged: Array = np.ndarray(piece.shape, piece.dtype, memory, slot)
     staged[...] = piece
     return staged
+
+
+def unpack(piece: Array, memory: Array, slot: int, *, adds: bool = False) -> None:
+    staged = np.ndarray(piece.shape, piece.dtype, memory, slot)
+    if adds:
+        with np.errstate(all="ignore"):  # an overflow must not raise on one rank alone
+            np.add(piece, staged, out=piece)
+    else:
+        piece[...] = staged

@@ -6,21 +6,20 @@ same few rows of a tile while those are in cache.
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from mpi4py import MPI
-
-from redist.backends.mpi import direct
-from redist.backends.mpi.direct import Place
+from redist.backends.mpi.direct import Copies, Peers
 from redist.backends.mpi.frame import Box
 from redist.backends.mpi.link import Link
-from redist.backends.mpi.pieces import CACHE_BYTES, Array, run, run_bytes
+from redist.backends.mpi.pieces import CACHE_BYTES, Array
 from redist.backends.mpi.route import Route
-from redist.backends.mpi.streams import DEPTH, DONE, NOTHING, READY, SOURCE, TARGET, Streams
+from redist.backends.mpi.streams import DEPTH, Stream, Streams
+
+_Sends: TypeAlias = list[tuple[Array, list[int]]]
+_Receives: TypeAlias = list[tuple[Array, int]]
 
 
 class Rings(NamedTuple):
@@ -52,7 +51,7 @@ class Waves:
 
     def __init__(self, link: Link, route: Route, rings: Rings, method: str, *, adds: bool) -> None:
         self._link, self._kept, self._rings, self._adds = link, route.kept, rings, adds
-        self._direct = method == "direct"
+        self._direct = method == "direct" and not adds  # a sum that failed could not be repeated
         peers = {part.peer for part in route.sends + route.receives if method != "packed"}
         self._near = {peer for peer in peers if link.hosts[peer] == link.hosts[link.rank]}
 
@@ -72,95 +71,65 @@ class Waves:
         for wave in self._waves:
             sends = [(source[box], peers) for box, peers in wave.sends]
             receives = [(target[box], peer) for box, peer in wave.receives]
-            self._run(sends, kept, receives, scratch)
+            if self._direct:
+                self._run_directly(sends, kept, receives, scratch)
+            else:
+                _tick(self._streams(sends, kept, receives, scratch, self._rings.slot_bytes))
             kept = []
 
-    def _run(
+    def _streams(
         self,
-        sends: list[tuple[Array, list[int]]],
+        sends: _Sends,
         kept: list[tuple[Array, Array]],
-        receives: list[tuple[Array, int]],
+        receives: _Receives,
         scratch: Array,
-    ) -> None:
-        link, rings = self._link, self._rings
-        targets, sources = self._swap_places(sends, receives) if self._direct else ({}, {})
-        out = {
-            p: self._way(box, p, targets.get(p), sending=True)
-            for box, peers in sends
-            for p in peers
-        }
-        into = {p: self._way(box, p, sources.get(p), sending=False) for box, p in receives}
-        slot_bytes, slot = rings.slot_bytes, scratch
-        if self._direct and {*out.values(), *into.values()} <= {"push", "pull"}:
-            # No peer depends on this rank's pieces, and its idle rings have room for larger ones.
-            slot_bytes = max(min(rings.one_way_bytes, CACHE_BYTES), slot_bytes)
-            slot = link.memory.bytes[link.memory.start :][:slot_bytes]
-        streams = Streams(link, slot_bytes, adds=self._adds)
-        public, private = (
-            rings.slots(link.memory.start),
-            rings.slots(rings.slot_bytes * self._direct),
-        )
-
-        running = []
+        slot_bytes: int,
+    ) -> Iterator[Stream]:
+        streams = Streams(self._link, slot_bytes, adds=self._adds)
+        public, private = self._rings.slots(self._link.memory.start), self._rings.slots(0)
         for box, peers in sends:
-            if pushed := {peer: targets[peer] for peer in peers if out[peer] == "push"}:
-                running.append(streams.push(box, pushed, slot))
-            if near := [peer for peer in peers if out[peer] == "shared"]:
-                running.append(streams.send_shared(box, near, next(public)))
-            if far := [peer for peer in peers if out[peer] == "packed"]:
-                running.append(streams.send_packed(box, far, scratch, next(private)))
-        running += [streams.keep(*boxes) for boxes in kept]
+            if near := [peer for peer in peers if peer in self._near]:
+                yield streams.send_shared(box, near, next(public))
+            if far := [peer for peer in peers if peer not in self._near]:
+                yield streams.send_packed(box, far, scratch, next(private))
+        yield from (streams.keep(*boxes) for boxes in kept)
         for box, peer in receives:
-            if into[peer] == "pull":
-                running.append(streams.pull(box, peer, sources[peer], slot))
-            elif into[peer] == "shared":
-                running.append(streams.receive_shared(box, peer))
-            elif into[peer] == "packed":
-                running.append(streams.receive_packed(box, peer, scratch, next(private)))
-        deque(zip_longest(*running), maxlen=0)
-        if self._direct:
-            self._confirm(out, into)
+            if peer in self._near:
+                yield streams.receive_shared(box, peer)
+            else:
+                yield streams.receive_packed(box, peer, scratch, next(private))
 
-    def _confirm(self, out: dict[int, str], into: dict[int, str]) -> None:
-        """No rank goes on while another still reads or writes its tiles."""
-        send, receive = self._link.comm.Isend, self._link.comm.Irecv
-        requests = [send(NOTHING, peer, READY) for peer, way in out.items() if way == "push"]
-        requests += [send(NOTHING, peer, DONE) for peer, way in into.items() if way == "pull"]
-        requests += [receive(NOTHING, peer, READY) for peer, way in into.items() if way == "push"]
-        requests += [receive(NOTHING, peer, DONE) for peer, way in out.items() if way == "pull"]
-        self._link.wait(requests)
+    def _run_directly(
+        self, sends: _Sends, kept: list[tuple[Array, Array]], receives: _Receives, scratch: Array
+    ) -> None:
+        """Copy what can be copied. Stream the rest beside that, and afterwards what failed."""
+        rings, memory = self._rings, self._link.memory
+        outgoing = {peer: box for box, peers in sends for peer in peers}
+        incoming = {peer: box for box, peer in receives}
+        near = ({p: side[p] for p in side.keys() & self._near} for side in (outgoing, incoming))
+        copies = Copies(self._link, *near)
+        rest = Peers(
+            outgoing.keys() - copies.taken.outgoing, incoming.keys() - copies.taken.incoming
+        )
+        slot, scratch = scratch[: rings.slot_bytes], scratch[rings.slot_bytes :]
+        if not any(rest):
+            # No peer depends on this rank's pieces, and its idle rings have room for larger ones.
+            slot = memory.bytes[memory.start :][
+                : max(min(rings.one_way_bytes, CACHE_BYTES), slot.size)
+            ]
 
-    def _way(self, box: Array, peer: int, there: Place | None, *, sending: bool) -> str:
-        """How a message goes. Both ends agree, and the one with the shorter runs does the work."""
-        if there is not None:
-            ours, theirs = run_bytes(box), run(box.shape, there.strides, box.itemsize)[0]
-            source, target = (ours, theirs) if sending else (theirs, ours)
-            if target > source and target >= direct.REMOTE_RUN_BYTES and not self._adds:
-                return "push"
-            if source >= direct.REMOTE_RUN_BYTES:
-                return "pull"
-        return "shared" if peer in self._near else "packed"
+        def streams(some: Peers, kept: list[tuple[Array, Array]], size: int) -> Iterator[Stream]:
+            out = [(box, [p for p in peers if p in some.outgoing]) for box, peers in sends]
+            into = [(box, peer) for box, peer in receives if peer in some.incoming]
+            return self._streams(out, kept, into, scratch, size)
 
-    def _swap_places(
-        self, sends: list[tuple[Array, list[int]]], receives: list[tuple[Array, int]]
-    ) -> tuple[dict[int, Place], dict[int, Place]]:
-        """Tell the neighbours where their boxes lie here, and hear where they lie there."""
-        comm = self._link.comm
-        requests: list[MPI.Request] = []
-
-        def swap(box: Array, peer: int, ours: int, theirs: int) -> array[int]:
-            here = array("q", (box.ctypes.data, *box.strides))
-            there = here[:]
-            requests.extend((comm.Irecv(there, peer, theirs), comm.Isend(here, peer, ours)))
-            return there
-
-        near = self._near
-        outgoing = [(box, peer) for box, peers in sends for peer in peers]
-        targets = {p: swap(box, p, SOURCE, TARGET) for box, p in outgoing if p in near and box.size}
-        sources = {p: swap(box, p, TARGET, SOURCE) for box, p in receives if p in near and box.size}
-        self._link.wait(requests)
-        return _places(targets), _places(sources)
+        pushes = [copies.push(box, peers, slot) for box, peers in sends]
+        pulls = [copies.pull(box, peer, slot) for box, peer in receives]
+        _tick([*pushes, *streams(rest, kept, slot.size), *pulls])
+        if any(failed := copies.finish()):
+            _tick(streams(failed, [], rings.slot_bytes))
 
 
-def _places(heard: dict[int, array[int]]) -> dict[int, Place]:
-    return {peer: Place(words[0], tuple(words[1:])) for peer, words in heard.items()}
+def _tick(streams: Iterable[Stream]) -> None:
+    """Advance all streams in turn, until the last has ended."""
+    deque(zip_longest(*streams), maxlen=0)

@@ -1,9 +1,11 @@
 """Memory, handles and traffic."""
 
+import contextlib
 import gc
 import os
 import sys
 import tracemalloc
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -112,19 +114,35 @@ def temporaries_keep_the_budget(comm):
 
 def traffic_is_the_plans(comm):
     """Counted piece by piece as it arrives, so padding would show."""
-    unpack, received = streams.Streams._unpack, []
+    unpack, received = streams.unpack, []
 
-    def counting(self, piece, *where):
+    def counting(piece, *where, adds):
         received.append(piece.nbytes)
-        unpack(self, piece, *where)
+        unpack(piece, *where, adds=adds)
 
-    with mock.patch.object(streams.Streams, "_unpack", counting):
+    with mock.patch.object(streams, "unpack", counting):
         for plan in random_plans(comm, 36):
             # An all-reduce rounds its shares, and a plan with no temporaries is not streamed.
             if plan.temp_bytes and all(step.kind != "all_reduce" for step in plan.steps):
                 received.clear()
                 assert_runs(plan, comm, ["shared"])
                 assert comm.allreduce(sum(received), MPI.MAX) == plan.traffic_bytes, plan
+
+
+def an_interrupted_call_keeps_its_arrays(comm):
+    """A peer may be writing to them."""
+    src, dst = transpose(comm)
+    tile, out = tiles(src, dst, "f4", comm.rank)
+    alive = weakref.ref(out)
+    with (
+        prepare(by(redist.plan(src, dst, "f4"), "packed"), comm) as move,
+        mock.patch.object(streams.Streams, "keep", side_effect=KeyboardInterrupt),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        move(tile, out=out)
+    del out
+    gc.collect()
+    assert alive() is not None
 
 
 def jax_is_not_imported(comm):

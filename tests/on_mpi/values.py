@@ -1,6 +1,7 @@
 """Every rank gets exactly its tile."""
 
 import itertools
+import pickle
 from unittest import mock
 
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh, Plan
-from redist.backends.mpi import datatypes, direct, link, memory, prepare
+from redist.backends.mpi import datatypes, direct, link, memory, prepare, processes
 from redist.synthesis import scheduling
 from tests.on_mpi.support import (
     METHODS,
@@ -94,6 +95,16 @@ def sums_of_every_dtype(comm):
             with prepare(by(plan, method), comm) as move, np.errstate(all="raise"):
                 got = move(np.full(src.shape, value, dtype))
             assert_same(got, np.full(src.shape, total).astype(dtype))
+
+
+def equal_dtypes_choose_alike(comm):
+    """A dtype that has been pickled equals the original, but is no longer `isbuiltin`."""
+    mesh = Mesh({"x": comm.size})
+    src, dst = Layout(mesh, (3,), unreduced=["x"]), Layout(Mesh({"io": 1}, [comm.size - 1]), (3,))
+    tile, want = tiles(src, dst, "float64", comm.rank)
+    if comm.rank:
+        tile = tile.view(pickle.loads(pickle.dumps(tile.dtype)))
+    assert_same(redist.redistribute(tile, dst, src=src, comm=comm), want)
 
 
 def replicas_of_a_sum_have_the_same_bits(comm):
@@ -182,9 +193,9 @@ def direct_copies_follow_the_real_strides(comm):
     for src, dst, ghosts, expected in ways:
         tile, want = tiles(src, dst, "f4", comm.rank)
         out = np.zeros((len(want), want.shape[1] + ghosts), "f4")[:, ghosts:]
-        spies = {name: mock.Mock(wraps=getattr(direct, name)) for name in ("read", "write")}
+        spies = {name: mock.Mock(wraps=getattr(processes, name)) for name in ("read", "write")}
         plan = by(redist.plan(src, dst, "f4", max_temp_bytes=2**19), "direct")
-        with prepare(plan, comm) as move, mock.patch.multiple(direct, **spies):
+        with prepare(plan, comm) as move, mock.patch.multiple(processes, **spies):
             assert_same(move(tile, out=out), want)
         allowed = expected and link.link_of(comm).pids  # a hardened system may forbid it
         assert [name for name, spy in spies.items() if spy.called] == [expected] * bool(allowed)
@@ -204,12 +215,26 @@ def methods_give_way_to_what_the_system_allows(comm):
     assert allocate.call_count == 2
 
     # The second is a read that succeeds and finds no token, as in some unrelated process.
-    for effect in (PermissionError(1, "Operation not permitted"), lambda *arguments: None):
+    for effect in (lambda *copy: False, lambda *copy: True):
         own = comm.Dup()
-        with faulty(direct, "read", effect), mock.patch.object(direct, "write") as write:
+        with faulty(processes, "read", effect), mock.patch.object(processes, "write") as write:
             assert_runs(plan, own, ["direct"])
         assert link.link_of(own).pids == () and not (last and write.called)
         own.Free()
+
+
+def refused_copies_are_sent_another_way(comm):
+    """The system may allow one copy and refuse the next, by the kind of memory that it meets."""
+    rng = np.random.default_rng(comm.rank)
+
+    def unreliable(call):
+        return lambda *copy: rng.random() < 0.7 and call(*copy)
+
+    link.link_of(comm)
+    calls = {name: unreliable(getattr(processes, name)) for name in ("read", "write")}
+    with small_boxes_go_directly(), mock.patch.multiple(processes, **calls):
+        for plan in random_plans(comm, 24):
+            assert_runs(plan, comm, ["direct"])
 
 
 def two_nodes(comm):
