@@ -13,6 +13,20 @@ class RedistError(ValueError):
     __module__ = "redist"
 
 
+class OverBudget(RedistError):
+    """`max_temp_bytes` cannot be met, and `least` can."""
+
+    def __init__(self, budget: int, task: str, least: int) -> None:
+        super().__init__(
+            f"max_temp_bytes={budget} is too little for {task}; "
+            f"the least that can be met is {least}"
+        )
+        self.budget, self.task, self.least = budget, task, least
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.budget, self.task, self.least)
+
+
 _LONGEST = 2**20 + 1  # past every limit, so that an endless iterator is refused like a long list
 
 _brief = reprlib.Repr()

@@ -9,8 +9,9 @@ from redist.synthesis.options import Options
 from redist.synthesis.route import Steps
 from redist.synthesis.topology import Machine
 from redist.synthesis.ways import Ways
-from redist.typesys import Layout, Plan, RedistError, dtypes
+from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.dtypes import DType
+from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_ends
 
 
@@ -48,10 +49,7 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
         tight += ranked([Ways(dtype, "exchange", machine).exchange(src, dst)], budget)
     fitting = [plan for plan in tight if plan.temp_bytes <= budget]
     if not fitting:
-        raise RedistError(
-            f"max_temp_bytes={budget} is too little for {src} -> {dst}; the least that can be met "
-            f"is {min(plan.temp_bytes for plan in tight)}"
-        )
+        raise OverBudget(budget, f"{src} -> {dst}", min(plan.temp_bytes for plan in tight))
     # A budget costs time, not traffic.
     return tuple(sorted(fitting, key=lambda plan: plan.traffic_bytes > free[0].traffic_bytes))
 
