@@ -1,19 +1,20 @@
 """Which method suits a step, and in what pieces. All ranks choose alike, from their common `Load`.
 
-The figures are rounded from the table of methods in docs/performance/mpi.md.
+The figures are rounded from `python -m benchmarks.mpi methods --verbose`.
 """
 
 from __future__ import annotations
 
 from mpi4py import MPI
 
+from redist.backends.mpi.link import Link
 from redist.backends.mpi.pieces import CACHE_BYTES
 from redist.backends.mpi.route import Load
 from redist.backends.mpi.streams import DEPTH
 from redist.backends.mpi.waves import Rings
 from redist.typesys.steps import SUMMING, Step
 
-METHODS = ("datatypes", "packed", "shared", "direct")
+METHODS = ("datatypes", "packed", "shared", "direct")  # each needs more than the one before
 
 # What the library spends on each contiguous run of a datatype, and the length from which it
 # copies runs as fast as a ring does.
@@ -21,26 +22,37 @@ _RUN_SECONDS, _LONG_RUN_BYTES = (
     (8e-9, 2**12) if MPI.get_vendor()[0] == "Open MPI" else (150e-9, 2**14)
 )
 _DATATYPE_BYTE_SECONDS = 0.15e-9  # in shorter runs, beyond the time that a stream would take
-_STREAM_SECONDS, _PIECE_SECONDS = 60e-6, 10e-6  # of Python
+_STREAM_SECONDS, _PIECE_SECONDS = 140e-6, 10e-6  # of Python
+_DIRECT_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 
 _MAX_LANES = 8
 _RING_BYTES = 6 * CACHE_BYTES  # all of a rank's outgoing slots
 _MIN_SLOT_BYTES = 64 * 1024  # rather fewer messages at a time than smaller pieces
 
 
-def method(asked: str | None, step: Step, load: Load, room: int, *, reachable: bool) -> str:
-    """`reachable` says that the ranks of a node may copy to and from each other's memory."""
+def method(asked: str | None, step: Step, load: Load, room: int, link: Link) -> str:
+    """`asked`, or else the quickest method; in either case one that `link` and `room` allow."""
     if room <= min(load.message_bytes // 64, 4096):
         return "datatypes"  # the plan's bound leaves nothing to stage in
-    streamed = "packed" if not load.near else "direct" if reachable else "shared"
+    allowed = "packed" if not load.near else "direct" if link.pids else "shared"
     if asked is not None:
-        return min(asked, streamed, key=METHODS.index)  # each of the last two needs one thing more
+        return _at_most(allowed, asked)
+    streamed = _at_most(allowed, "direct" if load.message_bytes >= _DIRECT_BYTES else "shared")
+    if load.far and load.message_bytes >= CACHE_BYTES:
+        return streamed  # over TCP, one long message holds up the one in the other direction
+    copies = step.kind not in SUMMING
     unbeaten = load.runs == 1 or streamed != "direct"  # MPI too copies one run only once
-    if load.run_bytes >= _LONG_RUN_BYTES and unbeaten and step.kind not in SUMMING:
+    if copies and unbeaten and load.run_bytes >= _LONG_RUN_BYTES:
         return "datatypes"
+    by_datatypes = load.runs * _RUN_SECONDS
+    if not (copies and link.crowded):  # ranks that share a core do not keep pieces in its cache
+        by_datatypes += load.message_bytes * _DATATYPE_BYTE_SECONDS
     pieces = load.message_bytes / rings(streamed, step, load, room).slot_bytes
-    by_datatypes = load.runs * _RUN_SECONDS + load.message_bytes * _DATATYPE_BYTE_SECONDS
     return "datatypes" if by_datatypes < _STREAM_SECONDS + pieces * _PIECE_SECONDS else streamed
+
+
+def _at_most(allowed: str, wanted: str) -> str:
+    return min(allowed, wanted, key=METHODS.index)
 
 
 def rings(method: str, step: Step, load: Load, room: int) -> Rings:

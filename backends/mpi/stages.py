@@ -34,7 +34,7 @@ def make_stage(
     load, step = Load(*figures), traffic.step
     if not load.peers:
         return _local(traffic)
-    chosen = choice.method(method, step, load, room, reachable=bool(link.pids))
+    chosen = choice.method(method, step, load, room, link)
     if chosen == "datatypes" and step.kind not in SUMMING:
         fits = load.message_bytes <= datatypes.MAX_MESSAGE_BYTES
         collective = fits and step.kind not in POINT_TO_POINT
