@@ -194,6 +194,12 @@ def test_a_budget_is_kept_at_no_cost_in_traffic(problem, strategy, share):
     assert free.temp_bytes <= 2 * free.peak_tile_bytes + 2**16
 
 
+@pytest.mark.parametrize("preset", ["cpu", "gpu", "tpu", "mpi"])
+def test_auto_takes_the_exchange_where_only_that_keeps_the_budget(preset):
+    problem = ({"x": 8}, "[64@x, 1, 65536]", "[64, 1, 65536@x]", "bfloat16")
+    assert plan(*problem, topology=preset, max_temp_bytes=2**16).temp_bytes <= 2**16
+
+
 def test_a_budget_that_cannot_be_met_names_the_least_that_can():
     problem = ({"x": 4}, "[36@x, 28]", "[36, 28@x]")
     with pytest.raises(RedistError, match="max_temp_bytes=10 is too little") as refusal:

@@ -44,8 +44,9 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
     if budget is None:
         return tuple(free)
     tight = ranked(found, budget)
-    if src.sums == dst.sums and not (src.even and dst.even) and tight[0].temp_bytes > budget:
-        # Collectives cannot be chunked along an uneven dimension, but an exchange can.
+    may_exchange = options.strategy == "auto" or not (src.even and dst.even)
+    if may_exchange and src.sums == dst.sums and all(plan.temp_bytes > budget for plan in tight):
+        # Some chunks, such as those along an uneven dimension, only an exchange can take.
         tight += ranked([Ways(dtype, "exchange", machine).exchange(src, dst)], budget)
     fitting = [plan for plan in tight if plan.temp_bytes <= budget]
     if not fitting:
