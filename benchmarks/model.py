@@ -4,8 +4,8 @@
     python -m benchmarks.model time      # GPT-2's parameter tree (its shapes, not its values)
     python -m benchmarks.model memory    # the same, each run in a process of its own; Linux only
 
-"compiled" is redist with `topology="cpu"`. Any option turns off the plain copies between the CPU
-devices of one process, so this is the way that accelerators take.
+"compiled" is redist with `topology="cpu"`. Naming a topology turns off the plain copies between the
+CPU devices of one process, so this is the way that accelerators take.
 """
 
 import argparse

@@ -1,5 +1,7 @@
 """`redistribute` on actual arrays: any two meshes, whole trees, donation."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import P
+from jax.experimental import layout
 from jax.sharding import Mesh, NamedSharding
 from jax_helpers import TYPES, assert_holds, grid, noise, numbers, partial_sums, planned, put
 
@@ -14,8 +17,8 @@ from redist import Layout, RedistError, redistribute
 from redist._jax import compiled, pieces, shardings
 from redist._pass import hlo
 
-# With no options, CPU devices of one process are served by plain copies. With one, they take the
-# way that accelerators take.
+# CPU devices of one process are served by plain copies. Given a strategy or a topology, they take
+# the way that accelerators take.
 both_ways = pytest.mark.parametrize(
     "options", [{}, {"topology": "gpu"}], ids=["copied", "compiled"]
 )
@@ -55,15 +58,11 @@ def placements(draw):
     return NamedSharding(grid(draw(st.sampled_from(["auto", "explicit"])), shape, ids=ids), spec)
 
 
-@settings(max_examples=12)
-@given(
-    placements(),
-    placements(),
-    st.sampled_from([{}, {"strategy": "collectives"}, {"strategy": "exchange"}]),
-)
-def test_any_layout_on_any_devices_reaches_any_other(src, dst, options):
+@settings(max_examples=6)
+@given(placements(), placements(), st.sampled_from(["collectives", "exchange"]))
+def test_any_layout_on_any_devices_reaches_any_other(src, dst, strategy):
     value = numbers(24, 24)
-    assert_holds(redistribute(jax.device_put(value, src), dst, **options), value, dst)
+    assert_holds(redistribute(jax.device_put(value, src), dst, strategy=strategy), value, dst)
 
 
 @both_ways
@@ -123,7 +122,7 @@ def test_a_transfer_keeps_no_more_than_the_budget_alive(monkeypatch, kind):
         return write(*args)
 
     monkeypatch.setattr(pieces, "write", watch)
-    y = redistribute(x, dst, max_temp_bytes=budget)
+    y = redistribute(x, dst, max_temp_bytes=budget, topology="gpu")
     assert_holds(y, value, dst)
     assert y.sharding.memory_kind == kind
     assert 0 < max(peaks) <= budget
@@ -225,7 +224,7 @@ def test_the_budget_holds_for_every_program_of_a_call(programs):
     mesh, budget = grid(), 2**13
     values = [numbers(512, 64) + i for i in range(3)] + [numbers(32, 8 * n) for n in range(1, 6)]
     dst = NamedSharding(mesh, P("y", "x"))
-    moved = redistribute(put(values, mesh, P("x", "y")), dst, max_temp_bytes=budget)
+    moved = redistribute(put(values, mesh, P("x", "y")), dst, max_temp_bytes=budget, topology="cpu")
     for y, value in zip(moved, values, strict=True):
         assert_holds(y, value, dst)
     assert 2 <= len(programs) < len(values) - 2
@@ -280,21 +279,53 @@ def test_a_refused_call_deletes_nothing(last):
 
 def test_many_calls_in_a_row_do_not_pile_up_on_the_cpu():
     x = put(numbers(1024, 512), grid(), P("x"))
-    assert all(redistribute(x, P(None, "x")).is_ready() for _ in range(3))
+    assert all(redistribute(x, P(None, "x"), topology="cpu").is_ready() for _ in range(3))
 
 
-def test_with_jit_disabled():
-    x, dst = put(numbers(8, 8), grid(), P("x")), NamedSharding(grid(), P("y", "x"))
-    with jax.disable_jit():
+def test_in_debugging_modes():
+    value, dst = np.full((8, 8), np.nan, np.float32), NamedSharding(grid(), P("y", "x"))
+    x = put(value, grid(), P("x"))
+    with jax.disable_jit(), jax.debug_nans():
         y = redistribute(x, dst, strategy="exchange")
-    assert_holds(y, numbers(8, 8), dst)
+    assert_holds(y, value, dst)
 
 
-def test_a_copied_result_can_be_donated_and_outlives_its_source():
-    x = put(numbers(512, 512), grid(), P("x"))
-    dst = NamedSharding(grid("auto", (2,), ("z",), [6, 7]), P(None, "z"))
-    y = redistribute(x, dst, donate=True)
-    assert_holds(jax.jit(jnp.negative, donate_argnums=0)(y), -numbers(512, 512), dst)
+@both_ways
+def test_a_source_in_column_major_order(options):
+    dst = NamedSharding(grid(), P("y", "x"))
+    by_columns = layout.Format(layout.Layout((1, 0)), NamedSharding(grid(), P("x")))
+    x = jax.device_put(numbers(8, 8), by_columns)
+    assert_holds(redistribute(x, dst, **options), numbers(8, 8), dst)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_node_that_checks_its_leaves_is_given_arrays_only(wrap):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Layer:
+        w: jax.Array
+
+        def __post_init__(self):
+            assert self.w.ndim == 1
+
+    x = put(numbers(8), grid(), P("x"))
+    moved = wrap(lambda x: redistribute(Layer(x), P("y")).w)(x)
+    assert_holds(moved, numbers(8), NamedSharding(grid(), P("y")))
+
+
+@pytest.mark.parametrize("spec", [P(), P("x", "y")])
+def test_a_copied_result_with_replicas_can_be_donated_and_outlives_its_source(spec):
+    value = numbers(1024, 768)
+    dst = NamedSharding(grid("auto", (3, 2), ids=[7, 6, 5, 4, 3, 2]), P(None, "x"))
+    y = redistribute(put(value, grid(), spec), dst, donate=True)
+    assert_holds(jax.jit(jnp.negative, donate_argnums=0)(y), -value, dst)
+
+
+@settings(max_examples=60)
+@given(placements(), placements(), st.sampled_from([1, 5]), st.sampled_from(["bool", "bfloat16"]))
+def test_copies_between_any_two_layouts(src, dst, depth, dtype):
+    value = noise((24, 48, depth), jnp.dtype(dtype))
+    assert_holds(redistribute(jax.device_put(value, src), dst), value, dst)
 
 
 def test_keys_that_stay_or_are_closed_over():

@@ -71,6 +71,21 @@ def test_trees_that_do_not_match(dst, message):
         redistribute({"a": {"w": x}, "b": [x, "text"]}, dst)
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_the_least_budget_named_is_that_of_the_whole_tree(wrap):
+    tree = [put(numbers(64, 64), grid("explicit"), spec) for spec in (P("y"), P("x", "y"), P("x"))]
+
+    def move(budget):
+        return wrap(lambda t: redistribute(t, P(None, ("x", "y")), max_temp_bytes=budget))(tree)
+
+    with pytest.raises(RedistError, match="max_temp_bytes=10 is too little") as refusal:
+        move(10)
+    least = int(str(refusal.value).split()[-1])
+    with pytest.raises(RedistError, match=f"the least that can be met is {least}"):
+        move(least - 1)
+    np.testing.assert_array_equal(move(least), [numbers(64, 64)] * 3)
+
+
 def test_a_deleted_array_even_when_the_call_is_cached():
     x = put(numbers(8), grid(), P("x"))
     for tree, name in [(x + 0, "x, of type"), ({"w": x + 0}, r"x\['w'\]: x, of type")]:

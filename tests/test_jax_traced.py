@@ -79,6 +79,21 @@ def test_equal_layouts_cost_nothing(kind):
     assert compiled.memory_analysis().temp_size_in_bytes == 0
 
 
+def test_a_source_is_found_under_a_context_with_explicit_axes():
+    mesh = grid("mixed")
+    x, dst = put(numbers(8, 8), mesh, P("y")), NamedSharding(mesh, P("x", "y"))
+    with jax.set_mesh(mesh):
+        y = jax.jit(lambda x: redistribute(x, dst, strategy="exchange"))(x)
+    assert_holds(y, numbers(8, 8), dst)
+
+
+def test_a_source_that_only_in_shardings_tells():
+    _, src, dst = problem("explicit")
+    compiled = jax.jit(lambda x: redistribute(x, dst), in_shardings=src).lower(VALUE).compile()
+    assert_holds(compiled(VALUE), VALUE, dst)
+    assert hlo.traffic_bytes(compiled.as_text()) == planned(SHAPE, src, dst).traffic_bytes
+
+
 def test_a_source_on_sub_axes_is_found():
     mesh = grid()
     x, dst = put(numbers(16, 8), mesh, P("x")), NamedSharding(mesh, P(None, None, ("x", "y")))

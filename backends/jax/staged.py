@@ -14,7 +14,8 @@ from jax import lax
 
 from redist.backends.jax import boxes, tiles
 from redist.backends.jax.boxes import Tile
-from redist.typesys import Plan, RedistError, chunks
+from redist.typesys import Plan, chunks
+from redist.typesys.errors import OverBudget
 from redist.typesys.layout import Shape
 
 Space: Any = jax.memory.Space
@@ -57,10 +58,8 @@ def window(plan: Plan, budget: int | None) -> Shape:
         if _temp_bytes(plan, chunk) <= (_USUAL_BYTES if budget is None else budget):
             return chunk
     if budget is not None:
-        raise RedistError(
-            f"max_temp_bytes={budget} is too little to stage {plan.src} -> {plan.dst} through "
-            f"device memory; the least that can be met is {_temp_bytes(plan, windows[-1])}"
-        )
+        task = f"{plan.src} -> {plan.dst} through device memory"
+        raise OverBudget(budget, task, min(_temp_bytes(plan, chunk) for chunk in windows))
     return windows[-1]
 
 

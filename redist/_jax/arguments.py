@@ -38,13 +38,11 @@ class Leaf(NamedTuple):
 
 
 @contextlib.contextmanager
-def about(what: str) -> Iterator[None]:
-    """Begin any refusal with `what`, if there is one."""
+def _about(what: str) -> Iterator[None]:
+    """Begin any refusal with `what`."""
     try:
         yield
     except RedistError as error:
-        if not what:
-            raise
         raise RedistError(f"{what}: {error}") from None
 
 
@@ -76,7 +74,7 @@ def with_devices(mesh: AnyMesh, others: Sequence[AnyMesh]) -> AnyMesh:
 
 def resolve(name: str, value: Any, shape: Shape, meshes: Sequence[AnyMesh]) -> NamedSharding:
     """The sharding that the argument `name` stands for, on an array of `shape`."""
-    with about(f"{name} = {show(value)}"):
+    with _about(f"{name} = {show(value)}"):
         if isinstance(value, Layout):
             return _from_layout(value, shape, meshes)
         if isinstance(value, PartitionSpec):
@@ -135,7 +133,7 @@ def _has_spec(layout: Layout) -> bool:
 
 def check_array(name: str, sharding: NamedSharding, shape: Shape) -> None:
     """Refuse a sharding that a value inside `jit` may have, but no array."""
-    with about(f"{name} = {show(sharding.spec)}"):
+    with _about(f"{name} = {show(sharding.spec)}"):
         if not isinstance(sharding.mesh, Mesh):
             raise RedistError("its mesh is abstract; outside jit, pass one that has devices")
         reason = "JAX holds uneven tiles only inside jit, on Auto axes"

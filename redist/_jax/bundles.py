@@ -23,7 +23,8 @@ from jax.sharding import NamedSharding
 from redist._jax import compiled, moves, primitive, shardings
 from redist._jax.moves import Move
 from redist.backends.jax import wire
-from redist.typesys import RedistError, dtypes
+from redist.typesys import dtypes
+from redist.typesys.errors import OverBudget
 
 _LEAF_BYTES = 2**16  # a larger tile takes longer to pack than a collective takes to start
 _BUNDLE_BYTES = 2**20
@@ -58,7 +59,7 @@ class Member(NamedTuple):
         )
 
 
-def admits(member: Member) -> bool:
+def _admits(member: Member) -> bool:
     aval, move = member
     typed = any(side.spec.unreduced or side.spec.reduced for side in (move.src, move.dst))
     plain = not (typed or aval.weak_type or move.plan or move.host_kind)
@@ -66,9 +67,11 @@ def admits(member: Member) -> bool:
 
 
 def gather(members: dict[int, Member]) -> Iterator[dict[int, Member]]:
-    """Sort leaves, by their places in the tree, into bundles."""
+    """Sort the small leaves, by their places in the tree, into bundles."""
     filling: dict[object, tuple[dict[int, Member], int]] = {}
     for place, member in members.items():
+        if not _admits(member):
+            continue
         kind, budget = (member.aval.dtype, member.bundle_move), member.move.options.max_temp_bytes
         most = _BUNDLE_BYTES if budget is None else min(_BUNDLE_BYTES, budget // 5)
         bundle, size = filling.get(kind, ({}, 0))
@@ -90,7 +93,7 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
     lengths = [member.aval.size // math.prod(grid) for member in members]
     try:
         settled = compiled.settle(move, ShapedArray((*grid, sum(lengths)), dtype))
-    except RedistError:  # the budget is too small, and the leaves' own plans can say by how much
+    except OverBudget:
         return None
     sources = tuple(member.move.src.spec for member in members)
     targets = tuple(member.move.dst.spec for member in members)

@@ -8,11 +8,14 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from redist._jax import arguments, compat, eager, traced, trees
+from redist._jax import arguments, compat, eager, evaluation, traced, trees
 from redist._jax.arguments import Leaf
+from redist._jax.primitive import redistribute_p
 from redist.synthesis import Options
 from redist.typesys import Plan, RedistError
 from redist.typesys.errors import show
+
+redistribute_p.def_impl(evaluation.evaluate)
 
 
 def redistribute(
@@ -21,28 +24,37 @@ def redistribute(
     tree: Any
     leaves, tree = jax.tree.flatten(x)
     targets, sources = trees.per_leaf("dst", dst, x, tree), trees.per_leaf("src", src, x, tree)
+    try:
+        return tree.unflatten(_move(leaves, targets, sources, plan, donate, options))
+    except trees.AtLeaf as error:
+        raise error.named(x) from None
+
+
+def _move(
+    leaves: list[Any],
+    targets: list[Any],
+    sources: list[Any],
+    plan: Plan | None,
+    donate: bool,
+    options: Options,
+) -> list[Any]:
     values, described = list(leaves), []
     for i, (value, target, source) in enumerate(zip(leaves, targets, sources, strict=True)):
         try:
             values[i], leaf = _describe(value, target, source)
-        except RedistError:
-            with arguments.about(trees.names(tree)[i]):
-                raise
+        except RedistError as error:
+            raise trees.AtLeaf(i, error) from None
         described.append(leaf)
 
     if compat.is_eager():
-        moved = eager.prepare(tuple(described), tree, plan, options).run(values, donate)
+        moved = eager.prepare(tuple(described), plan, options).run(values, donate)
     else:
-        moved = list(values)
-        names = trees.names(tree)
-        for i, leaf, share in traced.shares(described, options):
-            with arguments.about(names[i]):
-                moved[i] = traced.redistribute(values[i], leaf, plan, share)
+        moved = traced.redistribute(values, described, plan, options)
 
     for i, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
         if leaf is not value:
             moved[i] = jax.random.wrap_key_data(moved[i], impl=jax.random.key_impl(leaf))
-    return tree.unflatten(moved)
+    return moved
 
 
 def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:

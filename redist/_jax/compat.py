@@ -57,9 +57,17 @@ context_mesh: Callable[[], Mesh] = _mesh.get_concrete_mesh
 
 @contextlib.contextmanager
 def no_context() -> Iterator[None]:
-    """Leave the caller's mesh, under which `jit` refuses arrays on any other devices, and compile
-    whatever the caller has said."""
-    with jax.core.eval_context(), jax.set_mesh(None), jax.disable_jit(False):
+    """Leave the caller's mesh, under which `jit` refuses arrays on any other devices.
+
+    Leave its debugging modes too: a move is always compiled, and makes no NaN of its own.
+    """
+    with (
+        jax.core.eval_context(),
+        jax.set_mesh(None),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         yield
 
 
@@ -72,8 +80,12 @@ def device_witness(mesh: Mesh, memory_kind: str | None) -> Any:
     elsewhere, which would otherwise be relabelled in silence.
     """
     sharding = NamedSharding(mesh, PartitionSpec(), memory_kind=memory_kind)
+
+    def dst_of_redistribute(x: Any) -> Any:  # its name shows in that refusal
+        return jax.device_put(x, sharding)
+
     with no_context():
-        return jax.make_jaxpr(lambda x: jax.device_put(x, sharding))(False).jaxpr
+        return jax.make_jaxpr(dst_of_redistribute)(False).jaxpr
 
 
 def hide_parameter(primitive: Primitive, name: str) -> None:
@@ -304,11 +316,9 @@ def dispatcher(jitted: Any, prepare: Callable[..., Compiled | None]) -> Any:
         inferred: Any
         inferred, leaves = _pjit._infer_params(fun, info, args, kwargs)
         dynamic_args, dynamic_kwargs = inferred.in_tree.unflatten(leaves)
-        try:
-            result = compiled(*dynamic_args, **dynamic_kwargs)
-        except (
-            _api_util.InternalFloatingPointError
-        ):  # jax_debug_nans: let JAX find the operation at fault
+        try:  # unlike the method, this takes a keyword named self
+            result = Compiled.call(compiled._params, *dynamic_args, **dynamic_kwargs)[0]
+        except _api_util.InternalFloatingPointError:  # let JAX find the operation that made a NaN
             return jitted(*args, **kwargs), None, False
         jaxpr, executable = inferred.params["jaxpr"], compiled._executable
         constants = executable.shard_const_args(compiled._params.const_args)
@@ -329,6 +339,10 @@ def dispatcher(jitted: Any, prepare: Callable[..., Compiled | None]) -> Any:
         _pxla.cc_shard_arg,
         _jax.PjitFunctionCache(),  # JAX's shared one would hand out the executables of `jitted`
     )
+
+
+def dispatcher_size(dispatch: Any) -> int:
+    return int(dispatch._cache_size())
 
 
 def clear_dispatcher(dispatch: Any) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 from jax.core import ShapedArray
@@ -13,7 +12,6 @@ from jax.sharding import NamedSharding
 
 from redist._jax import compat, moves, primitive, shardings
 from redist._jax.moves import Move
-from redist.typesys import dtypes
 
 Arrays = Sequence[jax.Array]
 
@@ -39,16 +37,14 @@ class Compiled:
         def redistribute(*arrays: jax.Array) -> Arrays:  # its name shows in profiles
             return tuple(fun(*arrays))
 
-        jitted = jax.jit(redistribute, out_shardings=tuple(map(target_in_source_order, group)))
+        self.jitted = jax.jit(redistribute, out_shardings=tuple(map(target_in_source_order, group)))
         with compat.no_context():
-            self.program = jitted.lower(*operands).compile()
-        # JAX 0.10 mislabels the memory layout of int4 and the like, which only `jit` forgives.
-        narrow = dtypes.bits(avals[0].dtype) < 8
-        self.launch: Any = compat.no_context()(jitted) if narrow else self.program
+            self.program = self.jitted.lower(*operands).compile()
 
     def __call__(self, *arrays: jax.Array) -> Arrays:
-        with jax.disable_jit(False):
-            results: Arrays = self.launch(*arrays)
+        # `jit` finds the program compiled above, and makes another for any other order in memory.
+        with compat.no_context():
+            results: Arrays = self.jitted(*arrays)
         if self.on_cpu:  # JAX 0.10's runtime deadlocks with some 32 collective programs in flight
             results[0].block_until_ready()
         if self.reordered:

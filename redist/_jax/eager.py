@@ -7,7 +7,7 @@ source is deleted by a call that is refused.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from redist._jax import (
     bundles,
     compat,
     compiled,
-    host,
+    copies,
     moves,
     shardings,
     transfer,
@@ -28,46 +28,60 @@ from redist._jax import (
 from redist._jax.arguments import Leaf
 from redist._jax.jobs import Job, Program
 from redist._jax.moves import Move
-from redist._jax.primitive import redistribute_p
-from redist._jax.trees import PyTreeDef
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, volumes
+from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_ends
 
 Run = Callable[[Any], jax.Array]
 
 
-def prepare(
-    leaves: tuple[Leaf | None, ...], tree: PyTreeDef, plan: Plan | None, options: Options
-) -> Program:
+def prepare(leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options) -> Program:
     context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
-    return _prepare(leaves, tree, plan, options, context)
+    return _prepare(leaves, plan, options, context)
 
 
 @functools.lru_cache(maxsize=512)
 def _prepare(
-    leaves: tuple[Leaf | None, ...], tree: PyTreeDef, plan: Plan | None, options: Options, _: object
+    leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options, _: object
 ) -> Program:
-    names, jobs, small = trees.names(tree), [], {}
+    jobs, left, over = [], {}, {}
     for i, leaf in enumerate(leaves):
         if leaf is None:
             continue
-        with arguments.about(names[i]):
+        with trees.at(i):
             move = _checked(leaf, plan, options)
-            if job := _uncompiled(i, leaf, move):
-                jobs.append(job)
-            elif _label(leaf, move) is move.dst and bundles.admits(bundles.Member(leaf.aval, move)):
-                small[i] = bundles.Member(leaf.aval, move)
-            else:
-                jobs.append(_job(i, leaf, move, compiled.single(leaf.aval, move)))
-    for members in bundles.gather(small):
-        if run := bundles.together(tuple(members.values())):
-            jobs.append(Job(tuple(members), run))
-            continue
-        for i, (aval, move) in members.items():
-            with arguments.about(names[i]):
-                jobs.append(Job.of(i, compiled.single(aval, move)))
+            try:
+                if job := _uncompiled(i, leaf, move):
+                    jobs.append(job)
+                else:
+                    moves.plan_for(move, leaf.aval, move.platform)
+                    left[i] = leaf, move
+            except OverBudget as error:
+                over[i] = error
+    if over:  # the leaf that needs most tells what the whole call needs
+        raise trees.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
+    jobs += _compiled(left)
     return Program(jobs, bounded=plan is not None or options.max_temp_bytes is not None)
+
+
+def _compiled(leaves: dict[int, tuple[Leaf, Move]]) -> Iterator[Job]:
+    """Jobs for leaves that stay on their devices: a program for each, or for a bundle of them."""
+    members = {
+        i: bundles.Member(leaf.aval, move)
+        for i, (leaf, move) in leaves.items()
+        if _label(leaf, move) is move.dst
+    }
+    bundled: set[int] = set()
+    for bundle in bundles.gather(members):
+        if run := bundles.together(tuple(bundle.values())):
+            bundled.update(bundle)
+            yield Job(tuple(bundle), run)
+    for i, (leaf, move) in leaves.items():
+        if i not in bundled:
+            with trees.at(i):
+                single = compiled.single(leaf.aval, move)
+            yield _job(i, leaf, move, single)
 
 
 def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
@@ -113,18 +127,33 @@ def _uncompiled(i: int, leaf: Leaf, move: Move) -> Job | None:
     if leaf.committed and leaf.sharding == _label(leaf, move):
         return Job.of(i, lambda x: x, reuses=True)
     if leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable):
-        return _job(i, leaf, move, host.place(aval, dst))
+        return _job(i, leaf, move, _from_whole(aval, dst))
     if not aval.size and not dst.spec.unreduced:
-        empty = host.place(aval, dst)
+        empty = _from_whole(aval, dst)
         return _job(i, leaf, move, lambda _: empty(np.empty(aval.shape, aval.dtype)))
     if _in_place(aval, move):
         reuse = functools.partial(compat.relabel, like=aval, sharding=_label(leaf, move))
         return Job.of(i, reuse, reuses=True)
-    if host.copies(aval, move):
-        return _job(i, leaf, move, host.copy(aval, src, dst))
+    if copies.serve(aval, move):
+        if move.budget is not None:  # they need none, but a call is refused alike on any platform
+            moves.plan_for(move, aval, move.platform)
+        return _job(i, leaf, move, copies.Copies(aval, leaf.sharding, dst))
     if src.device_set != dst.device_set:
         return _job(i, leaf, move, transfer.Transfer(aval, move))
     return None
+
+
+def _from_whole(aval: Any, dst: NamedSharding) -> Run:
+    """From a value that every process has whole, send each local device its own tile."""
+    boxes = dst.addressable_devices_indices_map(aval.shape)
+    devices, result = list(boxes), compat.array_type(aval, dst)
+
+    def run(value: Any) -> Any:
+        whole = np.asarray(value)
+        tiles = [np.asarray(whole[box], aval.dtype) for box in boxes.values()]
+        return compat.from_host(result, dst, tiles, devices)
+
+    return run
 
 
 def _in_place(aval: Any, move: Move) -> bool:
@@ -149,45 +178,3 @@ def _job(i: int, leaf: Leaf, move: Move, run: Run) -> Job:
     if label is move.dst:
         return Job.of(i, run, after - before)
     return Job.of(i, lambda x: compat.relabel(run(x), leaf.aval, label), after - before)
-
-
-def _evaluate(x: Any, *like: Any, move: Move, devices: Any) -> jax.Array:
-    """The primitive on actual arrays, as under `grad` or `vmap` with no `jit` around them."""
-    own = getattr(x, "sharding", None)
-    dst, aval = move.dst, jax.typeof(x)
-    if move.unknown == "dst" and getattr(like[0], "committed", False):
-        dst = _laid_out_like(like[0].sharding, move, aval.ndim)
-    elif shardings.devices(dst.mesh) is None and isinstance(own, NamedSharding):
-        dst = shardings.on_mesh(dst, arguments.with_devices(dst.mesh, [own.mesh]))
-    if isinstance(own, NamedSharding) and own.mesh == dst.mesh:
-        left = [d for d in move.batch if move.unknown == "src" or d not in move.ties]
-        dst = _keeping(dst, own, left, aval.ndim)
-    leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None)
-    program = prepare((leaf,), jax.tree.structure(0), move.plan, move.options)
-    result: jax.Array = program.run([x], donate=False)[0]
-    return result
-
-
-def _laid_out_like(sharding: Sharding, move: Move, rank: int) -> NamedSharding:
-    primal = shardings.named(sharding, len(move.ties))
-    axes = list(shardings.entries(move.dst, rank))
-    for d, entry in zip(move.ties, shardings.entries(primal, len(move.ties)), strict=True):
-        axes[d] = entry
-    # A tangent has the primal's unreduced axes and a gradient their duals: `move.dst` knows which.
-    return primal.update(spec=move.dst.spec.update(partitions=tuple(axes)))
-
-
-def _keeping(
-    dst: NamedSharding, src: NamedSharding, dims: Sequence[int], rank: int
-) -> NamedSharding:
-    """`dst`, with `dims` split as in `src` by the axes that it leaves free."""
-    if not dims:
-        return dst
-    axes = list(shardings.entries(dst, rank))
-    taken = {*sum(axes, ()), *dst.spec.unreduced, *dst.spec.reduced}
-    for d in dims:
-        axes[d] = tuple(axis for axis in shardings.entries(src, rank)[d] if axis not in taken)
-    return shardings.with_entries(dst, axes)
-
-
-redistribute_p.def_impl(_evaluate)

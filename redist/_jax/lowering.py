@@ -34,9 +34,20 @@ def lower(platform: str, ctx: Any, *operands: Any, move: Move, devices: Any) -> 
             f"dst is on the mesh {dict(move.dst.mesh.shape)}, but this program is compiled for "
             f"{count} device(s); pass a NamedSharding with devices, or use jax.set_mesh"
         )
-    if move.unknown and shardings.hides_axes(getattr(move, move.unknown).mesh):
-        return _lower_unknown(platform, ctx, operands, move)
     aval = ctx.avals_in[0]
+    if move.unknown:
+        side = getattr(move, move.unknown)
+        task = _beyond_partitioner(
+            move, platform, ctx.module_context.lowering_parameters.for_export
+        )
+        if task and shardings.hides_axes(side.mesh):
+            raise RedistError(
+                f"x lies on the Auto axes {side.mesh.auto_axes}, where only the compiler can tell "
+                f"how; {task}, pass src= or use Explicit axes"
+            )
+        # A type with no mesh says replicated, even of an argument that `in_shardings` splits.
+        if not task and (shardings.hides_axes(side.mesh) or aval.sharding.mesh.empty):
+            return _lower_unknown(platform, ctx, operands, move)
     if platform == "cpu":  # all kinds of memory are one, and the result's type tells its kind
         move = replace(
             move, src=move.src.update(memory_kind=None), dst=move.dst.update(memory_kind=None)
@@ -59,13 +70,12 @@ def _run(move: Move, aval: ShapedArray, platform: str) -> Callable[..., jax.Arra
         return functools.partial(backend.run, moves.plan_for(move, aval, platform))
     space = Space.Host if shardings.in_host_memory(move.dst) else Space.Device
     on_tile = functools.partial(staged.run_tile, space=space, budget=move.budget)
-    plan = moves.plan_for(move.unbounded, aval, platform)
+    plan = moves.plan_for(move.within(None), aval, platform)
     return functools.partial(backend.run, plan, on_tile=on_tile)
 
 
 def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
     """Leave planning until XLA has propagated shardings, and tells what it has found."""
-    _check_unknown(move, platform, ctx.module_context.lowering_parameters.for_export)
     avals = ctx.avals_in if move.unknown == "dst" else ctx.avals_in[:1]
     rank, (_, dst), devices = avals[0].ndim, _untyped(move), shardings.devices(move.dst.mesh)
     # Lowering only counts the devices, so any will do.
@@ -78,8 +88,11 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
         )
         plan = moves.plan_on(src, dst, avals[0].dtype, move.options, platform, devices)
 
+        @jax.named_scope(_SCOPE)
         def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
-            return backend.run_tile(plan, tile, mesh.axis_names)
+            # The caller's mesh is still set, and Explicit axes would leave their annotations here.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return backend.run_tile(plan, tile, mesh.axis_names)
 
         return mesh, on_tile, result.sharding, tuple(operand.sharding for operand in given)
 
@@ -100,22 +113,17 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, move: Move) -> Any:
     return compat.lower_fun(run, compat.with_devices(ctx, mesh), bare, operands[: len(avals)])
 
 
-def _check_unknown(move: Move, platform: str, exporting: bool) -> None:
-    """Refuse what cannot be done from within XLA's partitioner."""
+def _beyond_partitioner(move: Move, platform: str, exporting: bool) -> str | None:
+    """What is asked that cannot be done from within XLA's partitioner."""
     if move.src.spec.unreduced or move.dst.spec.unreduced:
-        task = "to sum over unreduced axes"
-    elif move.host_kind and move.options.max_temp_bytes is not None and platform != "cpu":
-        task = "to stage host memory within max_temp_bytes"
-    elif exporting:
-        task = "to export the program"
-    elif shardings.devices(move.dst.mesh) is None and move.dst.mesh.size > jax.device_count():
-        task = "to lower for devices that are not here"
-    else:
-        return
-    raise RedistError(
-        f"x lies on the Auto axes {getattr(move, move.unknown or 'src').mesh.auto_axes}, where "
-        f"only the compiler can tell how; {task}, pass src= or use Explicit axes"
-    )
+        return "to sum over unreduced axes"
+    if move.host_kind and move.options.max_temp_bytes is not None and platform != "cpu":
+        return "to stage host memory within max_temp_bytes"
+    if exporting:
+        return "to export the program"
+    if shardings.devices(move.dst.mesh) is None and move.dst.mesh.size > jax.device_count():
+        return "to lower for devices that are not here"
+    return None
 
 
 def _rule(move: Move, rank: int) -> str:

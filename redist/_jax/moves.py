@@ -55,10 +55,9 @@ class Move:
             return self.plan.temp_bytes
         return self.options.max_temp_bytes
 
-    @property
-    def unbounded(self) -> Move:
-        """The same move with no budget, for those that cut chunks of their own."""
-        return replace(self, options=replace(self.options, max_temp_bytes=None))
+    def within(self, budget: int | None) -> Move:
+        """The same move with another budget; with none, for those that cut chunks of their own."""
+        return replace(self, options=replace(self.options, max_temp_bytes=budget))
 
     def __repr__(self) -> str:
         src, dst = (

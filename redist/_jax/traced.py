@@ -2,42 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
-from redist._jax import arguments, compat, moves, primitive, shardings
+from redist._jax import arguments, compat, moves, primitive, shardings, trees
 from redist._jax.arguments import Leaf
 from redist._jax.moves import Move
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, volumes
+from redist.typesys.errors import OverBudget
 
 
-def shares(leaves: Sequence[Leaf | None], options: Options) -> Iterator[tuple[int, Leaf, Options]]:
-    """The leaves to move, with their places and shares of the budget.
+def redistribute(
+    values: Sequence[Any], leaves: Sequence[Leaf | None], plan: Plan | None, options: Options
+) -> list[Any]:
+    checked = {}
+    for i, leaf in enumerate(leaves):
+        if leaf is not None:
+            with trees.at(i):
+                checked[i] = _checked(leaf, plan, options), leaf.aval
+    budget, results = options.max_temp_bytes, list(values)
+    together = len(checked) > 1 and compat.is_staging()
+    shares = _shares(checked, budget) if together and budget is not None else {}
+    for i, (move, _) in checked.items():
+        with trees.at(i):
+            results[i] = primitive.bind(move.within(shares.get(i, budget)), values[i])
+    return results
 
-    A compiler may run them all at once. Small leaves go first, and leave what they cannot use.
+
+def _shares(leaves: dict[int, tuple[Move, Any]], budget: int) -> dict[int, int]:
+    """The leaves' shares of the budget, since a compiler may run them all at once.
+
+    Each gets the least it needs. Small leaves then go first, and leave what they cannot use.
     """
-    moving = [(i, leaf) for i, leaf in enumerate(leaves) if leaf is not None]
-    left = options.max_temp_bytes
-    if left is None or len(moving) == 1 or not compat.is_staging():
-        yield from ((i, leaf, options) for i, leaf in moving)
-        return
-    for done, (i, leaf) in enumerate(sorted(moving, key=lambda pair: _ample(pair[1]))):
-        share = min(left // (len(moving) - done), _ample(leaf))
-        left -= share
-        yield i, leaf, replace(options, max_temp_bytes=share)
+    shares = {i: _least(move, aval) for i, (move, aval) in leaves.items()}
+    left = budget - sum(shares.values())
+    if left < 0:
+        raise OverBudget(budget, f"{len(leaves)} leaves inside jit", budget - left)
+    ample = {i: 6 * a.size * max(a.dtype.itemsize, 4) + 2**12 for i, (_, a) in leaves.items()}
+    for done, i in enumerate(sorted(ample, key=ample.__getitem__)):
+        more = min(left // (len(leaves) - done), ample[i])
+        shares[i], left = shares[i] + more, left - more
+    return shares
 
 
-def _ample(leaf: Leaf) -> int:
-    """A budget that the leaf's plan is sure to meet."""
-    return int(6 * leaf.aval.size * max(leaf.aval.dtype.itemsize, 4)) + 2**12
+def _least(move: Move, aval: Any) -> int:
+    """The least budget that a move can meet, as far as that is known before it is compiled."""
+    try:
+        if not move.unknown:
+            moves.plan_for(moves.in_one_program(move.within(0)), aval, jax.default_backend())
+    except OverBudget as error:
+        return error.least
+    return 0
 
 
-def redistribute(x: Any, leaf: Leaf, plan: Plan | None, options: Options) -> jax.Array:
+def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
     if manual := jax.sharding.get_abstract_mesh().manual_axes:
         raise RedistError(
             f"x is one device's block inside a shard_map over {manual}; redistribute the whole "
@@ -49,11 +71,11 @@ def redistribute(x: Any, leaf: Leaf, plan: Plan | None, options: Options) -> jax
     typed = _typed(aval, [*meshes, dst.mesh], dst)
     if src is None:
         # Outside jit, the array itself will tell, and with it the devices that a type leaves out.
-        hidden = shardings.hides_axes(typed.mesh) or not compat.is_staging()
-        move = Move(typed, dst, options, unknown="src" if hidden else None)
+        shown = not (aval.sharding.mesh.empty or shardings.hides_axes(typed.mesh))
+        move = Move(typed, dst, options, unknown=None if shown and compat.is_staging() else "src")
     else:
         name = "plan.src" if leaf.src is None else "src"
-        given = arguments.resolve(name, src, leaf.shape, meshes)
+        given = arguments.resolve(name, src, aval.shape if leaf.src is None else leaf.shape, meshes)
         _check_source(name, given, aval)
         move = Move(given.update(memory_kind=typed.memory_kind), dst, options, plan)
     if plan is not None:
@@ -61,7 +83,7 @@ def redistribute(x: Any, leaf: Leaf, plan: Plan | None, options: Options) -> jax
         moves.check_side(plan, "dst", move.dst, aval)
     if compat.is_staging():
         moves.in_one_program(move)
-    return primitive.bind(move, x)
+    return move
 
 
 def _typed(aval: Any, meshes: list[shardings.AnyMesh], dst: NamedSharding) -> NamedSharding:

@@ -20,7 +20,8 @@ from redist._jax import compat, moves, pieces
 from redist._jax.moves import Move
 from redist._jax.pieces import Tiles
 from redist.backends.jax.staged import in_cells
-from redist.typesys import Layout, Plan, RedistError, Step, chunks
+from redist.typesys import Layout, Plan, Step, chunks
+from redist.typesys.errors import OverBudget
 from redist.typesys.layout import Shape
 from redist.typesys.messages import Messages, messages
 from redist.typesys.rounds import rounds
@@ -35,7 +36,7 @@ class Transfer:
         self.aval, self.dst = aval, move.dst
         either = (*compat.device_order(move.src), *compat.device_order(move.dst))
         self.devices = {device.id: device for device in either}
-        self.plan = moves.plan_for(move.unbounded, aval, move.platform)
+        self.plan = moves.plan_for(move.within(None), aval, move.platform)
         self.chunk = _window(self.plan, move.budget)
         _rounds(self.plan.steps[-1])  # past the limit on messages, refuse before anything runs
 
@@ -133,10 +134,7 @@ def _window(plan: Plan, budget: int | None) -> Shape:
     room = _USUAL_BYTES if budget is None else min(budget, _USUAL_BYTES)
     window = chunks.window(plan.steps, max(room // weight, 1))
     if budget is not None and (least := math.prod(window) * weight) > budget:
-        raise RedistError(
-            f"max_temp_bytes={budget} is too little for {plan.src} -> {plan.dst} on other devices; "
-            f"the least that can be met is {least}"
-        )
+        raise OverBudget(budget, f"{plan.src} -> {plan.dst} on other devices", least)
     return window
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -32,10 +34,25 @@ def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef) -> list[Any]:
     ]
 
 
-def names(tree: PyTreeDef) -> list[str]:
-    """Each leaf's name in a refusal, such as `x['layers'][0].w`; a lone array has no name."""
-    numbered = tree.unflatten([object() for _ in range(tree.num_leaves)])
-    return [f"x{keystr(path)}" if path else "" for path, _ in jax.tree.leaves_with_path(numbered)]
+class AtLeaf(RedistError):
+    """A refusal of the leaf at `place` in the flattened tree, which the caller can name."""
+
+    def __init__(self, place: int, reason: RedistError) -> None:
+        super().__init__(str(reason))
+        self.place = place
+
+    def named(self, x: Any) -> RedistError:
+        """With the leaf's path in front, such as `x['layers'][0].w`. A lone array has none."""
+        path, _ = jax.tree.leaves_with_path(x)[self.place]
+        return RedistError(f"x{keystr(path)}: {self}" if path else str(self))
+
+
+@contextlib.contextmanager
+def at(place: int) -> Iterator[None]:
+    try:
+        yield
+    except RedistError as error:
+        raise AtLeaf(place, error) from None
 
 
 def _is_none(node: Any) -> bool:
