@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import redist
-from benchmarks.programs_kernels import already_good, rematerializing
+from benchmarks.programs_kernels import already_good, gathering, rematerializing
 from benchmarks.programs_models import MODELS, Example
 from redist._pass.report import Figures
 from redist.typesys.report import format_bytes
@@ -23,7 +23,7 @@ from redist.typesys.report import format_bytes
 
 def examples(scale: int) -> dict[str, Callable[[], Example]]:
     models = {name: functools.partial(build, scale) for name, build in MODELS.items()}
-    return rematerializing(scale) | models | already_good(scale)
+    return rematerializing(scale) | gathering(scale) | models | already_good(scale)
 
 
 def race(calls: list[Callable[[], object]], seconds: float) -> list[float]:
@@ -89,6 +89,8 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     # Each device is a thread already. LAPACK's own threads would fight them, and drown the timings.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A batched solve waits for XLA's thread pool, which hangs if the devices take all its threads.
+    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 9)))
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=list(examples(1)), metavar="NAME")
     parser.add_argument("--scale", type=int, default=4, help="multiplies each dimension")

@@ -1,4 +1,4 @@
-"""Small programs: those on which XLA rematerializes, and those where it is already good."""
+"""Small programs: those on which XLA gathers the array, and those where it is already good."""
 
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +38,23 @@ def rematerializing(scale: int) -> dict[str, Callable[[], Example]]:
         "output": lambda: Example(jnp.negative, (array(*BATCHES),), on(*TILES), exact=True),
         "scan": lambda: Example(scan, (array(*TILES),), exact=True),
         "gradient": lambda: Example(jax.grad(loss), (array(*TILES),), on(*TILES), exact=True),
+    }
+
+
+def gathering(scale: int) -> dict[str, Callable[[], Example]]:
+    """Operations for which XLA gathers the whole array, though only their batch is split."""
+    on = Grid(x=4, y=2)
+    n = 32 * scale
+
+    def fft(x):
+        x = on.hold(jnp.fft.fft2(x), *BATCHES)
+        return jnp.fft.fft(on.hold(x.T, *BATCHES))
+
+    return {
+        "3-D FFT": lambda: Example(fft, (on.normal((n, n, n), *BATCHES),)),
+        "top k": lambda: Example(
+            lambda x: lax.top_k(x, 8), (on.normal((n, 64 * n), *BATCHES),), exact=True
+        ),
     }
 
 

@@ -63,7 +63,7 @@ def transformer(scale: int) -> Example:
     }
 
     def norm(x):
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+        return x * lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + 1e-6)
 
     def layer(x, w):
         h = on.hold(norm(x), "data")
@@ -84,7 +84,7 @@ def transformer(scale: int) -> Example:
         params, mean, square = state
         value, grads = jax.value_and_grad(loss)(params, tokens, targets)
         mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
-        square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, grads)
+        square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * jnp.square(g), square, grads)
         update = lambda p, m, s: p - 1e-3 * m / (jnp.sqrt(s) + 1e-4)  # noqa: E731
         return (jax.tree.map(update, params, mean, square), mean, square), value
 

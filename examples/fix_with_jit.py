@@ -8,6 +8,7 @@ rematerialization". The audit names the lines, and `redist.jit` plans them.
 """
 
 import argparse
+import os
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from jax.sharding import AxisType
 import redist
 
 jax.config.update("jax_num_cpu_devices", 8)
+# On CPU a batched solve waits for XLA's thread pool, which hangs if the devices take all of it.
+os.environ.setdefault("PJRT_NPROC", "16")
 
 TILES, WHOLE = P(None, "x", "y"), P(("x", "y"))
 

@@ -83,6 +83,18 @@ def test_a_loop_whose_trips_depend_on_data_counts_once_and_says_so():
     assert "6 a trip" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("start", "goes_on", "advance", "trips"),
+    [(0, lambda i: i <= 4, lambda i: i + 1, 5), (7, lambda i: i > 0, lambda i: i - 2, 4)],
+)
+def test_a_while_that_counts_between_constants_has_its_trips(start, goes_on, advance, trips):
+    def body(state):
+        return advance(state[0]), hold(jnp.sort(hold(state[1], on(*BATCHES)), 1), on(*TILES)) + 1
+
+    report = redist.audit(lambda x: lax.while_loop(lambda s: goes_on(s[0]), body, (start, x)), X)
+    assert max((r.count, r.open_ended) for r in report.reshards) == (trips, False)
+
+
 def test_it_runs_nothing_and_donates_nothing():
     def fun(x):
         jax.debug.callback(pytest.fail, "it ran")

@@ -1,5 +1,6 @@
 """`redist.jit` as a stand-in for `jax.jit`."""
 
+import copy
 import dataclasses
 import gc
 import warnings
@@ -87,6 +88,7 @@ def test_a_known_signature_is_neither_compiled_again_nor_dispatched_in_python(
     monkeypatch.setattr(wrapper, "_program", None)
     np.testing.assert_array_equal(ours(other), other)
     assert not compilations
+    assert ours._cache_size() == 1
 
 
 def test_each_sharding_and_each_context_mesh_gets_its_own_program():
@@ -147,6 +149,15 @@ def test_it_looks_like_the_function_and_binds_as_a_method():
     assert_same(Model().move(x), jax.jit(to_batches)(x))
     assert len(redist.audit(Model().move, x).reshards) == 1
     assert redist.jit(to_batches).eval_shape(x).shape == x.shape
+
+
+def test_it_keeps_the_attributes_of_the_function_but_not_its_stages():
+    inner = jax.jit(to_batches)
+    inner.tag, inner.lower = "kept", None
+    ours = redist.jit(inner)
+    assert ours.tag == "kept"
+    assert "sdy.manual_computation" in copy.copy(ours.trace(array(*TILES))).lower().as_text()
+    assert ours.lower is not None
 
 
 def test_the_stages_are_jax_s():

@@ -19,9 +19,11 @@ from tests.pass_helpers import (
     MESH,
     TILES,
     array,
+    assert_same,
     hold,
     on,
     strict_and_quick,
+    traffic,
     traffic_ratio,
 )
 
@@ -63,6 +65,56 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 def test_a_reshard_in(place):
     assert traffic_ratio(PLACES[place], array(*TILES)) <= 0.3
+
+
+EXPANDED_BY_XLA = {
+    "square": jnp.square,
+    "nextafter": lambda x: jnp.nextafter(x, -x),
+    "approx_max_k": lambda x: lax.approx_max_k(x, 4)[0],
+    "composite": lax.composite(jnp.negative, name="user.negative"),
+}
+
+
+@pytest.mark.parametrize("name", EXPANDED_BY_XLA)
+def test_shardings_pass_through_an_operation_that_xla_expands(name):
+    """If they stopped there, the result would be gathered, and replicated unlike `jax.jit`'s."""
+    fun = lambda x: -EXPANDED_BY_XLA[name](hold(x, *BATCHES))  # noqa: E731
+    assert traffic_ratio(fun, array(*TILES)) < 0.6
+
+
+@pytest.mark.parametrize("fun", [jnp.fft.rfft2, lambda x: lax.top_k(x, 3)], ids=["fft", "top_k"])
+def test_a_split_batch_is_not_gathered(fun):
+    x, ours = array(*BATCHES, shape=(16, 8, 4)), redist.jit(fun)
+    assert_same(ours(x), jax.device_put(fun(np.asarray(x)), on(*BATCHES)))
+    assert traffic(ours.lower(x).compile()) == 0
+
+
+def test_an_fft_along_a_split_dimension():
+    def fun(x):
+        return hold(jnp.fft.fft2(hold(x, None, None, ("y", "x"))), None, None, "y")
+
+    x = array("y", "x", shape=(4, 8, 64))
+    np.testing.assert_allclose(redist.jit(fun)(x), np.fft.fft2(x), atol=1e-3)
+
+
+def test_an_operation_whose_split_is_unknown_leaves_the_program_to_xla():
+    def fun(x, sizes):
+        return lax.ragged_dot(hold(x[0], "x"), x, sizes)
+
+    traced = redist.jit(fun).trace(array(*TILES), np.ones(16, np.int32))
+    with pytest.warns(RuntimeWarning, match=r"does not know how chlo\.ragged_dot is split"):
+        assert "manual_computation" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_a_start_out_of_range_is_clamped_before_a_plan_slices_the_window():
+    def fun(x, start, cube):
+        return hold(hold(lax.dynamic_slice_in_dim(x, start, 8), None, "y"), "x", "y"), hold(
+            cube, *BATCHES
+        )
+
+    x = array(None, "y")
+    window, _ = redist.jit(fun)(x, 11, array(*TILES))
+    np.testing.assert_array_equal(window, np.asarray(x)[8:])
 
 
 def test_implied_reshards_between_operands_and_at_outputs():

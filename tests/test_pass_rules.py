@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import redist
-from redist._pass import explicit, hlo, ops, rules
+from redist._pass import explicit, hlo, ops, propagation, rules
 from redist._pass.planner import Move, Planner
 from redist._pass.sharding import RESHARD
 from tests.pass_helpers import array, assert_same, strict_and_quick
@@ -36,7 +36,7 @@ def reshards(fun, *args, using):
     original = jax.jit(fun).lower(*args).compiler_ir()
     with original.context, ops.ir.Location.unknown():
         module = ops.copy_module(original)
-        explicit.propagate(module)
+        propagation.propagate(module)
         explicit.insert_reshards(module)
         rules.apply_rules(module, Planner(module, redist.plan), using)
         moves = map(Move.of, ops.find(module, RESHARD))

@@ -24,8 +24,8 @@ OLDEST, NEWEST = (0, 10), (0, 12)
 def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
     """`jax.jit`, with a synthesized plan for every reshard, written or implied.
 
-    The compiled program never has more traffic than `jax.jit`'s. Put it outermost: under another
-    `jit`, `grad` or `vmap` it is `jax.jit`, and the outermost function decides.
+    Without a budget, the compiled program never has more traffic than `jax.jit`'s. Put it
+    outermost: under another `jit`, `grad` or `vmap` it is `jax.jit`, and that function decides.
 
     Args:
         fun: the function. Without it, the result is a decorator.

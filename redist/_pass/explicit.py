@@ -1,19 +1,21 @@
-"""Makes every reshard of a program an operation of its own, with Shardy's passes, and back."""
+"""Makes every reshard of a program an operation of its own, with Shardy's pass, and back."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jax.extend.mlir import ir
 
-from redist._pass import ops, sites
+from redist._pass import ops
 from redist._pass.ops import Module, Op, Value
 from redist._pass.sharding import (
     ADDENDS,
     ALL_REDUCE,
     ANNOTATION,
     RESHARD,
+    RULE,
     Sharding,
     has_own_devices,
     sharding_of,
@@ -29,21 +31,6 @@ _NOTES = (
 )
 
 
-def propagate(module: Module) -> None:
-    """Give each value the sharding that XLA would give it. Like XLA, inline the plain calls first.
-
-    Left in, they would hide chains from the rules, and Shardy would reshard every uneven argument
-    to something even, which spoils a halo exchange.
-    """
-    symbols = ir.SymbolTable(module.operation)
-    while calls := [call for call in ops.find(module, "func.call") if _is_plain(call)]:
-        for call in calls:
-            _inline(call, symbols[ops.symbol(call, "callee")].operation)
-    ops.run_passes(module, "symbol-dce,sdy-propagation-pipeline")
-    for op in ops.find(module, ALL_REDUCE):  # `insert_reshards` would add each a second time
-        ops.replace(op, op.operands)
-
-
 def insert_reshards(module: Module, left: Sequence[Op] = ()) -> None:
     """Add an `sdy.reshard` wherever shardings clash, but for the operations `left` to XLA."""
     with _hidden(left):
@@ -55,6 +42,8 @@ def conceal(module: Module) -> None:
     for op in ops.walk(module):
         if ADDENDS in op.attributes:
             del op.attributes[ADDENDS]
+        if ops.is_chlo(op) or ops.calls(op, "ApproxTopK"):
+            _pin_expansion(op)
         if op.name in _NOTES:
             with ir.InsertionPoint(op), op.location:
                 ops.replace(op, [_constrain(op.operands[0], sharding_of(op.result)).result])
@@ -77,6 +66,15 @@ def _pin_results(module: Module) -> None:
     main.attributes["res_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, results)))
 
 
+def _pin_expansion(op: Op) -> None:
+    """XLA expands `op` into others, and would drop its annotation or refuse it."""
+    for value in op.results:
+        _pin(value, ir.InsertionPoint.after(op), op.location)
+    for name in (ANNOTATION, RULE):
+        if name in op.attributes:
+            del op.attributes[name]
+
+
 def _pin_state(loop: Op) -> None:
     """Trade a loop's annotation for constraints on its state, which XLA would else place anew.
 
@@ -88,34 +86,21 @@ def _pin_state(loop: Op) -> None:
     states = [(block.arguments, ir.InsertionPoint.at_block_begin(block)) for block in blocks]
     for values, place in (*states, (loop.results, ir.InsertionPoint.after(loop))):
         for value in values:
-            if (sharding := sharding_of(value)).mesh and sharding.dims:
-                with place, loop.location:
-                    pin = _constrain(value, sharding)
-                value.replace_all_uses_except(pin.result, [pin, *ends])
+            _pin(value, place, loop.location, ends)
     del loop.attributes[ANNOTATION]
+
+
+def _pin(value: Value, place: Any, location: Any, spared: Sequence[Op] = ()) -> None:
+    """Give the users of `value`, but for those `spared`, a constraint to the sharding it has."""
+    if (sharding := sharding_of(value)).mesh and sharding.dims:
+        with place, location:
+            pin = _constrain(value, sharding)
+        value.replace_all_uses_except(pin.result, [pin, *spared])
 
 
 def _constrain(value: Value, sharding: Sharding) -> Op:
     attributes = {"sharding": sharding.write()}
     return ops.create("sdy.sharding_constraint", [value], [value.type], attributes)
-
-
-def _is_plain(call: Op) -> bool:
-    """Any other attribute, such as that of `compute_on`, means something to XLA."""
-    return list(call.attributes) == ["callee"]
-
-
-def _inline(call: Op, callee: Op) -> None:
-    copy = callee.clone(ip=False).operation
-    for op in ops.walk(copy):
-        op.location = sites.called_from(op.location, call.location)
-    for argument, operand in zip(ops.body(copy).arguments, call.operands, strict=True):
-        argument.replace_all_uses_with(operand)
-    *statements, end = ops.statements(ops.body(copy))
-    for op in statements:
-        op.move_before(call)
-    ops.replace(call, list(end.operands))
-    copy.erase()
 
 
 @contextlib.contextmanager

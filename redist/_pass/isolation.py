@@ -14,12 +14,19 @@ from redist._pass.sharding import ANNOTATION, sharding_of
 _MADE_ANYWHERE = ("sdy.constant", "stablehlo.iota", "stablehlo.broadcast_in_dim")
 
 
+def stands_alone(op: Op) -> bool:
+    """Whether `op` names no function of its module. XLA crashes on one that it cannot find."""
+    if "called_computations" in op.attributes:
+        return len(op.attributes["called_computations"]) == 0
+    return "decomposition" not in op.attributes
+
+
 def isolate(op: Op, module: Module) -> Module:
     """A program of `op` alone, whose arguments and results lie as those of `op` do."""
     group = list(dict.fromkeys(_with_context(op)))
     made = {value for member in group for value in member.results}
     inputs = list(dict.fromkeys(v for member in group for v in member.operands if v not in made))
-    mesh = next(s.mesh for s in map(sharding_of, (*op.operands, *op.results)) if not s.replicated)
+    mesh = next(s.mesh for s in map(sharding_of, ops.values(op)) if not s.replicated)
 
     def annotation(value: Value) -> Any:
         sharding = sharding_of(value)

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from redist._jax import compat, shardings
 from redist._pass import explicit, ops
-from redist._pass.ops import Module, Value
+from redist._pass.ops import Module, Op, Value
 from redist._pass.planner import InexpressibleError, Move, Planner
 from redist._pass.sharding import RESHARD, Axis, Sharding, annotate, on_tiles
 from redist.backends.jax import run_tile
@@ -34,6 +35,8 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
             axes = tuple(planner.axes(mesh).items())
             code = _tile_program(plan, axes, platforms)
             callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
+        if (window := ops.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
+            _clamp_starts(window)
         with ir.InsertionPoint(op), op.location:
             ops.replace(op, [_run(plan, callees[key], move, op.operands[0])])
     explicit.conceal(module)
@@ -42,15 +45,16 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
 def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
     src, dst = move.ends
 
-    def call(tile: Value) -> Value:
+    def call(tile: Value) -> list[Value]:
         result = ops.tensor(plan.dst.tile_shape, tile)
         target = {"callee": ir.FlatSymbolRefAttr.get(callee)}
-        return ops.create("func.call", [tile], [result], target).result
+        return [ops.create("func.call", [tile], [result], target).result]
 
     source = (_resize(value, _padded(plan.src), src), src, plan.src.tile_shape)
     target = (ops.tensor(_padded(plan.dst), value), dst)
     if src.mesh == dst.mesh:
-        return _resize(on_tiles(call, [source], target, plan.src.mesh.shape), move.shape, dst)
+        [moved] = on_tiles(call, [source], [target], plan.src.mesh.shape)
+        return _resize(moved, move.shape, dst)
 
     # A shard_map has one mesh. Tiles stacked by device lie alike on both, so they cross that way.
     def stacked(mesh: str, layout: Layout) -> Sharding:
@@ -58,9 +62,23 @@ def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
         return Sharding(mesh, (by_device, *[()] * (len(move.shape) - 1)))
 
     stack = ops.tensor(_stacked(plan.dst.tile_shape, plan.dst.mesh.size), value)
-    tiles = on_tiles(call, [source], (stack, stacked(src.mesh, plan.src)), plan.src.mesh.shape)
+    [tiles] = on_tiles(call, [source], [(stack, stacked(src.mesh, plan.src))], plan.src.mesh.shape)
     handed = (tiles, stacked(dst.mesh, plan.dst), plan.dst.tile_shape)
-    return _resize(on_tiles(lambda t: t, [handed], target, plan.dst.mesh.shape), move.shape, dst)
+    [moved] = on_tiles(lambda tile: [tile], [handed], [target], plan.dst.mesh.shape)
+    return _resize(moved, move.shape, dst)
+
+
+def _clamp_starts(window: Op) -> None:
+    """XLA merges a dynamic slice with the plan's own, and in JAX 0.10 then lets a start that is
+    out of range slide further than the slice allows. This can go with that version."""
+    whole, *starts = window.operands
+    with ir.InsertionPoint(window), window.location:
+        for d, start in enumerate(starts):
+            if ops.scalar(start) != 0:
+                last = ops.shape(whole)[d] - ops.shape(window.result)[d]
+                limit = _scalar(min(last, np.iinfo(ops.dtype(start)).max), start)
+                clamped = ops.create("stablehlo.minimum", [start, limit], [start.type])
+                window.operands[1 + d] = clamped.result
 
 
 def _padded(layout: Layout) -> Shape:
@@ -78,7 +96,7 @@ def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
         return value
     zeros, result = [0] * len(shape), [ops.tensor(shape, value)]
     if max(growth) > 0:
-        filler = _zero(value)
+        filler = _scalar(0, value)
         sizes = _arrays(edge_padding_low=zeros, edge_padding_high=growth, interior_padding=zeros)
         return annotate(ops.create("stablehlo.pad", [value, filler], result, sizes), sharding)
     sizes = _arrays(start_indices=zeros, limit_indices=shape, strides=[1] * len(shape))
@@ -89,9 +107,9 @@ def _arrays(**lists: Sequence[int]) -> dict[str, object]:
     return {name: ir.DenseI64ArrayAttr.get(list(values)) for name, values in lists.items()}
 
 
-def _zero(like: Value) -> Value:
-    false = ir.Attribute.parse("dense<false> : tensor<i1>")
-    constant = ops.create("stablehlo.constant", [], [false.type], {"value": false})
+def _scalar(number: int, like: Value) -> Value:
+    dense = ir.Attribute.parse(f"dense<{number}> : tensor<i64>")
+    constant = ops.create("stablehlo.constant", [], [dense.type], {"value": dense})
     return ops.create("stablehlo.convert", constant.results, [ops.tensor((), like)]).result
 
 

@@ -86,8 +86,8 @@ def clone(op: Op, operands: Sequence[Value], result: Any = None) -> Op:
     return copy
 
 
-def replace(op: Op, values: Sequence[Value]) -> None:
-    for result, value in zip(op.results, values, strict=True):
+def replace(op: Op, others: Sequence[Value]) -> None:
+    for result, value in zip(op.results, others, strict=True):
         result.replace_all_uses_with(value)
     op.erase()
 
@@ -108,6 +108,19 @@ def run_passes(module: Module, pipeline: str) -> None:
 
 def meshes(module: Module) -> list[Op]:
     return [op for op in statements(module.body) if op.name == "sdy.mesh"]
+
+
+def is_chlo(op: Op) -> bool:
+    return bool(op.name.startswith("chlo."))
+
+
+def calls(op: Op, target: str) -> bool:
+    """Whether `op` is the custom call named `target`."""
+    return op.name == "stablehlo.custom_call" and symbol(op, "call_target_name") == target
+
+
+def values(op: Op) -> list[Value]:
+    return [*op.operands, *op.results]
 
 
 def symbol(op: Op, attribute: str = "sym_name") -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import blame, explicit, lowering, ops, rules, trials
+from redist._pass import batches, blame, lowering, ops, propagation, rules, trials
 from redist._pass.ops import Module, Op
 from redist._pass.planner import InexpressibleError, Move, Planner, Synthesize
 from redist._pass.probe import Probe
@@ -33,10 +33,11 @@ def rewrite(
     """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
     with original.context, ir.Location.unknown():
         module = ops.copy_module(original)
-        explicit.propagate(module)
+        propagation.propagate(module)
         planner = Planner(module, synthesize)
 
         def finish(module: Module) -> None:
+            batches.keep_split(module, planner)
             rules.apply_rules(module, planner)
             lowering.lower_reshards(module, planner, platforms)
 
@@ -44,6 +45,7 @@ def rewrite(
         notes = [_note(op, v.reason, definition) for op, v in verdicts.items() if v.reason]
         with blame.locating_reshards(module):
             trials.enact(module, {op: verdict.way for op, verdict in verdicts.items()})
+        spared_a_gather = batches.keep_split(module, planner)
         # The rules may cancel every one of them, and that is a gain too.
         moves = map(Move.of, ops.find(module, RESHARD))
         had_traffic = any(0 < planner.cost(move) < math.inf for move in moves)
@@ -53,7 +55,7 @@ def rewrite(
         lowering.lower_reshards(module, planner, platforms)
         module.operation.verify()
     moving = [r for r in reshards if r.count and (r.plan is None or r.plan.traffic_bytes)]
-    changed = had_traffic or any(reshard.plan for reshard in moving)
+    changed = spared_a_gather or had_traffic or any(reshard.plan for reshard in moving)
     return Rewrite(module if changed else None, tuple(moving), tuple(dict.fromkeys(notes)))
 
 

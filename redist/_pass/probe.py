@@ -51,10 +51,13 @@ class Probe:
     def xla_aborts(self) -> bool:
         """Whether XLA, left to reshard the program by itself, would kill this process.
 
-        The known abort is a failed check as XLA cuts 4 ways off a dimension split 6 x 4 ways. That
-        takes axis sizes with different primes, so other meshes need no child process.
+        Two aborts are known, and a program that can hold neither needs no child process. One is a
+        failed check as XLA cuts 4 ways off a dimension split 6 x 4 ways, which takes axis sizes
+        with different primes. The other is an FFT split n ways, if n does not divide its tiles.
         """
-        if len(set(primes(self.device_count))) < 2:
+        n = self.device_count
+        lengths = [ops.shape(fft.result)[-1] for fft in ops.find(self.program, "stablehlo.fft")]
+        if len(set(primes(n))) < 2 and not any(m % n == 0 and m % n**2 for m in lengths):
             return False
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",

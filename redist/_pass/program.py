@@ -17,6 +17,7 @@ from redist._jax import compat, moves
 from redist._pass import ops, pipeline
 from redist._pass.pipeline import Rewrite
 from redist._pass.probe import Probe
+from redist._pass.propagation import UnknownOperationError
 from redist._pass.report import Figures, Report
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError
@@ -71,6 +72,8 @@ class Program:
             )
         except RedistError:
             raise
+        except UnknownOperationError as error:
+            return Rewrite(notes=(_give_up(str(error)),))
         except Exception as error:  # a fault of the pass must not cost the user their program
             return Rewrite(notes=(_give_up(f"the pass failed on it with {error!r}"),))
 

@@ -15,6 +15,7 @@ RESHARD = "sdy.reshard"
 ALL_REDUCE = "sdy.all_reduce"
 MANUAL = "sdy.manual_computation"
 ANNOTATION = "sdy.sharding"
+RULE = "sdy.sharding_rule"
 ADDENDS = "redist.addends"
 
 
@@ -111,6 +112,10 @@ def sharding_of(value: Value) -> Sharding:
     return sharding
 
 
+def is_sharded(op: Op) -> bool:
+    return any(not sharding_of(value).replicated for value in ops.values(op))
+
+
 def manual_axes(value: Value) -> frozenset[str]:
     """The axes of the `shard_map`s around the place where `value` is defined."""
     producer = ops.producer(value)
@@ -137,27 +142,27 @@ def reshard(value: Value, target: Sharding) -> Value:
 
 
 def on_tiles(
-    compute: Callable[..., Value],
+    compute: Callable[..., Sequence[Value]],
     operands: Sequence[tuple[Value, Sharding, Sequence[int]]],
-    result: tuple[Any, Sharding],
+    results: Sequence[tuple[Any, Sharding]],
     axes: Iterable[str],
-) -> Value:
+) -> list[Value]:
     """A new `shard_map` over `axes`, in which `compute` builds one device's work.
 
-    Each operand comes with its sharding and the shape of its tile, and the result is given as its
-    type and sharding.
+    Each operand comes with its sharding and the shape of its tile, and each result is given as
+    its type and sharding.
     """
     values, shardings, tiles = zip(*operands, strict=True)
     attributes = {
         "in_shardings": per_value(shardings),
-        "out_shardings": per_value([result[1]]),
+        "out_shardings": per_value(sharding for _, sharding in results),
         "manual_axes": sdy.ManualAxesAttr.get([ir.StringAttr.get(axis) for axis in axes]),
     }
-    op = ops.create(MANUAL, values, [result[0]], attributes, regions=1)
+    op = ops.create(MANUAL, values, [kind for kind, _ in results], attributes, regions=1)
     block = op.regions[0].blocks.append(*map(ops.tensor, tiles, values))
     with ir.InsertionPoint(block):
-        ops.create("sdy.return", [compute(*block.arguments)], [])
-    return op.result
+        ops.create("sdy.return", compute(*block.arguments), [])
+    return list(op.results)
 
 
 def _annotation(value: Value) -> Any:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass import ops
 from redist._pass.ops import Op, Value
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]) + "/",
+_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+_LIBRARY = re.compile(
+    "|".join([".*/(site|dist)-packages/", *(re.escape(f"{f}/") for f in _FOLDERS)])
 )
 
 
@@ -52,7 +54,7 @@ def _frames(location: Any) -> Iterator[tuple[str, int]]:
 def _line(op: Op) -> str | None:
     """The innermost line outside installed packages, or else the innermost one."""
     frames = list(_frames(op.location))
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not _LIBRARY.match(frame[0])]
     return next((f"{file}:{line}" for file, line in own or frames), None)
 
 
@@ -71,22 +73,25 @@ def _runs(op: Op) -> tuple[int, bool]:
 
 
 def _trips(loop: Op) -> int | None:
-    """The trips of a loop that counts from one constant up to another, as `scan` does."""
+    """The trips of a loop that counts from one constant to another, as `scan` does."""
     tested, carried = (list(ops.body(loop, region).arguments) for region in (0, 1))
     test = ops.made_by(_returned(loop, 0)[0], "stablehlo.compare")
-    if test is None or "LT" not in str(test.attributes["comparison_direction"]):
+    if test is None or test.operands[0] not in tested:
         return None
-    counter, limit = test.operands
-    if counter not in tested:
-        return None
-    place = tested.index(counter)
-    advance = ops.made_by(_returned(loop, 1)[place], "stablehlo.add")
+    place = tested.index(test.operands[0])
+    advance = ops.made_by(_returned(loop, 1)[place], "stablehlo.add", "stablehlo.subtract")
     if advance is None or advance.operands[0] != carried[place]:
         return None
-    start, stop, step = map(ops.scalar, (loop.operands[place], limit, advance.operands[1]))
-    if not all(isinstance(n, int) for n in (start, stop, step)) or step <= 0:
+    numbers = [ops.scalar(v) for v in (loop.operands[place], test.operands[1], advance.operands[1])]
+    if not all(isinstance(n, int) for n in numbers):
         return None
-    return len(range(start, stop, step))
+    start, limit, step = numbers
+    step *= 1 if advance.name == "stablehlo.add" else -1
+    stops = {"LT": limit, "LE": limit + 1} if step > 0 else {"GT": limit, "GE": limit - 1}
+    stop = stops.get(
+        stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"]).value
+    )
+    return len(range(start, stop, step)) if step and stop is not None else None
 
 
 def _returned(loop: Op, region: int) -> list[Value]:

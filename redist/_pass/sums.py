@@ -55,14 +55,14 @@ class Contraction(NamedTuple):
         """Put the operation on tiles in place of the operation, and return its result."""
         op, tiles = self.op, [layout.tile_shape for layout in self.layouts]
 
-        def compute(*operands: Value) -> Value:
+        def compute(*operands: Value) -> list[Value]:
             local = ops.clone(op, operands, ops.tensor(tiles[-1], op.result))
-            return annotate(local, Sharding("", ()))
+            return [annotate(local, Sharding("", ()))]
 
         operands = list(zip(op.operands, self.shardings, tiles, strict=False))
         with ir.InsertionPoint(op), op.location:
             manual = self.layouts[0].mesh.shape
-            value = on_tiles(compute, operands, (op.result.type, self.sharding), manual)
+            [value] = on_tiles(compute, operands, [(op.result.type, self.sharding)], manual)
         value.owner.attributes[ADDENDS] = ir.ArrayAttr.get(
             [a.write() for a in self.sharding.addends]
         )

@@ -16,9 +16,9 @@ import jax
 from jax.extend.mlir import ir
 
 from redist._pass import explicit, isolation, ops
-from redist._pass.ops import Module, Op, Value
+from redist._pass.ops import Module, Op
 from redist._pass.probe import Cost, Probe
-from redist._pass.sharding import RESHARD, reshard, sharding_of
+from redist._pass.sharding import RESHARD, is_sharded, reshard, sharding_of
 from redist.typesys import RedistError
 from redist.typesys.report import format_bytes
 
@@ -55,10 +55,13 @@ def judge(module: Module, finish: Callable[[Module], None], probe: Probe) -> dic
     verdicts: dict[Op, Verdict] = {}
     tried: dict[str, Verdict] = {}
     for op in ops.walk(module):
-        if op.name.startswith(_STRUCTURE) or not _is_sharded(op):
+        if op.name.startswith(_STRUCTURE) or not is_sharded(op):
             continue
-        if _partitions_itself(op) or any(sharding_of(v).unreduced for v in _values(op)):
+        if _is_for_xla(op):
             verdicts[op] = Verdict(Way.XLA)
+            continue
+        if op.name == "stablehlo.fft":  # XLA would gather it whole, or abort on it alone
+            verdicts[op] = Verdict(Way.SHARDY)
             continue
         alone = isolation.isolate(op, module)
         if (key := str(alone)) not in tried:
@@ -103,7 +106,9 @@ def _try(alone: Module, finish: Callable[[Module], None], probe: Probe) -> Verdi
     best = min(costs, key=costs.__getitem__)
     if probe.xla_aborts:
         return Verdict(best)
-    objection = _objection(isolation.subject(alone), costs[best], probe.cost(alone))
+    op = isolation.subject(alone)
+    explicit.conceal(alone)
+    objection = _objection(op, costs[best], probe.cost(alone))
     return Verdict(Way.XLA, objection) if objection else Verdict(best)
 
 
@@ -129,15 +134,10 @@ def _misaligned(op: Op) -> list[int]:
     ]
 
 
-def _values(op: Op) -> list[Value]:
-    return [*op.operands, *op.results]
-
-
-def _is_sharded(op: Op) -> bool:
-    return any(not sharding_of(value).replicated for value in _values(op))
-
-
-def _partitions_itself(op: Op) -> bool:
-    """`custom_partitioning`, and so `redistribute`, asks for the shardings that it wants."""
-    is_call = op.name == "stablehlo.custom_call"
-    return is_call and ops.symbol(op, "call_target_name") == "CustomSPMDPartitioning"
+def _is_for_xla(op: Op) -> bool:
+    """`custom_partitioning`, and so `redistribute`, asks for the shardings that it wants. XLA must
+    see unreduced arrays as they are, and it removes empty ones."""
+    if ops.calls(op, "CustomSPMDPartitioning") or not isolation.stands_alone(op):
+        return True
+    arrays = filter(ops.is_array, ops.values(op))
+    return any(sharding_of(value).unreduced or 0 in ops.shape(value) for value in arrays)

@@ -24,7 +24,12 @@ class Jitted:
     __slots__ = ("__dict__", "__weakref__", "_dispatch", "_options", "_plain")
 
     def __init__(self, plain: Any, options: Options) -> None:
-        functools.update_wrapper(self, plain.__wrapped__, updated=())
+        fun = plain.__wrapped__
+        # A function's attributes carry over, but not the stages of a jitted one.
+        vars(self).update(
+            a for a in getattr(fun, "__dict__", {}).items() if a[0] not in dir(Jitted)
+        )
+        functools.update_wrapper(self, fun, updated=())
         self._plain, self._options = plain, options
         self._dispatch = compat.dispatcher(plain, functools.partial(_prepare, plain, options))
 
@@ -53,6 +58,9 @@ class Jitted:
         self._plain.clear_cache()
         compat.clear_dispatcher(self._dispatch)
 
+    def _cache_size(self) -> int:  # users' tests ask `jax.jit` this, to catch recompilation
+        return compat.dispatcher_size(self._dispatch)
+
 
 class Traced:
     """A `jax.stages.Traced` that lowers through the pass."""
@@ -62,6 +70,9 @@ class Traced:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._plain, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # `copy` would ask an empty one for attributes
+        return Traced, (self._plain, self._options)
 
     def lower(self, **arguments: Any) -> stages.Lowered:
         return Lowered(_program(self._plain, self._options, **arguments))
