@@ -106,6 +106,11 @@ def seconds(fun: Callable[..., Any], *args: Any) -> float:
     return elapsed
 
 
+def settled(fun: Callable[..., Any], make: Callable[[], Any], *args: Any, calls: int = 1) -> float:
+    """A time in steady state: the first call inherits the last system's heap and caches."""
+    return statistics.median([seconds(fun, make(), *args) for _ in range(calls + 1)][1:])
+
+
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
@@ -130,7 +135,8 @@ def small(repeats: int) -> None:
             x = jax.device_put(np.ones((side, side), np.float32), NamedSharding(mesh, src))
             target = NamedSharding(mesh, dst)
             samples = [
-                [seconds(f, x, target) for f in SYSTEMS.values()] for _ in range(40 * repeats)
+                [settled(f, lambda x=x: x, target, calls=15) for f in SYSTEMS.values()]
+                for _ in range(2 * repeats)
             ]
             base, *others = map(statistics.median, zip(*samples, strict=True))
             speedups = (f"{base / other:.2f}x" for other in others)
@@ -138,18 +144,19 @@ def small(repeats: int) -> None:
 
 
 def timing(cases: Cases, repeats: int) -> None:
-    copy = jax.jit(jnp.copy)
-    header("from", "to", "device_put, ms", "redist", "compiled", "floor", "first call of redist, s")
+    floor = functools.partial(jax.tree.map, jax.jit(jnp.copy))
+    header("from", "to", "device_put, ms", "redist", "compiled", "floor", "first calls, s")
     for names in cases:
         src, dst = map(layout, names)
-
-        def turn(src: Tree = src, dst: Tree = dst) -> list[float]:
-            times = [seconds(move, parameters(src), dst) for move in SYSTEMS.values()]
-            return [*times, seconds(jax.tree.map, copy, parameters(dst))]
-
-        first = turn()[1]
-        base, *others = map(statistics.median, zip(*(turn() for _ in range(repeats)), strict=True))
-        row(*names, f"{base * 1e3:.1f}", *(f"{base / t:.2f}x" for t in others), f"{first:.1f}")
+        sources, targets = (functools.partial(parameters, side) for side in (src, dst))
+        first = [seconds(move, sources(), dst) for move in SYSTEMS.values()]
+        samples = [
+            [*(settled(move, sources, dst) for move in SYSTEMS.values()), settled(floor, targets)]
+            for _ in range(repeats)
+        ]
+        base, *others = map(statistics.median, zip(*samples, strict=True))
+        speedups = (f"{base / other:.2f}x" for other in others)
+        row(*names, f"{base * 1e3:.1f}", *speedups, ", ".join(f"{t:.1f}" for t in first))
 
 
 def _resident_mib(field: str) -> float:

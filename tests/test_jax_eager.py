@@ -108,6 +108,14 @@ def test_partial_sums_reach_another_mesh(name, budget):
     assert_holds(redistribute(x, dst, max_temp_bytes=budget), value, dst)
 
 
+def test_a_sum_over_an_axis_of_size_one():
+    x, value = partial_sums(grid("explicit", (1, 2)), P(unreduced={"x"}))
+    for mesh in (grid("explicit", (1, 2)), grid("auto", (1, 1))):
+        assert_holds(redistribute(x, NamedSharding(mesh, P())), value, NamedSharding(mesh, P()))
+    with pytest.raises(RedistError, match="may be unreduced only over axes that are so in src"):
+        redistribute(value, x.sharding)
+
+
 @pytest.mark.parametrize("kind", ["device", "pinned_host"])
 def test_a_transfer_keeps_no_more_than_the_budget_alive(monkeypatch, kind):
     value, budget, peaks = numbers(256, 256), 2**15, []

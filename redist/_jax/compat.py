@@ -274,6 +274,8 @@ def with_module(lowered: Lowered, module: Any, into: Lowered | None = None) -> L
 
 def compile_module(module: Any, devices: Sequence[Any], **options: Any) -> tuple[str, float]:
     """The compiled HLO, and one device's flops, of a module that no JAX function stands behind."""
+    if jax.__version_info__ < (0, 11):  # it never runs, and so compiles in a third of the time
+        options["xla_cpu_use_fusion_emitters"] = False
     grid = np.array([devices], dtype=object)
     settings = _compiler.get_compile_options(1, len(devices), grid, env_options_overrides=options)
     executable = _compiler.backend_compile_and_load(

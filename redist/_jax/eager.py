@@ -99,6 +99,7 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
         raise RedistError(f"x has the type {aval}, and redist reduces partial sums only")
     actual = Layout.from_jax(src, shape)
     check_ends(actual, Layout.from_jax(dst, shape), np.dtype(aval.dtype))
+    arguments.check_sums(src, dst)
     if leaf.committed and own is None and not dst.is_fully_addressable:
         raise RedistError(
             f"x lies on {leaf.sharding}, which the other processes of dst cannot know of; give it "
@@ -161,7 +162,7 @@ def _in_place(aval: Any, move: Move) -> bool:
     if move.src.memory_kind != move.dst.memory_kind or move.dst.device_set - move.src.device_set:
         return False
     src, dst = (Layout.from_jax(side, aval.shape) for side in (move.src, move.dst))
-    if src.sums or dst.sums:
+    if move.src.spec.unreduced:
         return volumes.same_tiles(src, dst) and move.src.spec.unreduced == move.dst.spec.unreduced
     return src.tile_shape == dst.tile_shape and not volumes.most_missing(src, dst)
 

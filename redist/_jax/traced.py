@@ -78,6 +78,7 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
         given = arguments.resolve(name, src, aval.shape if leaf.src is None else leaf.shape, meshes)
         _check_source(name, given, aval)
         move = Move(given.update(memory_kind=typed.memory_kind), dst, options, plan)
+    arguments.check_sums(move.src, dst)
     if plan is not None:
         moves.check_side(plan, "src", move.src, aval)
         moves.check_side(plan, "dst", move.dst, aval)
