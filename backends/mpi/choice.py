@@ -5,6 +5,8 @@ The figures are rounded from `python -m benchmarks.mpi methods --verbose`.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from mpi4py import MPI
 
 from redist.backends.mpi.link import Link
@@ -16,12 +18,18 @@ from redist.typesys.steps import SUMMING, Step
 
 METHODS = ("datatypes", "packed", "shared", "direct")  # each needs more than the one before
 
-# What the library spends on each contiguous run of a datatype, and the length from which it
-# copies runs as fast as a ring does.
-_RUN_SECONDS, _LONG_RUN_BYTES = (
-    (8e-9, 2**12) if MPI.get_vendor()[0] == "Open MPI" else (150e-9, 2**14)
-)
-_DATATYPE_BYTE_SECONDS = 0.15e-9  # in shorter runs, beyond the time that a stream would take
+
+class _Library(NamedTuple):
+    """What an MPI library spends on a derived datatype, beyond the time of a stream."""
+
+    long_run_bytes: int  # runs of this length cost nothing; the rest is for shorter ones
+    run_seconds: float
+    byte_seconds: float
+    crowded_byte_seconds: float  # where ranks share a core
+
+
+_OPEN_MPI, _MPICH = _Library(2**12, 8e-9, 0.15e-9, 0), _Library(2**14, 150e-9, 0.15e-9, 5e-9)
+_LIBRARY = _OPEN_MPI if MPI.get_vendor()[0] == "Open MPI" else _MPICH
 _STREAM_SECONDS, _PIECE_SECONDS = 140e-6, 10e-6  # of Python
 _DIRECT_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 
@@ -42,11 +50,12 @@ def method(asked: str | None, step: Step, load: Load, room: int, link: Link) -> 
         return streamed  # over TCP, one long message holds up the one in the other direction
     copies = step.kind not in SUMMING
     unbeaten = load.runs == 1 or streamed != "direct"  # MPI too copies one run only once
-    if copies and unbeaten and load.run_bytes >= _LONG_RUN_BYTES:
+    if copies and unbeaten and load.run_bytes >= _LIBRARY.long_run_bytes:
         return "datatypes"
-    by_datatypes = load.runs * _RUN_SECONDS
-    if not (copies and link.crowded):  # ranks that share a core do not keep pieces in its cache
-        by_datatypes += load.message_bytes * _DATATYPE_BYTE_SECONDS
+    byte_seconds = (
+        _LIBRARY.crowded_byte_seconds if copies and link.crowded else _LIBRARY.byte_seconds
+    )
+    by_datatypes = load.runs * _LIBRARY.run_seconds + load.message_bytes * byte_seconds
     pieces = load.message_bytes / rings(streamed, step, load, room).slot_bytes
     return "datatypes" if by_datatypes < _STREAM_SECONDS + pieces * _PIECE_SECONDS else streamed
 

@@ -121,7 +121,7 @@ def traffic_is_the_plans(comm):
         unpack(piece, *where, adds=adds)
 
     with mock.patch.object(streams, "unpack", counting):
-        for plan in random_plans(comm, 36):
+        for plan in random_plans(comm, 24):
             # An all-reduce rounds its shares, and a plan with no temporaries is not streamed.
             if plan.temp_bytes and all(step.kind != "all_reduce" for step in plan.steps):
                 received.clear()

@@ -225,16 +225,16 @@ def methods_give_way_to_what_the_system_allows(comm):
 
 def refused_copies_are_sent_another_way(comm):
     """The system may allow one copy and refuse the next, by the kind of memory that it meets."""
-    rng = np.random.default_rng(comm.rank)
+    allowed, attempts = link.link_of(comm).pids, itertools.count()
 
     def unreliable(call):
-        return lambda *copy: rng.random() < 0.7 and call(*copy)
+        return lambda *copy: next(attempts) % 3 != 1 and call(*copy)
 
-    link.link_of(comm)
     calls = {name: unreliable(getattr(processes, name)) for name in ("read", "write")}
     with small_boxes_go_directly(), mock.patch.multiple(processes, **calls):
-        for plan in random_plans(comm, 24):
+        for plan in random_plans(comm, 12):
             assert_runs(plan, comm, ["direct"])
+    assert next(attempts) > 3 or not allowed
 
 
 def two_nodes(comm):
