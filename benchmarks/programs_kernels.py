@@ -42,7 +42,7 @@ def rematerializing(scale: int) -> dict[str, Callable[[], Example]]:
 
 
 def gathering(scale: int) -> dict[str, Callable[[], Example]]:
-    """Operations for which XLA gathers the whole array, though only their batch is split."""
+    """Operations for which XLA may gather the whole array, though only their batch is split."""
     on = Grid(x=4, y=2)
     n = 32 * scale
 
@@ -59,7 +59,7 @@ def gathering(scale: int) -> dict[str, Callable[[], Example]]:
 
 
 def already_good(scale: int) -> dict[str, Callable[[], Example]]:
-    """Operations that XLA partitions by halo exchanges and masks. Two sit beside a bad reshard."""
+    """Where XLA uses halo exchanges, masks or all-to-alls. Two sit beside a bad reshard."""
     on = Grid(x=4, y=2)
     n = 512 * scale
     matrix = partial(on.normal, (n, n), "x", "y")
@@ -77,6 +77,9 @@ def already_good(scale: int) -> dict[str, Callable[[], Example]]:
     def lookup():
         return matrix(), on.integers(n, (n // 8,))
 
+    def four_bits(x):
+        return on.hold((2 * x).astype(jnp.int4), "y", None, "x").astype(x.dtype)
+
     def beside_a_reshard(fun):
         cube = on.normal((16 * scale, 32 * scale, 32 * scale), *TILES)
         return Example(lambda x, *a: (on.hold(x, *BATCHES), fun(*a)), (cube, *lookup()))
@@ -90,6 +93,7 @@ def already_good(scale: int) -> dict[str, Callable[[], Example]]:
         "convolution": lambda: Example(convolution, images()),
         "gather": lambda: Example(lambda x, rows: x[rows], lookup(), exact=True),
         "scatter": lambda: Example(lambda x, rows: x.at[rows].add(1.0), lookup()),
+        "int4": lambda: Example(four_bits, (on.normal((24 * scale,) * 3, "x", "y"),), exact=True),
         "stencil + reshard": lambda: beside_a_reshard(lambda x, _: stencil(x)),
         "gather + reshard": lambda: beside_a_reshard(lambda x, rows: x[rows]),
     }
