@@ -59,7 +59,6 @@ CASES = [
     ("tp8", "fsdp8"),
     ("fsdp8", "dp2-tp4"),
     ("fsdp8", "tp4"),
-    ("fsdp8", "fsdp8"),
 ]
 
 SYSTEMS: dict[str, Callable[..., Any]] = {
@@ -86,6 +85,11 @@ def layout(name: str) -> Tree:
         return NamedSharding(mesh, P() if dim is None else P(*[None] * dim, axes))
 
     return {key: sharding(*entry) for key, entry in GPT2.items()}
+
+
+def changed(src: Tree, dst: Tree) -> Tree:
+    """The targets of the leaves that have to move."""
+    return {k: s for k, s in dst.items() if not s.is_equivalent_to(src[k], len(GPT2[k][0]))}
 
 
 @functools.cache
@@ -148,7 +152,9 @@ def timing(cases: Cases, repeats: int) -> None:
     header("from", "to", "device_put, ms", "redist", "compiled", "floor", "first calls, s")
     for names in cases:
         src, dst = map(layout, names)
-        sources, targets = (functools.partial(parameters, side) for side in (src, dst))
+        sources, targets = (
+            functools.partial(parameters, side) for side in (src, changed(src, dst))
+        )
         first = [seconds(move, sources(), dst) for move in SYSTEMS.values()]
         samples = [
             [*(settled(move, sources, dst) for move in SYSTEMS.values()), settled(floor, targets)]
@@ -179,11 +185,10 @@ def peak(source: str, target: str, system: str) -> float:
 def memory(cases: Cases) -> None:
     systems = [*SYSTEMS, *DONATING]
     env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed is returned
-    header("from", "to", "the target, MiB", *systems)
+    header("from", "to", "new tiles, MiB", *systems)
     for names in cases:
-        tiles = (
-            (*s.shard_shape(GPT2[key][0]), s.num_devices, 4) for key, s in layout(names[1]).items()
-        )
+        new = changed(*map(layout, names))
+        tiles = ((*s.shard_shape(GPT2[key][0]), s.num_devices, 4) for key, s in new.items())
         commands = ([sys.executable, "-m", "benchmarks.model", "peak", *names, s] for s in systems)
         peaks = [subprocess.check_output(c, env=env, text=True).strip() for c in commands]
         row(*names, int(sum(map(np.prod, tiles))) >> 20, *peaks)
