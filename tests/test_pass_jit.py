@@ -156,8 +156,12 @@ def test_it_keeps_the_attributes_of_the_function_but_not_its_stages():
     inner.tag, inner.lower = "kept", None
     ours = redist.jit(inner)
     assert ours.tag == "kept"
-    assert "sdy.manual_computation" in copy.copy(ours.trace(array(*TILES))).lower().as_text()
     assert ours.lower is not None
+
+
+def test_a_copy_is_rewritten_too():
+    traced = copy.deepcopy(redist.jit(to_batches)).trace(array(*TILES))
+    assert "sdy.manual_computation" in copy.copy(traced).lower().as_text()
 
 
 def test_the_stages_are_jax_s():

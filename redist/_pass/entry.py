@@ -48,12 +48,11 @@ def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
         )
 
     def wrap(fun: Callable[..., Any]) -> Any:
-        jitted = jax.jit(_callable(fun), **arguments)
         if not _knows_jax():
-            return jitted
+            return jax.jit(_callable(fun), **arguments)
         from redist._pass.wrapper import Jitted
 
-        return Jitted(jitted, options)
+        return Jitted(_callable(fun), arguments, options)
 
     return wrap if fun is None else wrap(fun)
 

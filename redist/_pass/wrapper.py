@@ -7,6 +7,7 @@ import types
 import weakref
 from typing import Any
 
+import jax
 from jax import stages
 
 from redist._jax import compat
@@ -21,16 +22,18 @@ class Jitted:
     """A jitted function that runs the rewritten program."""
 
     # Not in `__dict__`, which JAX's transformations copy to the functions that they return.
-    __slots__ = ("__dict__", "__weakref__", "_dispatch", "_options", "_plain")
+    __slots__ = ("__dict__", "__weakref__", "_arguments", "_dispatch", "_options", "_plain")
 
-    def __init__(self, plain: Any, options: Options) -> None:
-        fun = plain.__wrapped__
+    __wrapped__: Any
+
+    def __init__(self, fun: Any, arguments: dict[str, Any], options: Options) -> None:
+        plain: Any = jax.jit(fun, **arguments)
         # A function's attributes carry over, but not the stages of a jitted one.
         vars(self).update(
             a for a in getattr(fun, "__dict__", {}).items() if a[0] not in dir(Jitted)
         )
         functools.update_wrapper(self, fun, updated=())
-        self._plain, self._options = plain, options
+        self._plain, self._arguments, self._options = plain, arguments, options
         self._dispatch = compat.dispatcher(plain, functools.partial(_prepare, plain, options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,11 +42,11 @@ class Jitted:
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # for cloudpickle, as with `jax.jit`
-        return Jitted, (self._plain, self._options)
+    def __reduce__(self) -> tuple[Any, ...]:  # for `copy` and cloudpickle, as with `jax.jit`
+        return Jitted, (self.__wrapped__, self._arguments, self._options)
 
     def __repr__(self) -> str:
-        return f"<redist.jit of {self._plain.__wrapped__!r}>"
+        return f"<redist.jit of {self.__wrapped__!r}>"
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         return Traced(self._plain.trace(*args, **kwargs), self._options)
