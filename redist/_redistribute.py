@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from redist.synthesis import Options
+from redist._request import checked_options
 from redist.typesys import Plan, RedistError
 from redist.typesys.errors import show
-
-_DEFAULTS = Options.parse()
 
 
 def redistribute(
@@ -52,16 +50,9 @@ def redistribute(
 
         return _mpi.redistribute(x, dst, src=src, comm=comm, plan=plan, donate=donate, **options)
 
-    if not isinstance(donate, bool):
-        raise RedistError(f"donate must be True or False, got {show(donate)}")
     if plan is not None and not isinstance(plan, Plan):
         raise RedistError(f"plan must be a redist.Plan, as from redist.plan, got {show(plan)}")
-    chosen = Options.parse(**options) if options else _DEFAULTS
-    if plan is not None and options:
-        raise RedistError(
-            f"plan= runs a plan as it is, so it excludes the options {show(options)}; pass them to "
-            "redist.plan instead"
-        )
+    chosen = checked_options(plan, donate, options)
     try:
         from redist._jax import call
     except ModuleNotFoundError as error:

@@ -39,7 +39,7 @@ def messages(step: Step, *, equal_blocks: bool = False) -> Messages:
     """
     exchange = step.kind == "exchange"
     table = _exchange(step, equal_blocks) if exchange else _pieces(step, *_everyone(step))
-    return table.select(table.extent.all(axis=1))
+    return table.select(table.extent.prod(axis=1) > 0)
 
 
 def messages_of(step: Step, device: int) -> Messages:
@@ -57,7 +57,7 @@ def messages_of(step: Step, device: int) -> Messages:
     others = peers[peers != me.sum()]
     sender = np.concatenate([peers, np.full_like(others, me.sum())])
     table = _pieces(step, sender, np.concatenate([np.full_like(peers, me.sum()), others]))
-    return table.select(table.extent.all(axis=1))
+    return table.select(table.extent.prod(axis=1) > 0)
 
 
 def _columns(columns: list[Ints], rows: int) -> Ints:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from redist._mpi.trees import Leaf, Tree
+from redist._request import checked_options
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.frame import shape_on
@@ -20,7 +21,6 @@ from redist.typesys.errors import show
 
 # For each communicator. A program holds handles but no buffers, and MPICH has 2,048 communicators.
 CACHED_PROGRAMS = 64
-_DEFAULTS = Options.parse()
 
 
 @dataclass(slots=True)
@@ -47,7 +47,9 @@ def redistribute(
     """`redist.redistribute` on the ranks of `comm`. What it refuses, it refuses on all."""
     link = link_of(comm)
     with Agreement(link) as agreement:
-        chosen = _check_arguments(dst, plan, donate, options)
+        if dst is None:
+            raise RedistError("dst is None; pass a redist.Layout, or a tree of them")
+        chosen = checked_options(plan, donate, options)
         agreement.state("the options", chosen)
         tree = Tree(x, dst=dst, src=src, plan=plan)
         leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
@@ -69,20 +71,6 @@ def redistribute(
 def options_on(options: Options, mesh: Mesh, link: Link) -> Options:
     """`options` with the topology that follows from which ranks share a node."""
     return options.on("mpi", mesh, [link.hosts[rank] for rank in mesh.order])
-
-
-def _check_arguments(dst: object, plan: object, donate: object, options: dict[str, Any]) -> Options:
-    if dst is None:
-        raise RedistError("dst is None; pass a redist.Layout, or a tree of them")
-    if not isinstance(donate, bool):
-        raise RedistError(f"donate must be True or False, got {show(donate)}")
-    chosen = Options.parse(**options) if options else _DEFAULTS
-    if plan is not None and options:
-        raise RedistError(
-            f"plan= runs a plan as it is, so it excludes the options {show(options)}; pass them to "
-            "redist.plan instead"
-        )
-    return chosen
 
 
 def _job(leaf: Leaf, agreement: Agreement) -> _Job:
