@@ -1,5 +1,7 @@
 """The cost model: the seconds that a plan takes on a machine."""
 
+import math
+
 import numpy as np
 
 from redist.synthesis.topology import Link, Machine
@@ -16,6 +18,8 @@ _CACHED = 0.3
 _FRESH = 1.1  # into a large temporary
 _MAPPED = 3.0  # on top of that, where its pages are faulted in on every call
 _MAPPED_BYTES = 2**25  # from this size on, malloc gives memory back to the system when it is freed
+_SCATTERED = 1.0  # a round that writes short runs draws in what lies between them too
+_SHORT_RUN_BYTES = 256
 
 
 def seconds(plan: Plan, machine: Machine) -> float:
@@ -23,8 +27,8 @@ def seconds(plan: Plan, machine: Machine) -> float:
     if not plan.steps or not plan.dst.tile_size:
         return 0.0
     copied = _copies(plan, machine.preset.scratch_bytes) * plan.dtype.itemsize
-    if machine.preset.xla_cpu and plan.temp_bytes >= _MAPPED_BYTES:
-        copied += _MAPPED * plan.temp_bytes
+    if machine.preset.xla_cpu:
+        copied += _memory_penalty(plan)
     total = copied / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
@@ -66,6 +70,25 @@ def _exchange_copies(step: Step, cached: bool) -> float:
     tile, sent = step.after.tile_size, step.most_received
     trip = 2 * _HALF_CACHED + _CACHED if cached else 2 * _FRESH + 1
     return _CLEARED * tile + trip * sent + (tile - sent)
+
+
+def _memory_penalty(plan: Plan) -> float:
+    """What a CPU spends besides the copies, on page faults and idle cache lines, in bytes."""
+    penalty = _MAPPED * plan.temp_bytes if plan.temp_bytes >= _MAPPED_BYTES else 0.0
+    size = plan.dtype.itemsize
+    if chunks.lone_exchange(plan.steps) and _written_run(plan.steps[0]) * size <= _SHORT_RUN_BYTES:
+        penalty += _SCATTERED * plan.dst.tile_size * size
+    return penalty
+
+
+def _written_run(exchange: Step) -> float:
+    """The elements of a message that lie side by side in the new tile, unless they all do."""
+    run, cell = 1, chunks.cell_shape([exchange])
+    for length, whole in zip(cell[::-1], exchange.after.tile_shape[::-1], strict=True):
+        run *= length
+        if length < whole:
+            break
+    return run if run < math.prod(cell) else math.inf
 
 
 def _loads(step: Step, machine: Machine) -> dict[Link, float]:
