@@ -176,6 +176,11 @@ def test_padded_collectives_serve_an_uneven_vocabulary():
     assert found.traffic_bytes == found.lower_bound_bytes
 
 
+def test_auto_does_not_save_latency_at_thrice_the_traffic():
+    problem = ({"a": 2, "b": 4}, "[40, 6@a]", "[40@(a,b), 6]")
+    assert plan(*problem, strategy="collectives").traffic_bytes == 3 * plan(*problem).traffic_bytes
+
+
 def test_equal_tiles_take_no_step():
     assert plan({"x": 2, "one": 1}, "[4@(x,one)]", "[4@x]").steps == ()
     src, dst = (Layout(Mesh({"x": 2}, ids), (4,)) for ids in ([0, 1], [1, 0]))

@@ -14,6 +14,8 @@ from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_ends
 
+_WASTEFUL = 3  # the traffic, over the bound, that `auto` spends only where it has no choice
+
 
 def synthesize(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
     """The best plan. It depends on the arguments alone, so every process finds the same."""
@@ -58,6 +60,8 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
 def _rank(plan: Plan, options: Options, machine: Machine) -> tuple[float, ...]:
     """`auto` goes by modelled time. The others go by traffic, unless the links differ."""
     seconds, traffic = cost.seconds(plan, machine), plan.traffic_bytes
-    if options.strategy == "auto" or not machine.uniform:
+    if not machine.uniform:
         return seconds, traffic, len(plan.steps)
+    if options.strategy == "auto":
+        return traffic >= _WASTEFUL * plan.lower_bound_bytes > 0, seconds, traffic, len(plan.steps)
     return traffic, len(plan.steps), seconds
