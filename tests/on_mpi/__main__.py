@@ -1,6 +1,7 @@
 """`mpirun -n N python -m tests.on_mpi MODULE.FUNCTION...` runs those checks in turn."""
 
 import importlib
+import os
 import sys
 import time
 import traceback
@@ -16,6 +17,7 @@ for name in sys.argv[1:]:
         print(f"{name} failed on rank {MPI.COMM_WORLD.rank}:\n{traceback.format_exc()}", flush=True)
         time.sleep(0.2)  # mpirun drops output that is still on its way
         MPI.COMM_WORLD.Abort(1)
+        os._exit(1)  # MPICH can return from Abort, and the barrier below would then pass
     MPI.COMM_WORLD.Barrier()
     if MPI.COMM_WORLD.rank == 0:
         print(f"passed {name} in {time.perf_counter() - start:.1f} s", flush=True)
