@@ -31,7 +31,7 @@ def read_sharding(sharding: Any) -> tuple[Mesh, Any]:
 
     if isinstance(sharding, jax.sharding.NamedSharding):
         return mesh_from_jax(sharding.mesh), sharding.spec
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    if isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
         return Mesh({}, list(sharding.device_set)), ()
     raise RedistError(
         f"sharding must be a NamedSharding or a SingleDeviceSharding, got {show(sharding)}"
