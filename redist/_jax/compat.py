@@ -1,6 +1,6 @@
 """Everything that depends on JAX's version or on its private names.
 
-Written against JAX 0.10.2 and 0.12.1. No other module imports from `jax._src` or reads an
+Written against JAX 0.10.2 to 0.12.2. No other module imports from `jax._src` or reads an
 attribute of JAX's that starts with an underscore.
 """
 
@@ -325,8 +325,11 @@ def dispatcher(jitted: Any, prepare: Callable[..., Compiled | None]) -> Any:
         jaxpr, executable = inferred.params["jaxpr"], compiled._executable
         constants = executable.shard_const_args(compiled._params.const_args)
         outputs = inferred.out_tree.flatten_up_to(result)
-        fast = _pjit._get_fastpath_data(
-            executable, inferred.out_tree, leaves, outputs, jaxpr.effects, (), None, constants
+        # Before 0.12.2, the jaxpr's constants came ahead of the profiler.
+        unused: Any = [None] if jax.__version_info__ >= (0, 12, 2) else [(), None]
+        fast_path: Any = _pjit._get_fastpath_data
+        fast = fast_path(
+            executable, inferred.out_tree, leaves, outputs, jaxpr.effects, *unused, constants
         )
         return result, fast, False
 
