@@ -18,7 +18,7 @@ CHECKS = {
         "values.every_dtype",
         "values.sums_of_every_dtype",
         "values.equal_dtypes_choose_alike",
-        "values.any_strides",
+        "values.any_views",
         "values.scalars_and_empty_arrays",
         "values.messages_are_split_at_the_limit",
         "refusals.bad_tiles",

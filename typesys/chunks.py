@@ -99,6 +99,8 @@ def _even_length(size: int, most: int) -> int:
 
 def sweeps(cell: Shape, chunk: Shape) -> list[Sweep]:
     """The windows that cover a cell: whole ones, then what is left over."""
+    if 0 in cell:
+        return []
     runs = [
         [(0, length, size // length)]
         + [(size - size % length, size % length, 1)] * bool(size % length)

@@ -94,8 +94,20 @@ def _datatype(box: Array, origin: int) -> MPI.Datatype:
             levels.append((size, stride))
     layers = [MPI.BYTE.Create_contiguous(levels[0][0])]
     for count, stride in levels[1:]:
-        layers.append(layers[-1].Create_hvector(count, 1, stride))
+        layers.append(_repeated(layers[-1], count, stride))
     placed = layers[-1].Create_hindexed_block(1, [box.ctypes.data - origin]).Commit()
     for layer in layers:
         layer.Free()
     return placed
+
+
+def _repeated(kind: MPI.Datatype, count: int, stride: int) -> MPI.Datatype:
+    if stride != -1:
+        return kind.Create_hvector(count, 1, stride)
+    # Open MPI takes a stride of -1 for "contiguous", and goes forwards. So go backwards in pairs.
+    pair = kind.Create_hindexed_block(1, [0, -1])
+    pairs = pair.Create_hvector(count // 2, 1, -2)
+    whole = MPI.Datatype.Create_struct([1, count % 2], [0, 1 - count], [pairs, kind])
+    pair.Free()
+    pairs.Free()
+    return whole

@@ -14,6 +14,7 @@ from redist.synthesis import scheduling
 from tests.on_mpi.support import (
     METHODS,
     STRATEGIES,
+    as_bytes,
     assert_runs,
     assert_same,
     by,
@@ -118,41 +119,49 @@ def replicas_of_a_sum_have_the_same_bits(comm):
         np.testing.assert_allclose(got, comm.allreduce(tile.astype("f8")), atol=1e-5)
 
 
-def _arrangements(shape, dtype):
-    """Views of `shape`, each with the array that it lies in, which is full of 7s."""
-    ghosts, wide = (
-        np.full([n + 2 for n in shape], 7, dtype),
-        np.full([2 * n for n in shape], 7, dtype),
-    )
-    fortran, mirrored = np.full(shape, 7, dtype, order="F"), np.full(shape, 7, dtype)
-    records = np.full(shape, 7, [("odd", "u1"), ("value", dtype)])["value"]
-    yield ghosts[1:-1, 1:-1, 1:-1], ghosts
-    yield wide[::2, ::2, ::2], wide
-    yield fortran, fortran
-    yield mirrored[::-1, :, ::-1], mirrored
-    yield records, records
+def guarded_view(rng, shape, dtype):
+    """A random view of `shape` into the middle of some bytes, all 7, and those bytes."""
+    dtype, order = np.dtype(dtype), rng.permutation(len(shape))
+    if rng.random() < 0.5:
+        order.sort()
+    strides, step = [0] * len(shape), dtype.itemsize + (rng.random() < 0.15)  # as in a record
+    for d in order[::-1]:
+        step *= rng.choice([1, 1, 1, 2])
+        strides[d] = step * rng.choice([1, -1])
+        step *= max(shape[d], 1) + rng.choice([0, 0, 2])
+    around = np.full(4 * step + 64, 7, "u1")
+    return np.ndarray(shape, dtype, around, 2 * step + 32, strides), around
 
 
 @small_boxes_go_directly()
-def any_strides(comm):
-    mesh, shape = Mesh({"x": comm.size}), (6, 40, 10)
-    rows, columns = Layout(mesh, shape, ("x",)), Layout(mesh, shape, (None, None, "x"))
-    flipped = Layout(Mesh({"x": comm.size}, range(comm.size)[::-1]), shape, (None, "x"))
-    partial = Layout(mesh, shape, unreduced=["x"])
-    problems = [(rows, columns), (rows, rows), (partial, flipped), (partial, Layout(mesh, shape))]
-    for (src, dst), method in itertools.product(problems, METHODS[1:]):
-        values, want = tiles(src, dst, "f8", comm.rank)
-        with prepare(by(redist.plan(src, dst, "f8", max_temp_bytes=8000), method), comm) as move:
-            for tile, _ in _arrangements(values.shape, "f8"):
-                tile[...] = values
-                tile.flags.writeable = False
-                for out, around in _arrangements(want.shape, "f8"):
+def any_views(comm):
+    """Reversed, permuted, spaced, unaligned, broadcast and empty, each rank's its own."""
+    mesh, rng = Mesh({"x": comm.size}), np.random.default_rng(comm.rank)
+    backwards = Mesh({"x": comm.size}, range(comm.size)[::-1])
+    sizes = ["u1", "i2", "V3", "f8", "c16"]
+    for shape, dtype, method in itertools.product(
+        [(6, 41, 10), (2, 1, 7), (4, 0, 2)], sizes, METHODS[1:]
+    ):
+        rows, columns = Layout(mesh, shape, ("x",)), Layout(mesh, shape, (None, None, "x"))
+        flipped, partial = Layout(backwards, shape, (None, "x")), Layout(mesh, shape, unreduced="x")
+        problems = [(rows, columns), (columns, flipped), (rows, rows)]
+        problems += [(partial, flipped), (partial, Layout(mesh, shape))] * (dtype != "V3")
+        for src, dst in problems:
+            values, want = tiles(src, dst, dtype, comm.rank)
+            plan = redist.plan(src, dst, dtype, max_temp_bytes=8000)
+            with prepare(by(plan, method), comm) as move:
+                for _ in range(6):
+                    tile, _ = guarded_view(rng, values.shape, dtype)
+                    out, around = guarded_view(rng, want.shape, dtype)
+                    tile[...], tile.flags.writeable = values, False
+                    context = plan, method, tile.strides, out.strides
                     assert move(tile, out=out) is out
-                    assert_same(out, want, method)
-                    out[...] = 7
-                    assert (around == 7).all()
-            if src is rows:
-                assert (move(np.broadcast_to(3.0, values.shape)) == 3).all()
+                    assert_same(out, want, context)
+                    as_bytes(out)[...] = 7
+                    assert (around == 7).all(), context
+                if src is rows:
+                    same = np.broadcast_to(random_bits(shape[-1:], dtype)[::-1], shape)
+                    assert_same(move(same[src.index(comm.rank)]), same[dst.index(comm.rank)])
 
 
 def scalars_and_empty_arrays(comm):
