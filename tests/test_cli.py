@@ -158,3 +158,43 @@ def test_the_command_never_loads_jax():
     modules = loaded("plan", "--mesh", "4x2", *TYPES, "--show")
     modules |= loaded("explain", DATA / "xla-0.12.1.log") | loaded("verify", DATA / "sums.v1.json")
     assert {"numpy", "z3"} <= modules and not {"jax", "jaxlib", "mpi4py", "hypothesis"} & modules
+
+
+@pytest.mark.parametrize(
+    ("dtype", "names"),
+    [
+        ("float32", "torch.float torch.float32 fp32 FP32 F32 f4 np.single"),
+        ("float64", "float np.float64 torch.double f8 DOUBLE"),
+        ("int32", "torch.int s32 S32"),
+        ("int64", "torch.long int"),
+        ("uint8", "B U8 u1"),
+        ("uint2", "U2 uint2"),
+        ("int2", "s2 jnp.int2"),
+        ("complex64", "torch.cfloat F c64"),
+        ("float8_e4m3fn", "F8E4M3FN fp8_e4m3fn torch.float8_e4m3fn"),
+        ("datetime64[ns]", "M8[ns]"),
+    ],
+)
+def test_a_dtype_is_read_as_its_users_mean_it(dtype, names):
+    assert {flags.dtype(name).name for name in names.split()} == {dtype}
+
+
+@pytest.mark.parametrize(
+    ("candidate", "names"),
+    [
+        ("float8_e4m3fn, ", "fp8 FP8 F8 float8 jnp.float8"),
+        ("float4_e2m1fn", "fp4 F4"),
+        ("float32 or float64", "FLOAT jnp.float"),
+        ("int8 or uint8", "Byte torch.byte"),
+    ],
+)
+def test_a_dtype_that_has_several_meanings_is_refused_with_them(candidate, names):
+    for name in names.split():
+        with pytest.raises(redist.RedistError, match=candidate):
+            flags.dtype(name)
+
+
+@pytest.mark.parametrize("dtype", ["int2", "uint2", "int4", "uint8", "bfloat16", "complex64"])
+def test_a_printed_type_reads_back(dtype):
+    printed = str(redist.plan(SRC, DST, dtype)).partition("[")[0]
+    assert flags.dtype(printed).name == dtype

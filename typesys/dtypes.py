@@ -31,13 +31,18 @@ def as_dtype(dtype: Any) -> DType:
     return found
 
 
+def from_xla(name: str) -> DType:
+    """The dtype for a name of XLA's, in which every width counts bits: `u2` is not NumPy's."""
+    return as_dtype(re.sub(r"^([isu])([12])$", lambda match: _LONG[match[1]] + match[2], name))
+
+
 def _long_name(name: str) -> str:
     if name == "pred":
         return "bool"
     if match := re.fullmatch(r"f(\d)_?(e\dm\d)((?:b11)?(?:fn\w*)?)", name, re.IGNORECASE):
         return f"float{match[1]}_{match[2]}{match[3]}".lower()
     match = re.fullmatch(r"(bf|[fisuc])(\d+)", name)
-    if match and match[2] in _BITS:
+    if match and (match[2] in _BITS or match[1] == "s"):
         long = _LONG[match[1]] + match[2]
         if hasattr(np, long) or hasattr(ml_dtypes, long):
             return long
@@ -45,10 +50,12 @@ def _long_name(name: str) -> str:
 
 
 def short_name(dtype: DType) -> str:
+    """A name that `as_dtype` reads back, unless the dtype is a record."""
     if not dtype.isnative or dtype.names or dtype.kind in "SUMm":
         return dtype.str
     match = re.fullmatch(r"(bf|[fiuc])[a-z]+(\d+)", dtype.name)
-    return match[1] + match[2] if match else dtype.name
+    short = match and match[1] + match[2]
+    return short if short and _long_name(short) == dtype.name else dtype.name
 
 
 def bits(dtype: DType) -> int:

@@ -4,6 +4,8 @@ import re
 from fractions import Fraction
 from typing import NoReturn
 
+import ml_dtypes
+
 from redist.synthesis import Topology
 from redist.synthesis.topology import PRESETS
 from redist.typesys import Mesh, RedistError, dtypes, limits
@@ -19,6 +21,14 @@ _AXIS = (
     rf"""[\s,(]*+(?:"([^"]++)"|'([^']++)'|([^\s,=:'"(){{}}]++))\s*+[=:,]\s*+({_INTEGER})[\s,)]*+"""
 )
 _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_TORCH = {"float": "f32", "int": "i32", "long": "i64", "cfloat": "c64", "cdouble": "c128"}
+_WITHOUT_WIDTH = {  # libraries disagree about these
+    "float": "float32 or float64",
+    "int": "int32 or int64",
+    "uint": "uint32 or uint64",
+    "complex": "complex64 or complex128",
+    "byte": "int8 or uint8",
+}
 
 
 def plain(text: str) -> str:
@@ -64,8 +74,20 @@ def mesh(text: str, flag: str = "--mesh") -> Mesh:
 
 
 def dtype(text: str) -> DType:
-    name = re.sub(r"^(?:jnp|np|numpy|jax\.numpy|torch|ml_dtypes)\.", "", plain(text))
-    return dtypes.as_dtype(re.sub(r"^fp(?=\d)", "f", name.lower()))
+    """A name as the library in front of it means it; with none, as `redist.plan` reads it."""
+    library, name = re.split(r"^(?:(jnp|np|numpy|jax\.numpy|torch|ml_dtypes)\.)?", plain(text))[1:]
+    word, as_in_numpy = name.lower(), library in (None, "np", "numpy")
+    if library == "torch" and word in _TORCH:
+        return dtypes.as_dtype(_TORCH[word])
+    if as_in_numpy and re.fullmatch(r"[A-Z]|[<>=|].*|M8(\[.*)?", name):  # NumPy's codes keep case
+        return dtypes.as_dtype(name)
+    if small := re.fullmatch(r"(?:fp|float|F)([2468])", word if len(name) > 2 else name):
+        known = [known for known in dir(ml_dtypes) if known.startswith(f"float{small[1]}_")]
+        _refuse("the dtype", text, f"one of {', '.join(known or ['float16'])}")
+    if word in _WITHOUT_WIDTH and not (as_in_numpy and name == word):
+        _refuse("the dtype", text, f"its width too, as in {_WITHOUT_WIDTH[word]}")
+    read = dtypes.as_dtype if name == word else dtypes.from_xla  # capitals are XLA's, as in U2
+    return read(re.sub(r"^fp(?=\d)", "f", word))
 
 
 def size(text: str) -> int:

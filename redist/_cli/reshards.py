@@ -81,4 +81,4 @@ def _tile(result: str) -> tuple[DType, Shape]:
         sizes.append(scanner.number("a dimension's size"))
         scanner.take(",")
         limits.check(len(sizes), limits.RANK, "the rank")
-    return dtypes.as_dtype(name), tuple(sizes)
+    return dtypes.from_xla(name), tuple(sizes)

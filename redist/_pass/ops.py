@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax.extend.mlir import ir, passmanager
 
-from redist.typesys.dtypes import DType, as_dtype
+from redist.typesys.dtypes import DType, from_xla
 
 if TYPE_CHECKING:
     Op = Any
@@ -142,7 +142,7 @@ def tensor(sizes: Sequence[int], like: Value) -> Any:
 def dtype(value: Value) -> DType:
     name = str(value.type.element_type)
     renamed = {"i1": "bool", "complex<f32>": "c64", "complex<f64>": "c128"}
-    return as_dtype(renamed.get(name, name.replace("ui", "u")))
+    return from_xla(renamed.get(name, name.replace("ui", "u")))
 
 
 def scalar(value: Value) -> Any:
