@@ -29,7 +29,12 @@ def run(plan: Plan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
     >>> run(plan, {0: np.array([1, 2]), 1: np.array([3, 4])})
     {0: array([1, 2, 3, 4]), 1: array([1, 2, 3, 4])}
     """
-    source = _checked(plan, tiles)
+    opaque = np.dtype((np.void, plan.dtype.itemsize))  # NumPy would skip a record's padding
+    source = {device: tile.view(opaque) for device, tile in _checked(plan, tiles).items()}
+    return {device: tile.view(plan.dtype) for device, tile in _run(plan, source).items()}
+
+
+def _run(plan: Plan, source: Tiles) -> Tiles:
     if not plan.steps:
         return {device: source[device].copy() for device in plan.dst.mesh.devices}
     chunk = plan.schedule.chunk
@@ -70,7 +75,8 @@ def _checked(plan: Plan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
 
 
 def _empty(layout: Layout, dtype: np.dtype[Any]) -> Tiles:
-    return {device: np.zeros(layout.local_shape(device), dtype) for device in layout.mesh.devices}
+    opaque = np.dtype((np.void, dtype.itemsize))
+    return {device: np.zeros(layout.local_shape(device), opaque) for device in layout.mesh.devices}
 
 
 def _window(tile: NDArray[Any], cell: Shape, start: Shape, extent: Shape) -> NDArray[Any]:
@@ -87,7 +93,10 @@ def _run_steps(steps: Sequence[Step], tiles: Tiles) -> Tiles:
         for sender, receiver, source, target, extent in zip(*messages(step), strict=True):
             piece, place = tiles[sender][_box(source, extent)], new[receiver][_box(target, extent)]
             # The first addend is copied: adding it to 0.0 would lose the sign of -0.0.
-            place[...] = place + piece if step.kind in SUMMING and receiver in written else piece
+            if step.kind in SUMMING and receiver in written:
+                place.view(step.dtype)[...] += piece.view(step.dtype)
+            else:
+                place[...] = piece
             written.add(receiver)
         tiles = new
     return tiles

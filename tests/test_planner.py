@@ -301,3 +301,13 @@ def test_the_reference_refuses_tiles_that_do_not_fit():
         reference.run(found, {0: good})
     with pytest.raises(RedistError, match=r"device 1 is float32 of shape \(3,\)"):
         reference.run(found, {0: good, 1: np.zeros(3, "float32")})
+
+
+@pytest.mark.parametrize("budget", [None, 4000])
+def test_the_reference_keeps_the_padding_of_a_record(budget):
+    record = np.dtype([("tag", "u1"), ("value", "f8")], align=True)
+    whole = np.random.default_rng(0).integers(1, 256, (16, 32, 16), "u1")
+    found = plan({"x": 2}, "[16@x, 32]", "[16, 32@x]", record, max_temp_bytes=budget)
+    tiles = {d: whole[found.src.index(d)].view(record)[..., 0] for d in range(2)}
+    for device, tile in reference.run(found, tiles).items():
+        assert tile.tobytes() == whole[found.dst.index(device)].tobytes()

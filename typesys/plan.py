@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from redist.typesys import chunks, dtypes, limits, planfile, report, scratch, volumes
 from redist.typesys.chunks import Schedule
@@ -102,6 +102,38 @@ class Plan:
     def optimal(self) -> bool:
         """True only with a proof: the traffic meets the lower bound, or Z3 refutes any less."""
         return self.traffic_bytes == self.lower_bound_bytes or Plan.refute_cheaper(self)
+
+    def batched(self, dim: int, size: int) -> "Plan":
+        """The plan for `size` such arrays stacked along `dim`, which moves one at a time."""
+
+        def insert(entries: tuple[Any, ...], entry: Any) -> tuple[Any, ...]:
+            return (*entries[:dim], entry, *entries[dim:])
+
+        def stack(one: Layout) -> Layout:
+            shape, spec, split = (
+                insert(one.shape, size),
+                insert(one.axes, ()),
+                insert(one.cuts, "ceil"),
+            )
+            return Layout(one.mesh, shape, spec, unreduced=one.unreduced, split=split)
+
+        steps = tuple(
+            replace(
+                step,
+                before=stack(step.before),
+                after=stack(step.after),
+                lost=insert(step.lost, ()),
+                gained=insert(step.gained, ()),
+            )
+            for step in self.steps
+        )
+        schedule = self.schedule
+        if steps and steps[0].before.tile_size:
+            chunk = insert(schedule.chunk or chunks.cell_shape(self.steps), 1)
+            schedule = schedule._replace(chunk=chunk, recast=schedule.recast or not schedule.chunk)
+        else:
+            schedule = Schedule()
+        return Plan(stack(self.src), stack(self.dst), self.dtype, steps, schedule)
 
     def to_json(self) -> str:
         """The plan as the text of a plan file."""

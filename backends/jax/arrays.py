@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from redist.backends.jax import boxes
+from redist.backends.jax import boxes, wire
 from redist.backends.jax.tiles import run_tile
 from redist.typesys import Plan
 
@@ -46,7 +46,8 @@ def _resize(x: jax.Array, shape: Any, side: NamedSharding) -> jax.Array:
     if x.shape == tuple(shape):
         return x
     pin = functools.partial(jax.lax.with_sharding_constraint, shardings=side.spec)
-    resized: jax.Array = pin(boxes.resize(pin(x), shape))
+    bits = pin(x) if side.spec.unreduced else pin(wire.to_bits(pin(x)))  # sums have no bitcast
+    resized: jax.Array = pin(wire.from_bits(pin(boxes.resize(bits, shape)), x.dtype))
     return resized
 
 

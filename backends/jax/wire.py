@@ -18,6 +18,7 @@ def to_bits(x: jax.Array) -> jax.Array:
     """`x` with each narrow element in an unsigned integer of at least a byte."""
     if not dtypes.narrow(x.dtype):
         return x
+    x = x.astype(_castable(x.dtype))
     width = dtypes.bits(x.dtype)
     return lax.bitcast_convert_type(x, f"uint{width}").astype(f"uint{max(width, 8)}")
 
@@ -33,7 +34,19 @@ def from_bits(x: jax.Array, dtype: DType, *, computed: bool = False) -> jax.Arra
         return x
     if dtype == jnp.bfloat16 and not computed:
         x = lax.platform_dependent(x, cpu=lambda x: x ^ hidden_zero(x), default=lambda x: x)
-    return lax.bitcast_convert_type(x.astype(f"uint{dtypes.bits(dtype)}"), dtype)
+    bits = x.astype(f"uint{dtypes.bits(dtype)}")
+    return lax.bitcast_convert_type(bits, _castable(dtype)).astype(dtype)
+
+
+def _castable(dtype: DType) -> DType:
+    """No integer has 6 bits. Those floats have no NaN, and this float8 holds each one exactly."""
+    return jnp.dtype("float8_e4m3fn") if dtype.name.startswith("float6") else dtype
+
+
+def zero_bits(shape: tuple[int, ...], dtype: DType) -> jax.Array:
+    """An array with no bit set. That is not `zeros`: float8_e8m0fnu has no 0, and makes it NaN."""
+    bits = jax.eval_shape(to_bits, jax.ShapeDtypeStruct(shape, dtype))
+    return from_bits(jnp.zeros(shape, bits.dtype), dtype, computed=True)
 
 
 def hidden_zero(bits: jax.Array) -> jax.Array:

@@ -47,7 +47,7 @@ def hop(pairs: tuple[tuple[Any, Any], ...], order: Devices, pieces: Tiles) -> Ti
 
 @functools.lru_cache(maxsize=1024)
 def _zeros(shape: Shape, dtype: Any, where: Sharding) -> Callable[[], jax.Array]:
-    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=where)
+    return jax.jit(lambda: wire.zero_bits(shape, dtype), out_shardings=where)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -65,19 +65,20 @@ def _batch(axis: Any, operands: Any, dims: Any, *, move: Move, devices: Any) -> 
     if dim is None:
         x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
     names = tuple(axis.explicit_mesh_axis or axis.spmd_name or ())
+    if move.plan is not None and names:
+        raise RedistError(
+            f"plan = {move.plan!r} is for one array, and vmap splits a batch of them over "
+            f"{names}; leave out plan, or plan for the whole batch outside vmap"
+        )
+    src, dst = (_with_batch(side, x.ndim - 1, dim, names) for side in (move.src, move.dst))
     if move.plan is not None:
-        if names:
-            raise RedistError(
-                f"plan = {move.plan!r} is for one array, and vmap splits a batch of them over "
-                f"{names}; leave out plan, or plan for the whole batch outside vmap"
-            )
-        return jax.lax.map(lambda one: bind(move, one), jax.numpy.moveaxis(x, dim, 0)), 0
+        move = replace(move, src=src, dst=dst, plan=move.plan.batched(dim, x.shape[dim]))
+        return jax.jit(lambda x: bind(move, x))(x), dim  # which brings a split batch to `src`
 
     ties = [d + (d >= dim) for d in move.ties]
     if like and like_dim[0] is not None:
         ties.insert(like_dim[0], dim)
     left = [d + (d >= dim) for d in move.batch] + [dim] * bool(move.unknown and not names)
-    src, dst = (_with_batch(side, x.ndim - 1, dim, names) for side in (move.src, move.dst))
     return bind(replace(move, src=src, dst=dst, ties=tuple(ties), batch=tuple(left)), x, *like), dim
 
 

@@ -16,7 +16,7 @@ from redist._pass.ops import Module, Op, Value
 from redist._pass.planner import InexpressibleError, Move, Planner
 from redist._pass.sharding import RESHARD, Axis, Sharding, annotate, on_tiles
 from redist.backends.jax import run_tile
-from redist.typesys import Layout, Plan
+from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.layout import Shape
 
 
@@ -94,6 +94,10 @@ def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
     growth = [new - old for new, old in zip(shape, ops.shape(value), strict=True)]
     if not any(growth):
         return value
+    if (dtype := ops.dtype(value)).name.startswith(("bfloat16", "float8")):
+        # XLA would widen a narrow float to pad it, and so change the bits of a NaN.
+        bits = _bitcast(value, ir.IntegerType.get_unsigned(dtypes.bits(dtype)), sharding)
+        return _bitcast(_resize(bits, shape, sharding), value.type.element_type, sharding)
     zeros, result = [0] * len(shape), [ops.tensor(shape, value)]
     if max(growth) > 0:
         filler = _scalar(0, value)
@@ -101,6 +105,11 @@ def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
         return annotate(ops.create("stablehlo.pad", [value, filler], result, sizes), sharding)
     sizes = _arrays(start_indices=zeros, limit_indices=shape, strides=[1] * len(shape))
     return annotate(ops.create("stablehlo.slice", [value], result, sizes), sharding)
+
+
+def _bitcast(value: Value, element: ir.Type, sharding: Sharding) -> Value:
+    result = ir.RankedTensorType.get(list(ops.shape(value)), element)
+    return annotate(ops.create("stablehlo.bitcast_convert", [value], [result]), sharding)
 
 
 def _arrays(**lists: Sequence[int]) -> dict[str, object]:
