@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from redist.typesys import Layout, Plan, RedistError, Step, chunks
 from redist.typesys.errors import show
 from redist.typesys.layout import Shape
-from redist.typesys.messages import messages
 from redist.typesys.steps import SUMMING
+from redist.typesys.transfers import messages
 
 __all__ = ["run"]
 
@@ -41,7 +41,7 @@ def _run(plan: Plan, source: Tiles) -> Tiles:
     if chunk is None or chunks.lone_exchange(plan.steps):
         return _run_steps(plan.steps, source)
 
-    result, cell = _empty(plan.dst, plan.dtype), chunks.cell_shape(plan.steps)
+    result, cell = _empty(plan.dst, plan.dtype), chunks.block_shape(plan.steps)
     shrunk = {s.extent: chunks.shrink(plan.steps, s.extent) for s in chunks.sweeps(cell, chunk)}
     for start, extent in chunks.windows(cell, chunk):
         steps = shrunk[extent]

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import redist
 from benchmarks.problems import mesh_of, random_problems
-from redist.synthesis import collectives
+from redist.synthesis import search
 from redist.synthesis.problem import Problem
-from redist.typesys.report import table
+from redist.typesys.printing import table
 
 SCALES = ["2x2x2", "4x6", "4x4x4", "2x8x4x4", "3x5x7x12", "8x8x8x8", "16x16x16", "16x16x16x16"]
 
@@ -44,7 +44,7 @@ def solver(count: int, seed: int) -> Iterator[list[str]]:
             problem = Problem.of(src, dst)
             assert problem is not None
             for use_solver, found in plans.items():
-                result = collectives.search(problem, dtype, use_solver=use_solver)
+                result = search.search(problem, dtype, use_solver=use_solver)
                 found.append(redist.Plan(src, dst, dtype, result.steps))
             ran, improved = ran + result.solver_ran, improved + result.solver_improved
         permutes = [sum(s.kind == "permute" for p in ps for s in p.steps) for ps in plans.values()]

@@ -23,9 +23,8 @@ from typing import Any
 
 import redist
 from benchmarks.problems import Problem, cases, mesh_of, random_problems
-from redist.synthesis import collectives
 from redist.synthesis.problem import Problem as Search
-from redist.typesys.report import table
+from redist.typesys.printing import table
 
 Row = dict[str, Any]
 SYSTEMS = ["xla", "auto", "collectives", "exchange"]
@@ -97,7 +96,7 @@ def _rows(problems: Sequence[Problem], args: argparse.Namespace) -> Iterator[Row
                 "first": found
             }
         search = Search.of(src, dst)
-        solved = collectives.search(search, dtype) if search else collectives.Found(())
+        solved = search.search(search, dtype) if search else search.Found(())
         yield {
             "name": problem.name,
             "problem": f"{src} -> {dst}",

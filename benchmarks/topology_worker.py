@@ -38,10 +38,10 @@ class OnMpi:
     def __init__(self) -> None:
         from mpi4py import MPI
 
-        from redist.backends.mpi.link import link_of
+        from redist.backends.mpi.comm import context_of
 
         self.comm, self.mesh = MPI.COMM_WORLD, Mesh({"node": 2, "core": 2})
-        self.leads, self.hosts = self.comm.rank == 0, link_of(self.comm).hosts
+        self.leads, self.hosts = self.comm.rank == 0, context_of(self.comm).hosts
 
     def slowest(self, seconds: float) -> float:
         return float(max(self.comm.allgather(seconds)))

@@ -15,16 +15,18 @@ from typing import Any
 
 import redist
 from benchmarks import problems
-from redist._tune import open_track, race
-from redist._tune.track import Stopwatch
+from redist._tune import open_testbed, race
+from redist._tune.testbed import Stopwatch
 
 
 def exhaustive(problem: problems.Problem, comm: Any) -> dict[redist.Plan, float]:
     """Each candidate's median time. The cost model's choice is the first."""
-    with contextlib.closing(open_track(problem.src, problem.dst, problem.dtype, comm, {})) as track:
-        sample, indices = Stopwatch(track), range(len(track.plans))
+    with contextlib.closing(
+        open_testbed(problem.src, problem.dst, problem.dtype, comm, {})
+    ) as testbed:
+        sample, indices = Stopwatch(testbed), range(len(testbed.plans))
         rounds = [[sample(index) for index in indices] for _ in range(race.MAX_ROUNDS)]
-        return dict(zip(track.plans, map(median, zip(*rounds, strict=True)), strict=True))
+        return dict(zip(testbed.plans, map(median, zip(*rounds, strict=True)), strict=True))
 
 
 def main() -> None:
@@ -51,7 +53,7 @@ def main() -> None:
     rows = []
     for problem in problems.random_problems(mesh, args.count, args.mebibytes << 20, args.seed):
         # Neither side pays for planning, or for making the first tiles.
-        open_track(problem.src, problem.dst, problem.dtype, comm, {}).close()
+        open_testbed(problem.src, problem.dst, problem.dtype, comm, {}).close()
         start = time.perf_counter()
         pick = redist.tune(problem.src, problem.dst, problem.dtype, comm)
         tuned = time.perf_counter()

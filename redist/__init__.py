@@ -4,14 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from redist import backends
-from redist._plan import plan
+from redist._api import plan, redistribute
 from redist.synthesis import Topology
 from redist.typesys import Layout, Mesh, Plan, RedistError
 
 if TYPE_CHECKING:
-    from redist import testing as testing
-    from redist._pass import audit, jit
-    from redist._redistribute import redistribute
+    from redist._pass.api import audit, jit
     from redist._tune import tune
     from redist._verify import verify
 
@@ -34,9 +32,8 @@ __all__ = [
 
 # Loaded on first use, so that `import redist` loads none of JAX, Z3, mpi4py and Hypothesis.
 _LAZY = {
-    "audit": "_pass",
-    "jit": "_pass",
-    "redistribute": "_redistribute",
+    "audit": "_pass.api",
+    "jit": "_pass.api",
     "tune": "_tune",
     "verify": "_verify",
 }

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax_helpers import assert_holds, grid, noise, numbers, planned
 
 from redist import RedistError, redistribute
-from redist._jax import moves
+from redist._jax import request
 
 address = f"127.0.0.1:{sys.argv[1]}"
 jax.config.update("jax_num_cpu_devices", 2)
@@ -49,7 +49,7 @@ for y, small in zip(redistribute(tree, dst, donate=True), values, strict=True):
     assert_holds(y, small, dst)
 assert all(leaf.is_deleted() for leaf in tree)
 
-assert [moves.host(device) for device in mesh.devices.flat] == [0, 0, 1, 1]
+assert [request.host(device) for device in mesh.devices.flat] == [0, 0, 1, 1]
 with pytest.raises(RedistError, match="which the other processes of dst cannot know of"):
     redistribute(jax.device_put(np.zeros((4, 4)), jax.local_devices()[0]), src)
 print("all exact")

@@ -10,7 +10,7 @@ import pytest
 import redist
 from redist import Layout, Mesh, Plan, Topology
 from redist._cli import flags
-from redist.typesys import pictures, routes
+from redist.typesys import indexing, pictures
 from tests.command import DATA, command, refusal
 
 MESH = Mesh({"x": 4, "y": 2})
@@ -143,7 +143,7 @@ def test_verify_proves_a_file_and_standard_input():
 
 
 def test_verify_without_a_proof_has_status_1(monkeypatch):
-    monkeypatch.setattr(routes, "permute_source", lambda step, receiver: receiver)
+    monkeypatch.setattr(indexing, "permute_source", lambda step, receiver: receiver)
     status, out, err = command("verify", DATA / "relabelled.v1.json")
     assert (status, out) == (1, "") and "step 2 (permute) is wrong: device" in err
 

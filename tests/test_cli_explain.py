@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 
 from redist import Layout, Mesh
-from redist._cli import logs, reshards
+from redist._cli import logs
 from redist.testing import _oracle, problems
 from redist.typesys import limits
 from tests.command import DATA, command, refusal
@@ -96,7 +96,7 @@ def test_any_grid_that_xla_prints_gives_the_same_tiles(problem):
 
     tile = f"f32[{','.join(map(str, problem[0].tile_shape))}]"
     for listed in (False, True):
-        found = reshards.reshard(*(grid(end, listed) for end in problem), tile, None)
+        found = logs.reshard(*(grid(end, listed) for end in problem), tile, None)
         for read, end in zip(found, problem, strict=False):
             assert _oracle.boxes(read) == _oracle.boxes(end if listed else by_position(end))
 

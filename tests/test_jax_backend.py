@@ -82,7 +82,7 @@ def test_values_traffic_and_temporaries_are_the_plans(problem, strategy, share, 
 def test_uneven_tiles_sums_and_other_orders(problem, strategy, in_chunks):
     plan = redist.plan(*problem, "float32", strategy=strategy)
     if in_chunks and plan.steps and plan.dst.tile_size:
-        window = chunks.window(plan.steps, math.prod(chunks.cell_shape(plan.steps)) // 2)
+        window = chunks.window(plan.steps, math.prod(chunks.block_shape(plan.steps)) // 2)
         plan = dataclasses.replace(plan, schedule=Schedule(window))
     run(plan, example(*problem)[0])
 

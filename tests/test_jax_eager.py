@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax_helpers import TYPES, assert_holds, grid, noise, numbers, partial_sums, planned, put
 
 from redist import Layout, RedistError, redistribute
-from redist._jax import compiled, pieces, shardings
+from redist._jax import compiled, cross_mesh, shardings
 from redist._pass import hlo
 
 # CPU devices of one process are served by plain copies. Given a strategy or a topology, they take
@@ -121,7 +121,7 @@ def test_a_transfer_keeps_no_more_than_the_budget_alive(monkeypatch, kind):
     value, budget, peaks = numbers(256, 256), 2**15, []
     x = put(value, grid("auto", (2,), ("x",), [0, 1]), P("x"), memory_kind=kind)
     dst = NamedSharding(grid("auto", (2,), ("x",), [1, 2]), P(None, "x"), memory_kind=kind)
-    before, write = {id(a): a for a in jax.live_arrays()}, pieces.write
+    before, write = {id(a): a for a in jax.live_arrays()}, cross_mesh.write
 
     def watch(*args):
         alive = [a for a in jax.live_arrays() if id(a) not in before and a.shape != (256, 128)]
@@ -129,7 +129,7 @@ def test_a_transfer_keeps_no_more_than_the_budget_alive(monkeypatch, kind):
         peaks.append(max(sum(a.nbytes for a in alive if d in a.devices()) for d in jax.devices()))
         return write(*args)
 
-    monkeypatch.setattr(pieces, "write", watch)
+    monkeypatch.setattr(cross_mesh, "write", watch)
     y = redistribute(x, dst, max_temp_bytes=budget, topology="gpu")
     assert_holds(y, value, dst)
     assert y.sharding.memory_kind == kind

@@ -26,7 +26,7 @@ import redist
 from redist import Layout, RedistError, redistribute
 from redist._pass import hlo
 from redist.backends import jax as backend
-from redist.backends.jax import staged
+from redist.backends.jax import host_offload
 
 # XLA's own reshard gathers the whole array for these.
 SHAPE, SRC, DST = (8, 16, 16), P(None, "x", "y"), P(("x", "y"))
@@ -357,8 +357,8 @@ def test_the_staging_of_accelerators_run_on_the_cpu(strategy):
     _, src, dst = problem("auto")
     value = numbers(24, 20, 62)
     plan = planned(value.shape, src, dst, strategy=strategy)
-    on_tile = functools.partial(staged.run_tile, space=jax.memory.Space.Host, budget=20000)
-    assert staged.window(plan, 20000) != staged.window(plan, None)
+    on_tile = functools.partial(host_offload.run_tile, space=jax.memory.Space.Host, budget=20000)
+    assert host_offload.window(plan, 20000) != host_offload.window(plan, None)
     x = jax.device_put(value, src.with_memory_kind("pinned_host"))
     assert_holds(
         jax.jit(lambda x: backend.run(plan, x, src, dst, on_tile))(x),
@@ -366,7 +366,7 @@ def test_the_staging_of_accelerators_run_on_the_cpu(strategy):
         dst.with_memory_kind("pinned_host"),
     )
     with pytest.raises(RedistError, match="through device memory; the least that can be met"):
-        staged.window(plan, 100)
+        host_offload.window(plan, 100)
 
 
 def exported(platform, sizes, src, dst, kind=AxisType.Explicit, **arguments):

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from redist import Layout, Mesh, RedistError
 from redist.testing import layouts
-from redist.typesys import Cut, Factor
-from redist.typesys import factors as digits
+from redist.typesys import Partition, SubAxis, subaxes
 
 MESH = Mesh({"x": 4, "y": 2})
 
@@ -51,9 +50,9 @@ def test_parse_reads_what_jax_prints(spec):
 @given(st.integers(0, 40), st.integers(1, 12))
 def test_cuts_are_those_of_numpy(size, parts):
     pieces = np.array_split(np.arange(size), parts)
-    cut = Cut.balanced(size, parts)
+    cut = Partition.balanced(size, parts)
     assert cut.lengths() == tuple(map(len, pieces))
-    assert Cut.listed(cut.lengths()) == cut
+    assert Partition.listed(cut.lengths()) == cut
     for number, piece in enumerate(pieces):
         assert (cut.tile(piece) == number).all()
 
@@ -79,16 +78,16 @@ def test_sub_axes_are_digits_of_their_axis():
     assert str(Layout.parse("[6@(x:(1)3, x:(3)2)]", Mesh({"x": 6}))) == "[6@x]"
 
 
-@given(st.permutations([Factor(1, 2), Factor(2, 3), Factor(6, 5), Factor(30, 2)]), st.data())
+@given(st.permutations([SubAxis(1, 2), SubAxis(2, 3), SubAxis(6, 5), SubAxis(30, 2)]), st.data())
 def test_a_number_splits_anywhere(factors, data):
-    number, everyone = digits.canonical(factors), np.arange(60)
+    number, everyone = subaxes.canonical(factors), np.arange(60)
     minor_size = data.draw(st.sampled_from([n for n in range(1, 61) if 60 % n == 0]))
-    major, minor = digits.split(number, minor_size)
-    high, low = np.divmod(digits.value(number, everyone), minor_size)
-    assert (digits.value(major, everyone) == high).all()
-    assert (digits.value(minor, everyone) == low).all()
-    assert (digits.position([(major, high), (minor, low)]) == everyone).all()
-    assert digits.canonical(major + minor) == number
+    major, minor = subaxes.split(number, minor_size)
+    high, low = np.divmod(subaxes.coordinate(number, everyone), minor_size)
+    assert (subaxes.coordinate(major, everyone) == high).all()
+    assert (subaxes.coordinate(minor, everyone) == low).all()
+    assert (subaxes.position([(major, high), (minor, low)]) == everyone).all()
+    assert subaxes.canonical(major + minor) == number
 
 
 def test_a_mesh_takes_ids_as_people_have_them():

@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import redist
-from redist._pass import entry, hlo, pipeline, wrapper
+from redist._pass import api, hlo, pipeline, wrapper
 from tests.pass_helpers import (
     BATCHES,
     MESH,
@@ -265,7 +265,7 @@ def test_refusals(call, message):
 
 def test_on_an_unknown_jax_it_warns_once_and_is_jax_jit(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "7.0.0")
-    entry._knows.cache_clear()
+    api._knows.cache_clear()
     x = array(*TILES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -8,9 +8,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import redist
-from redist._pass import explicit, hlo, ops, propagation, rules
-from redist._pass.planner import Move, Planner
-from redist._pass.sharding import RESHARD
+from redist._pass import hlo, mlir, propagation, rules
+from redist._pass.planner import Planner, ReshardSpec
+from redist._pass.sdy import RESHARD
 from tests.pass_helpers import array, assert_same, strict_and_quick
 
 pytestmark = pytest.mark.usefixtures(strict_and_quick.__name__)
@@ -34,12 +34,12 @@ def reshards(fun, *args, using):
     """The reshards that are left after the rules `using`, as text. Also checks the values."""
     assert_same(redist.jit(fun, strategy="collectives")(*args), jax.jit(fun)(*args))
     original = jax.jit(fun).lower(*args).compiler_ir()
-    with original.context, ops.ir.Location.unknown():
-        module = ops.copy_module(original)
+    with original.context, mlir.ir.Location.unknown():
+        module = mlir.copy_module(original)
         propagation.propagate(module)
-        explicit.insert_reshards(module)
+        propagation.insert_reshards(module)
         rules.apply_rules(module, Planner(module, redist.plan), using)
-        moves = map(Move.of, ops.find(module, RESHARD))
+        moves = map(ReshardSpec.of, mlir.find(module, RESHARD))
         return [f"{move.describe(move.src)} -> {move.describe(move.dst)}" for move in moves]
 
 

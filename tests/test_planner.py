@@ -15,11 +15,11 @@ import redist
 from benchmarks.problems import mesh_of, random_problems
 from redist import Layout, Mesh, Plan, RedistError
 from redist.backends import reference
-from redist.synthesis import collectives, planner, solver
+from redist.synthesis import planner, search, solver
 from redist.synthesis.problem import Problem
 from redist.testing import assert_redistributes, problems
 from redist.testing._strategies import SPLITS, problems_across
-from redist.typesys import factors as digits
+from redist.typesys import subaxes
 
 STRATEGIES = ("auto", "collectives", "exchange")
 
@@ -74,7 +74,7 @@ def test_a_transpose_that_needs_sub_axes():
 def test_collectives_run_on_relabelled_groups_where_no_factor_is_minor():
     found = plan({"a": 2, "b": 3, "c": 3}, "[6@b, 6@a]", "[6@a, 6@b]", strategy="collectives")
     assert kinds(found).count("permute") == 1
-    assert any(factor.base for step in found.steps for factor in step.factors)
+    assert any(factor.base for step in found.steps for factor in step.subaxes)
     check(found)
 
 
@@ -140,7 +140,7 @@ def test_z3_saves_a_permute_and_refutes_only_what_is_cheapest():
     assert kinds(best) == ["all_to_all", "all_to_all"]
     assert best.optimal and best.traffic_bytes > best.lower_bound_bytes
 
-    cheap = collectives.search(Problem.of(best.src, best.dst), best.dtype, use_solver=False)
+    cheap = search.search(Problem.of(best.src, best.dst), best.dtype, use_solver=False)
     worse = Plan(best.src, best.dst, best.dtype, cheap.steps)
     assert "permute" in kinds(worse) and worse.traffic_bytes > best.traffic_bytes
     assert not worse.optimal and "not proved" in str(worse)
@@ -222,7 +222,7 @@ def test_a_plan_does_not_grow_with_the_devices():
         found = plan(
             {"x": n, "y": n}, "[65536@x, 65536@y]", "[65536@(y,x), 65536]", strategy="collectives"
         )
-        return len(found.to_json()) / len(digits.primes(n))
+        return len(found.to_json()) / len(subaxes.primes(n))
 
     assert size(256) < size(16)
     assert kinds(plan({"x": 999_983}, "[999983@x, 999983]", "[999983, 999983@x]")) == ["all_to_all"]

@@ -12,11 +12,10 @@ from redist import Layout, Mesh, Plan, RedistError
 from redist.testing import problems
 from redist.testing._strategies import SPLITS, problems_across
 from redist.typesys import Schedule, Step
-from redist.typesys.messages import messages, messages_of
-from redist.typesys.rounds import rounds
+from redist.typesys.transfers import messages, messages_of, rounds
 
 MESH = Mesh({"x": 2, "y": 2})
-X, Y = MESH.factor("x"), MESH.factor("y")
+X, Y = MESH.subaxis("x"), MESH.subaxis("y")
 F32 = np.dtype("float32")
 
 

@@ -9,7 +9,7 @@ from redist import Layout, Mesh, RedistError, Topology
 from redist.backends import reference
 from redist.synthesis import Options, synthesize
 from redist.testing import assert_redistributes, problems
-from redist.typesys.messages import messages
+from redist.typesys.transfers import messages
 
 MESH = Mesh({"node": 2, "core": 4})
 SLOW_NODES = Topology({"node": (1e7, 1e-5), "core": (1e11, 1e-6)})

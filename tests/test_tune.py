@@ -11,7 +11,7 @@ import pytest
 
 import redist
 from redist import Layout, Mesh, Plan, RedistError
-from redist._tune import open_track, progress, race
+from redist._tune import open_testbed, race
 from tests.mpirun import mpirun
 
 
@@ -70,7 +70,7 @@ class Terminal(io.StringIO):
 def test_progress_is_for_the_leaders_terminal_only(monkeypatch, stream, shown):
     monkeypatch.setattr(sys, "stderr", stream())
     monkeypatch.setattr(sys, "stdout", io.StringIO())
-    with progress.progress(shown=shown) as report:
+    with race.progress(shown=shown) as report:
         race.race(2, [0.002, 0.05].__getitem__, report)
     text = sys.stderr.getvalue()
     if stream is Terminal and shown:
@@ -96,7 +96,7 @@ def test_the_winner_can_be_saved_and_run_but_not_on_other_layouts():
 
 def test_candidates_vary_the_plan_and_the_chunk_within_the_budget():
     src, dst = (Layout(MESH, (2048, 2048), side.spec) for side in (SRC, DST))
-    plans = open_track(src, dst, "float32", None, {"max_temp_bytes": 2**21}).plans
+    plans = open_testbed(src, dst, "float32", None, {"max_temp_bytes": 2**21}).plans
     assert plans[0] == redist.plan(src, dst, "float32", max_temp_bytes=2**21)
     assert len(plans) > len({plan.steps for plan in plans}) > 1
     assert all(plan.temp_bytes <= 2**21 for plan in plans)
@@ -112,8 +112,8 @@ def test_candidates_vary_the_plan_and_the_chunk_within_the_budget():
     ids=["uneven", "scalar sum", "other devices"],
 )
 def test_every_kind_of_problem_can_be_timed(src, dst):
-    track = open_track(src, dst, "float32", None, {})
-    assert track.load()[0]().sharding.device_set == set(dst.to_jax().device_set)
+    testbed = open_testbed(src, dst, "float32", None, {})
+    assert testbed.load()[0]().sharding.device_set == set(dst.to_jax().device_set)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ import itertools, sys
 from unittest import mock
 import jax, redist
 from mpi4py import MPI
-from redist._tune import race, track
+from redist._tune import race, testbed
 
 comm = MPI.COMM_WORLD
 jax.distributed.initialize(sys.argv[1], comm.size, comm.rank, coordinator_bind_address=sys.argv[1])
@@ -150,7 +150,7 @@ mesh = redist.Mesh({"x": 2}, jax.devices())
 src, dst = redist.Layout(mesh, (64, 64), ("x",)), redist.Layout(mesh, (64, 64), (None, "x"))
 ticks = itertools.accumulate(itertools.cycle([1.0, 3.0, 2.0, 9.0, 4.0][comm.rank :]))
 race.MAX_ROUNDS = 2
-with mock.patch.object(track, "time", mock.Mock(perf_counter=lambda: next(ticks))):
+with mock.patch.object(testbed, "time", mock.Mock(perf_counter=lambda: next(ticks))):
     best = redist.tune(src, dst, "float32")
 print("winners:", len(set(comm.allgather(best.to_json()))))
 """

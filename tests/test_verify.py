@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import redist
 from redist import Layout, Mesh, Plan, RedistError
-from redist._verify import meaning, prover, tables
+from redist._verify import lookups, meaning, prover
 from redist._verify.prover import Prover
 from redist.backends import reference
 from redist.testing import _oracle, assert_redistributes, layouts
 from redist.testing._strategies import SPLITS, problems_across
-from redist.typesys import Cut, Schedule, chunks, routes
+from redist.typesys import Partition, Schedule, chunks, indexing
 from redist.typesys.steps import Kind
 
 MESH = Mesh({"x": 2, "y": 3, "z": 2})
@@ -90,32 +90,36 @@ EXCHANGE = ("[11@(x,y)/balanced, 5]", "[11@z/(3,8), 5@y]")
 
 MUTATIONS = {
     "two groups swapped": (
-        GATHER, routes, "member",
+        GATHER, indexing, "member",
         lambda right: lambda step, position, place: right(step, swapped(position, 0, 6), place),
     ),
     "members in reverse": (
-        TRANSPOSE, routes, "read_offset", after(lambda offsets, *_: [offsets[0], 4 - offsets[1]]),
+        TRANSPOSE, indexing, "read_offset", after(lambda offsets, *_: [offsets[0], 4 - offsets[1]]),
     ),
     "pieces on top of each other": (
-        GATHER, routes, "write_offset", after(lambda offsets, *_: [n * 0 for n in offsets]),
+        GATHER, indexing, "write_offset", after(lambda offsets, *_: [n * 0 for n in offsets]),
     ),
-    "short pieces": (GATHER, routes, "piece_shape", after(lambda shape, _: (1, shape[1]))),
+    "short pieces": (GATHER, indexing, "message_shape", after(lambda shape, _: (1, shape[1]))),
     "the wrong slice": (
-        ("[12]", "[12@y]"), routes, "read_offset", after(lambda offsets, *_: [offsets[0] // 2]),
+        ("[12]", "[12@y]"), indexing, "read_offset", after(lambda offsets, *_: [offsets[0] // 2]),
     ),
     "a permutation altered": (
-        PERMUTE, routes, "permute_source", after(lambda sender, *_: swapped(sender, 3, 9)),
+        PERMUTE, indexing, "permute_source", after(lambda sender, *_: swapped(sender, 3, 9)),
     ),
     "an addend twice": (
-        SCATTER, routes, "member",
+        SCATTER, indexing, "member",
         lambda right: lambda step, position, place: right(step, position, np.minimum(place, 1)),
     ),
     "an addend of another sum": (
-        ("[2]{U:(x,y)}", "[2]{U:x}"), routes, "member", after(lambda member, *_: member % 6),
+        ("[2]{U:(x,y)}", "[2]{U:x}"), indexing, "member", after(lambda member, *_: member % 6),
     ),
-    "the wrong holder": (EXCHANGE, routes, "holder", after(lambda at, *_: swapped(at, 0, 2))),
-    "a replica left out": (EXCHANGE, routes, "needer", after(lambda at, *_: at % 6)),
-    "an uneven tile mislocated": (EXCHANGE, Cut, "tile", after(lambda t, *_: swapped(t, 0, 1))),
+    "the wrong sender": (
+        EXCHANGE, indexing, "block_sender", after(lambda at, *_: swapped(at, 0, 2)),
+    ),
+    "a replica left out": (EXCHANGE, indexing, "block_receiver", after(lambda at, *_: at % 6)),
+    "an uneven tile mislocated": (
+        EXCHANGE, Partition, "tile", after(lambda t, *_: swapped(t, 0, 1)),
+    ),
 }  # fmt: skip
 
 
@@ -133,9 +137,9 @@ def test_a_mutated_map_is_refuted_and_does_spoil_the_run(monkeypatch, name):
 
 def test_one_wrong_pair_among_65536_is_found(monkeypatch):
     plan = planned("[512@a, 256@b]", "[512@b, 256@a]", Mesh({"a": 256, "b": 256}))
-    right = routes.permute_source
+    right = indexing.permute_source
     monkeypatch.setattr(
-        routes, "permute_source", lambda step, to: np.where(to == 40000, to, right(step, to))
+        indexing, "permute_source", lambda step, to: np.where(to == 40000, to, right(step, to))
     )
     assert re.fullmatch(
         r"step 1 \(permute\) is wrong: device 40000, at index \[(0|1), 0\] of its tile, gets "
@@ -146,8 +150,8 @@ def test_one_wrong_pair_among_65536_is_found(monkeypatch):
 
 
 def test_a_permute_in_which_a_replica_sends_twice_is_refuted(monkeypatch):
-    plan, right = planned(*PERMUTE), routes.permute_source
-    monkeypatch.setattr(routes, "permute_source", lambda step, to: right(step, to) // 2 * 2)
+    plan, right = planned(*PERMUTE), indexing.permute_source
+    monkeypatch.setattr(indexing, "permute_source", lambda step, to: right(step, to) // 2 * 2)
     assert_redistributes(lambda tiles, *_: reference.run(plan, tiles), plan.src, plan.dst)
     assert "both receive from device" in refutation(plan)  # which `ppermute` does not allow
 
@@ -163,8 +167,8 @@ def test_a_dropped_step_is_refuted(ends):
 
 
 def test_a_step_over_the_wrong_axis_is_refuted():
-    plan, z = planned("[4@x]", "[4]"), (MESH.factor("z"),)
-    step = forged(plan.steps[0], factors=z, lost=(z,))
+    plan, z = planned("[4@x]", "[4]"), (MESH.subaxis("z"),)
+    step = forged(plan.steps[0], subaxes=z, lost=(z,))
     assert "gets element" in refutation(forged(plan, steps=(step,)))
 
 
@@ -175,8 +179,8 @@ def test_a_forged_plan_is_proved_only_if_it_runs_right(problem, data):
     assume(plan.steps and plan.src.tile_size)
     first, *rest = plan.steps
     kinds = st.sampled_from(typing.get_args(Kind))
-    axes = st.sampled_from([first.factors, *((f,) for f in plan.src.mesh.factors.values())])
-    first = forged(first, kind=data.draw(kinds), factors=data.draw(axes))
+    axes = st.sampled_from([first.subaxes, *((f,) for f in plan.src.mesh.subaxes.values())])
+    first = forged(first, kind=data.draw(kinds), subaxes=data.draw(axes))
     plan = forged(plan, steps=(first, *rest), schedule=Schedule())
     with contextlib.suppress(prover.Refuted):
         redist.verify(plan)
@@ -217,7 +221,7 @@ def test_one_wrong_entry_in_a_listed_cut_is_found():
     [
         ("sweeps", lambda sweeps, *_: sweeps[:-1], r"\[4, \d\] of a cell of \(5, 2\) lies in 0"),
         ("sweeps", lambda sweeps, *_: [*sweeps, sweeps[0]], "lies in 2 windows"),
-        ("cell_shape", lambda cell, *_: (2 * cell[0], cell[1]), "cells do not make up|cannot lead"),
+        ("block_shape", lambda b, *_: (2 * b[0], b[1]), "cells do not make up|cannot lead"),
         ("by_cells", lambda s, *_: (s[0], s[1] - 1, *s[2:]), "not the same element"),
     ],
 )  # fmt: skip
@@ -271,7 +275,7 @@ def test_the_meaning_is_the_oracles(layout):
         assert box == tuple(slice(i, i + n) for i, n in zip(held.start, held.length, strict=True))
 
 
-TABLE = tables.Table([0, 2, 4, 5, 7, 9, 10, 10, 10, 10])
+TABLE = lookups.Lookup([0, 2, 4, 5, 7, 9, 10, 10, 10, 10])
 OPERATIONS = [
     lambda a, b, k: a + b * k,
     lambda a, b, k: a - b + k,

@@ -4,12 +4,12 @@ Nothing here searches or runs. The names that `redist` re-exports are public; th
 """
 
 from redist.typesys.chunks import Schedule
-from redist.typesys.cuts import Cut
 from redist.typesys.errors import RedistError
-from redist.typesys.factors import Factor
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Mesh
+from redist.typesys.partition import Partition
 from redist.typesys.plan import Plan
 from redist.typesys.steps import Step
+from redist.typesys.subaxes import SubAxis
 
-__all__ = ["Cut", "Factor", "Layout", "Mesh", "Plan", "RedistError", "Schedule", "Step"]
+__all__ = ["Layout", "Mesh", "Partition", "Plan", "RedistError", "Schedule", "Step", "SubAxis"]

@@ -14,8 +14,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from redist.typesys.cuts import Cut
 from redist.typesys.layout import Layout, Shape
+from redist.typesys.partition import Partition
 from redist.typesys.steps import Step
 
 
@@ -48,32 +48,38 @@ def lone_exchange(steps: Sequence[Step]) -> bool:
     return [step.kind for step in steps] == ["exchange"]
 
 
-def cell_shape(steps: Sequence[Step]) -> Shape:
+def block_shape(steps: Sequence[Step]) -> Shape:
     """The largest cell. A dimension that is not `divisible` counts as one cell."""
-    return _cells(lone_exchange(steps), steps[0].before.cuts, *(s.after.cuts for s in steps))[0]
+    return _cells(
+        lone_exchange(steps), steps[0].before.partitions, *(s.after.partitions for s in steps)
+    )[0]
 
 
 def divisible(steps: Sequence[Step]) -> tuple[bool, ...]:
     """The dimensions along which a window may be shorter than a cell."""
-    return _cells(lone_exchange(steps), steps[0].before.cuts, *(s.after.cuts for s in steps))[1]
+    return _cells(
+        lone_exchange(steps), steps[0].before.partitions, *(s.after.partitions for s in steps)
+    )[1]
 
 
 @functools.lru_cache(maxsize=256)
-def _cells(by_message: bool, *layouts: tuple[Cut, ...]) -> tuple[Shape, tuple[bool, ...]]:
+def _cells(by_message: bool, *layouts: tuple[Partition, ...]) -> tuple[Shape, tuple[bool, ...]]:
     lengths, may = [], []
-    for cuts in zip(*layouts, strict=True):
-        even = all(cut.even for cut in cuts)
+    for partitions in zip(*layouts, strict=True):
+        even = all(cut.even for cut in partitions)
         if even:
-            lengths.append(cuts[0].size // math.lcm(*(cut.parts for cut in cuts)))
+            lengths.append(partitions[0].size // math.lcm(*(cut.parts for cut in partitions)))
         else:
-            lengths.append(min(cut.longest for cut in cuts) if by_message else cuts[0].size)
+            lengths.append(
+                min(cut.longest for cut in partitions) if by_message else partitions[0].size
+            )
         may.append(even or by_message)
     return tuple(lengths), tuple(may)
 
 
 def window(steps: Sequence[Step], elements: int) -> Shape:
     """The most contiguous window of at most `elements`, or else the smallest there is."""
-    cell, may = cell_shape(steps), divisible(steps)
+    cell, may = block_shape(steps), divisible(steps)
     room = elements // math.prod(n for n, cut in zip(cell, may, strict=True) if not cut)
     shape = list(cell)
     for d in reversed(range(len(cell))):
@@ -85,7 +91,7 @@ def window(steps: Sequence[Step], elements: int) -> Shape:
 
 def piece_window(exchange: Step, piece: int | None) -> Shape | None:
     """The window of an exchange that keeps to `piece` elements, or None if whole messages do."""
-    if piece is None or math.prod(cell_shape([exchange])) <= piece:
+    if piece is None or math.prod(block_shape([exchange])) <= piece:
         return None
     return window([exchange], piece)
 
@@ -138,15 +144,15 @@ def by_cells(tile_shape: Shape, cell: Shape, extent: Shape) -> Shape:
 
 def shrink(steps: Sequence[Step], extent: Shape) -> tuple[Step, ...]:
     """The same steps on the array made of one window of `extent` from every cell."""
-    cell = cell_shape(steps)
+    cell = block_shape(steps)
 
     def smaller(layout: Layout) -> Layout:
-        cuts = [
-            cut if length == size else Cut.ceil(cut.size // size * length, cut.parts)
-            for cut, size, length in zip(layout.cuts, cell, extent, strict=True)
+        partitions = [
+            cut if length == size else Partition.ceil(cut.size // size * length, cut.parts)
+            for cut, size, length in zip(layout.partitions, cell, extent, strict=True)
         ]
-        shape = [cut.size for cut in cuts]
-        return Layout(layout.mesh, shape, layout.axes, unreduced=layout.unreduced, split=cuts)
+        shape = [cut.size for cut in partitions]
+        return Layout(layout.mesh, shape, layout.axes, unreduced=layout.unreduced, split=partitions)
 
     return tuple(
         dataclasses.replace(step, before=smaller(step.before), after=smaller(step.after))

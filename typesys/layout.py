@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from redist.typesys import factors as digits
-from redist.typesys import interop, limits, notation
-from redist.typesys.cuts import Cut
+from redist.typesys import interop, limits, notation, subaxes
 from redist.typesys.errors import RedistError, integer, sequence, show
-from redist.typesys.factors import Factor, Factors, Number
 from redist.typesys.mesh import Mesh
 from redist.typesys.notation import Axes
+from redist.typesys.partition import Partition
+from redist.typesys.subaxes import Number, SubAxes, SubAxis
 
 Shape = tuple[int, ...]
 Split = str | tuple[str | tuple[int, ...], ...]
 
-_NAMED_CUTS = {"ceil": Cut.ceil, "balanced": Cut.balanced}
+_NAMED_SPLITS = {"ceil": Partition.ceil, "balanced": Partition.balanced}
 
 
 @dataclass(frozen=True, init=False)
@@ -45,12 +44,12 @@ class Layout:
     shape: Shape
     axes: tuple[Axes, ...]  # as written, with any axes of size 1
     unreduced: Axes
-    cuts: tuple[Cut, ...]
+    partitions: tuple[Partition, ...]
     split: Split = field(compare=False)
     # The canonical factors that split each dimension, that hold addends, and that hold replicas.
-    dims: tuple[Factors, ...] = field(compare=False)
-    sums: Factors = field(compare=False)
-    free: Factors = field(compare=False)
+    dims: tuple[SubAxes, ...] = field(compare=False)
+    sums: SubAxes = field(compare=False)
+    free: SubAxes = field(compare=False)
 
     def __init__(
         self,
@@ -58,7 +57,7 @@ class Layout:
         shape: Sequence[int],
         spec: Any = (),
         *,
-        unreduced: Iterable[str | Factor] = (),
+        unreduced: Iterable[str | SubAxis] = (),
         split: str | Sequence[Any] = "ceil",
     ) -> None:
         _check_mesh(mesh)
@@ -68,21 +67,25 @@ class Layout:
             summed += tuple(a for a in _unordered_axes(spec.unreduced, mesh) if a not in summed)
             spec = interop.spec_entries(spec)
         axes = _spec(spec, sizes)
-        dims = tuple(digits.canonical(notation.resolve(names, mesh)) for names in axes)
-        sums = digits.canonical_set(notation.resolve(summed, mesh))
-        free = digits.complement(sum(dims, sums), mesh.size)
+        dims = tuple(subaxes.canonical(notation.resolve(names, mesh)) for names in axes)
+        sums = subaxes.canonical_set(notation.resolve(summed, mesh))
+        free = subaxes.complement(sum(dims, sums), mesh.size)
         used = sum(axes, summed)
         if free is None or len(set(used)) < len(used):
             raise _overlap_error(used, mesh)
         splits = _splits(split, len(sizes))
-        cuts = tuple(_cut(d, sizes[d], digits.size(dims[d]), how) for d, how in enumerate(splits))
+        partitions = tuple(
+            _partition(d, sizes[d], subaxes.size(dims[d]), how) for d, how in enumerate(splits)
+        )
         vars(self).update(
             mesh=mesh,
             shape=sizes,
             axes=tuple(_normal(*pair, mesh) for pair in zip(axes, dims, strict=True)),
             unreduced=_unordered_axes(_normal(summed, sums, mesh), mesh),
-            cuts=cuts,
-            split=split if isinstance(split, str) else tuple(map(_public_split, splits, cuts)),
+            partitions=partitions,
+            split=split
+            if isinstance(split, str)
+            else tuple(map(_public_split, splits, partitions)),
             dims=dims,
             sums=sums,
             free=free,
@@ -109,9 +112,12 @@ class Layout:
 
     def to_jax(self) -> Any:
         """This layout as a `NamedSharding`, on `jax.set_mesh`'s mesh if that matches."""
-        if any(isinstance(axis, Factor) for axis in sum(self.axes, self.unreduced)):
+        if any(isinstance(axis, SubAxis) for axis in sum(self.axes, self.unreduced)):
             raise RedistError(f"JAX cannot represent the sub-axes of {self}; split the mesh's axes")
-        if any(cut != Cut.ceil(cut.size, cut.parts) for cut in self.cuts):
+        if any(
+            partition != Partition.ceil(partition.size, partition.parts)
+            for partition in self.partitions
+        ):
             raise RedistError(f"JAX cannot represent the tiles of {self}; it has only split='ceil'")
         return interop.named_sharding(self.mesh, self.spec, self.unreduced)
 
@@ -123,7 +129,7 @@ class Layout:
     @cached_property
     def tile_shape(self) -> Shape:
         """The shape of the largest tile."""
-        return tuple(cut.longest for cut in self.cuts)
+        return tuple(partition.longest for partition in self.partitions)
 
     def index(self, device: Any) -> tuple[slice, ...]:
         """The box of the global array that `device` holds."""
@@ -136,8 +142,11 @@ class Layout:
 
     def box(self, position: Number) -> list[tuple[Number, Number]]:
         """The start and stop, in each dimension, of the tile at `position`."""
-        tiles = (digits.value(number, position) for number in self.dims)
-        return [(cut.start(t), cut.start(t + 1)) for cut, t in zip(self.cuts, tiles, strict=True)]
+        tiles = (subaxes.coordinate(number, position) for number in self.dims)
+        return [
+            (partition.start(t), partition.start(t + 1))
+            for partition, t in zip(self.partitions, tiles, strict=True)
+        ]
 
     @property
     def tile_size(self) -> int:
@@ -145,7 +154,7 @@ class Layout:
 
     @cached_property
     def even(self) -> bool:
-        return all(cut.even for cut in self.cuts)
+        return all(partition.even for partition in self.partitions)
 
     def _repr_svg_(self) -> str:
         from redist.typesys.pictures import layout_svg
@@ -153,7 +162,7 @@ class Layout:
         return layout_svg(self)
 
     def __str__(self) -> str:
-        return notation.format_layout(self.mesh, self.axes, self.cuts, self.unreduced)
+        return notation.format_layout(self.mesh, self.axes, self.partitions, self.unreduced)
 
     def __repr__(self) -> str:
         return f"Layout.parse({str(self)!r}, {self.mesh!r})"
@@ -177,7 +186,7 @@ def _shape(shape: object) -> Shape:
 def _axes(entry: Any, what: str) -> Axes:
     if entry is None:
         return ()
-    if isinstance(entry, str | Factor):
+    if isinstance(entry, str | SubAxis):
         return (entry,)
     return sequence(entry, f"{what}, unless None or an axis name,", "('x', 'y')")
 
@@ -197,13 +206,13 @@ def _unordered_axes(axes: Any, mesh: Mesh) -> Axes:
     """Axes whose order means nothing, in the mesh's order."""
     names = _axes(sorted(axes, key=str) if isinstance(axes, set | frozenset) else axes, "unreduced")
     notation.resolve(names, mesh)
-    order = {name: place for place, name in enumerate(mesh.factors)}
+    order = {name: place for place, name in enumerate(mesh.subaxes)}
     return tuple(sorted(names, key=lambda a: order[a] if isinstance(a, str) else len(order)))
 
 
-def _normal(axes: Axes, factors: Factors, mesh: Mesh) -> Axes:
+def _normal(axes: Axes, canonical: SubAxes, mesh: Mesh) -> Axes:
     """Names stay as written; sub-axes take their one canonical form."""
-    return axes if all(isinstance(a, str) for a in axes) else notation.name_axes(factors, mesh)
+    return axes if all(isinstance(a, str) for a in axes) else notation.name_axes(canonical, mesh)
 
 
 def _overlap_error(used: Axes, mesh: Mesh) -> RedistError:
@@ -218,7 +227,7 @@ def _overlap_error(used: Axes, mesh: Mesh) -> RedistError:
 
 def _splits(split: object, rank: int) -> tuple[Any, ...]:
     if isinstance(split, str):
-        _cut(0, 0, 1, split)  # a wrong name is an error at rank 0 too
+        _partition(0, 0, 1, split)  # a wrong name is an error at rank 0 too
         return (split,) * rank
     entries = sequence(split, "split, unless 'ceil' or 'balanced',", "((3, 7), 'balanced')")
     if len(entries) != rank:
@@ -226,12 +235,12 @@ def _splits(split: object, rank: int) -> tuple[Any, ...]:
     return entries
 
 
-def _cut(dim: int, size: int, parts: int, how: object) -> Cut:
+def _partition(dim: int, size: int, parts: int, how: object) -> Partition:
     if isinstance(how, str):
-        if how not in _NAMED_CUTS:
+        if how not in _NAMED_SPLITS:
             raise RedistError(f"unknown split {show(how)}; use 'ceil', 'balanced' or tile sizes")
-        return _NAMED_CUTS[how](size, parts)
-    if isinstance(how, Cut):
+        return _NAMED_SPLITS[how](size, parts)
+    if isinstance(how, Partition):
         if (how.size, how.parts) != (size, parts) or how.longest * parts < size:
             raise RedistError(
                 f"{parts} tiles of {how.longest} do not cover dimension {dim} ({size})"
@@ -244,12 +253,15 @@ def _cut(dim: int, size: int, parts: int, how: object) -> Cut:
             f"the split of dimension {dim} must be {parts} tile sizes that add up to {size}, "
             f"got {show(given)}"
         )
-    return Cut.listed(lengths)
+    return Partition.listed(lengths)
 
 
-def _public_split(how: object, cut: Cut) -> str | tuple[int, ...]:
+def _public_split(how: object, partition: Partition) -> str | tuple[int, ...]:
     if isinstance(how, str):
         return how
     return (
-        "ceil" if isinstance(how, Cut) and cut == Cut.ceil(cut.size, cut.parts) else cut.lengths()
+        "ceil"
+        if isinstance(how, Partition)
+        and partition == Partition.ceil(partition.size, partition.parts)
+        else partition.lengths()
     )

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from redist.typesys import limits
 from redist.typesys.errors import RedistError, integer, sequence, show
-from redist.typesys.factors import Factor
+from redist.typesys.subaxes import SubAxis
 
 Ints = NDArray[np.int64]
 
@@ -64,18 +64,18 @@ class Mesh:
         return len(self.order)
 
     @cached_property
-    def factors(self) -> dict[str, Factor]:
+    def subaxes(self) -> dict[str, SubAxis]:
         """Each axis as a digit of a device's position."""
-        factors, stride = {}, self.size
+        axes, stride = {}, self.size
         for name, size in self.axes:
             stride //= size
-            factors[name] = Factor(stride, size)
-        return factors
+            axes[name] = SubAxis(stride, size)
+        return axes
 
-    def factor(self, name: object) -> Factor:
-        if not isinstance(name, str) or name not in self.factors:
+    def subaxis(self, name: object) -> SubAxis:
+        if not isinstance(name, str) or name not in self.subaxes:
             raise RedistError(f"unknown mesh axis {show(name)}: the mesh has {show(self.shape)}")
-        return self.factors[name]
+        return self.subaxes[name]
 
     @cached_property
     def ids(self) -> Ints:

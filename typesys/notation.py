@@ -14,28 +14,27 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from redist.typesys import factors as digits
-from redist.typesys import limits
-from redist.typesys.cuts import Cut
+from redist.typesys import limits, subaxes
 from redist.typesys.errors import RedistError, show
-from redist.typesys.factors import Factor, Factors
 from redist.typesys.mesh import Mesh
+from redist.typesys.partition import Partition
 from redist.typesys.scanner import Scanner
+from redist.typesys.subaxes import SubAxes, SubAxis
 
-Axes = tuple[str | Factor, ...]  # whole axes by name, sub-axes as factors
+Axes = tuple[str | SubAxis, ...]  # whole axes by name, sub-axes as factors
 
 _NAME = r"""[^\s\[\](){},:@/'"]+"""
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*'"""
 
 
-def name_axes(factors: Iterable[Factor], mesh: Mesh) -> Axes:
+def name_axes(axes: Iterable[SubAxis], mesh: Mesh) -> Axes:
     """`factors` cut at the mesh's axes, with each whole axis replaced by its name."""
-    names = {factor: name for name, factor in mesh.factors.items()}
-    return tuple(names.get(piece, piece) for piece in digits.refine(factors, list(names)))
+    names = {subaxis: name for name, subaxis in mesh.subaxes.items()}
+    return tuple(names.get(piece, piece) for piece in subaxes.refine(axes, list(names)))
 
 
-def resolve(axes: Axes, mesh: Mesh) -> Factors:
-    return tuple(axis if isinstance(axis, Factor) else mesh.factor(axis) for axis in axes)
+def resolve(axes: Axes, mesh: Mesh) -> SubAxes:
+    return tuple(axis if isinstance(axis, SubAxis) else mesh.subaxis(axis) for axis in axes)
 
 
 def format_axes(axes: Axes, mesh: Mesh) -> str:
@@ -43,39 +42,47 @@ def format_axes(axes: Axes, mesh: Mesh) -> str:
     return text if len(axes) == 1 else f"({text})"
 
 
-def _format_axis(axis: str | Factor, mesh: Mesh) -> str:
+def _format_axis(axis: str | SubAxis, mesh: Mesh) -> str:
     if isinstance(axis, str):
         plain = re.fullmatch(_NAME, axis) and axis.isprintable()
         return axis if plain else json.dumps(axis, ensure_ascii=not axis.isprintable())
     number, span = axis.base, axis.span
     if not number:
-        number = tuple(f for f in mesh.factors.values() if f.size > 1 and digits.overlap(f, axis))
+        number = tuple(f for f in mesh.subaxes.values() if f.size > 1 and subaxes.overlap(f, axis))
         span //= number[-1].stride
     whole = format_axes(name_axes(number, mesh), mesh)
-    return f"{whole}:({digits.size(number) // span}){axis.size}"
+    return f"{whole}:({subaxes.size(number) // span}){axis.size}"
 
 
-def format_layout(mesh: Mesh, spec: Sequence[Axes], cuts: Sequence[Cut], unreduced: Axes) -> str:
+def format_layout(
+    mesh: Mesh, spec: Sequence[Axes], partitions: Sequence[Partition], unreduced: Axes
+) -> str:
     dims = (
-        f"{cut.size}@{format_axes(axes, mesh)}{_format_cut(cut)}" if axes else str(cut.size)
-        for axes, cut in zip(spec, cuts, strict=True)
+        f"{partition.size}@{format_axes(axes, mesh)}{_format_split(partition)}"
+        if axes
+        else str(partition.size)
+        for axes, partition in zip(spec, partitions, strict=True)
     )
     sums = f"{{U:{format_axes(unreduced, mesh)}}}" if unreduced else ""
     return f"[{', '.join(dims)}]{sums}"
 
 
-def _format_cut(cut: Cut) -> str:
-    if cut.style == "listed":
-        return f"/({','.join(map(str, cut.lengths()))})"
-    if cut.style == "balanced":
+def _format_split(partition: Partition) -> str:
+    if partition.style == "listed":
+        return f"/({','.join(map(str, partition.lengths()))})"
+    if partition.style == "balanced":
         return "/balanced"
-    return "" if cut == Cut.ceil(cut.size, cut.parts) else f"/{cut.longest}"
+    return (
+        ""
+        if partition == Partition.ceil(partition.size, partition.parts)
+        else f"/{partition.longest}"
+    )
 
 
 class Dim(NamedTuple):
     size: int
     axes: Axes
-    split: str | Cut | tuple[int, ...]
+    split: str | Partition | tuple[int, ...]
 
 
 class Parsed(NamedTuple):
@@ -85,16 +92,16 @@ class Parsed(NamedTuple):
 
 
 def parse_layout(text: str, mesh: Mesh) -> Parsed:
-    parser = _Parser(text, mesh)
+    parser = _LayoutParser(text, mesh)
     return parser.whole(parser.layout)
 
 
-def parse_factors(text: str, mesh: Mesh) -> Factors:
-    parser = _Parser(text, mesh)
-    return digits.canonical(resolve(parser.whole(parser.axes), mesh))
+def parse_subaxes(text: str, mesh: Mesh) -> SubAxes:
+    parser = _LayoutParser(text, mesh)
+    return subaxes.canonical(resolve(parser.whole(parser.axes), mesh))
 
 
-class _Parser(Scanner):
+class _LayoutParser(Scanner):
     def __init__(self, text: str, mesh: Mesh) -> None:
         if not isinstance(text, str):
             raise RedistError(f"the notation must be text such as '[16@x, 8]', got {show(text)}")
@@ -135,7 +142,9 @@ class _Parser(Scanner):
             self.expect(r"\)", "tile sizes and then ')'")
             return Dim(size, axes, tuple(lengths))
         length = self.number("'ceil', 'balanced' or tile sizes such as (3,7)")
-        return Dim(size, axes, Cut.block(size, digits.size(resolve(axes, self.mesh)), length))
+        return Dim(
+            size, axes, Partition.block(size, subaxes.size(resolve(axes, self.mesh)), length)
+        )
 
     def axes(self, depth: int = 0) -> Axes:
         limits.check(depth, limits.NESTING, "the nesting of parentheses")
@@ -153,19 +162,19 @@ class _Parser(Scanner):
         before = self.number("the size of the digits before the sub-axis")
         self.expect(r"\)", "')'")
         width = self.number("the sub-axis's size")
-        number = digits.canonical(resolve(axes, self.mesh))
-        if digits.complement(number, self.mesh.size) is None:
+        number = subaxes.canonical(resolve(axes, self.mesh))
+        if subaxes.complement(number, self.mesh.size) is None:
             self.fail("the axes of this sub-axis overlap", start)
-        if before < 1 or width < 2 or digits.size(number) % (before * width):
-            self.fail(f"({before}){width} is no sub-axis of size {digits.size(number)}", start)
-        return (digits.digit(number, digits.size(number) // (before * width), width),)
+        if before < 1 or width < 2 or subaxes.size(number) % (before * width):
+            self.fail(f"({before}){width} is no sub-axis of size {subaxes.size(number)}", start)
+        return (subaxes.part_of(number, subaxes.size(number) // (before * width), width),)
 
     def name(self) -> str:
         start = self.at
         name = self.expect(f"{_NAME}|{_QUOTED}", "a mesh axis")
         try:
             name = json.loads(name) if name[0] == '"' else name.strip("'")
-            self.mesh.factor(name)
+            self.mesh.subaxis(name)
         except ValueError as error:
             self.fail(str(error), start)
         return name

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from redist.typesys import chunks, dtypes, limits, planfile, report, scratch, volumes
+from redist.typesys import bounds, chunks, dtypes, limits, memory, planfile, printing
 from redist.typesys.chunks import Schedule
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
@@ -40,7 +40,7 @@ class Plan:
         for number, step in enumerate(self.steps, 1):
             if not isinstance(step, Step) or step.dtype != self.dtype:
                 raise RedistError(f"step {number} must be a Step on {self.dtype}, got {show(step)}")
-            if not volumes.same_tiles(layout, step.before):
+            if not bounds.same_tiles(layout, step.before):
                 raise RedistError(f"step {number} starts from {step.before}, but gets {layout}")
             if step.after.tile_size > bound:
                 raise RedistError(
@@ -48,7 +48,7 @@ class Plan:
                     f"{bound} of the larger of the source and the target"
                 )
             layout = step.after
-        if not volumes.same_tiles(layout, self.dst):
+        if not bounds.same_tiles(layout, self.dst):
             raise RedistError(f"the steps end at {layout}, not at the target {self.dst}")
         self._check_schedule()
 
@@ -60,7 +60,7 @@ class Plan:
             return
         if not self.steps:
             raise RedistError(f"a plan without steps has no chunks, got {show(chunk)}")
-        cell, divisible = chunks.cell_shape(self.steps), chunks.divisible(self.steps)
+        cell, divisible = chunks.block_shape(self.steps), chunks.divisible(self.steps)
         least = tuple(1 if may else size for size, may in zip(cell, divisible, strict=True))
         if len(chunk) != len(cell) or not all(
             0 < low <= n <= high for low, n, high in zip(least, chunk, cell, strict=True)
@@ -85,7 +85,7 @@ class Plan:
     @cached_property
     def lower_bound_bytes(self) -> int:
         """What the busiest device receives under any plan whatever."""
-        return dtypes.nbytes(volumes.lower_bound(self.src, self.dst), self.dtype)
+        return dtypes.nbytes(bounds.lower_bound(self.src, self.dst), self.dtype)
 
     @property
     def peak_tile_bytes(self) -> int:
@@ -96,7 +96,7 @@ class Plan:
     @cached_property
     def temp_bytes(self) -> int:
         """An upper bound on the memory needed besides the source and target tiles."""
-        return scratch.temp_bytes(self.steps, self.schedule)
+        return memory.temp_bytes(self.steps, self.schedule)
 
     @cached_property
     def optimal(self) -> bool:
@@ -113,7 +113,7 @@ class Plan:
             shape, spec, split = (
                 insert(one.shape, size),
                 insert(one.axes, ()),
-                insert(one.cuts, "ceil"),
+                insert(one.partitions, "ceil"),
             )
             return Layout(one.mesh, shape, spec, unreduced=one.unreduced, split=split)
 
@@ -129,7 +129,7 @@ class Plan:
         )
         schedule = self.schedule
         if steps and steps[0].before.tile_size:
-            chunk = insert(schedule.chunk or chunks.cell_shape(self.steps), 1)
+            chunk = insert(schedule.chunk or chunks.block_shape(self.steps), 1)
             schedule = schedule._replace(chunk=chunk, recast=schedule.recast or not schedule.chunk)
         else:
             schedule = Schedule()
@@ -150,7 +150,7 @@ class Plan:
         return plan_svg(self)
 
     def __str__(self) -> str:
-        return report.explain(self)
+        return printing.explain(self)
 
     def __repr__(self) -> str:
         kinds = ", ".join(step.kind for step in self.steps) or "no steps"
@@ -169,7 +169,7 @@ def check_ends(src: Layout, dst: Layout, dtype: DType) -> None:
         raise RedistError(
             f"src has shape {src.shape} and dst has shape {dst.shape}; they must agree"
         )
-    if dst.sums and (src.mesh.order != dst.mesh.order or volumes.summed(src, dst) is None):
+    if dst.sums and (src.mesh.order != dst.mesh.order or bounds.summed(src, dst) is None):
         raise RedistError(
             f"dst {dst} may be unreduced only over axes that are so in src {src}, and on the "
             "same devices"

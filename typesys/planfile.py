@@ -14,10 +14,10 @@ from redist.typesys import dtypes, limits, notation
 from redist.typesys.chunks import Schedule
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, integer, show
-from redist.typesys.factors import Factors
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Mesh
 from redist.typesys.steps import Step
+from redist.typesys.subaxes import SubAxes
 
 if TYPE_CHECKING:
     from redist.typesys.plan import Plan
@@ -47,17 +47,17 @@ def dumps(plan: Plan) -> str:
         return {"mesh": meshes.index(layout.mesh), "type": str(layout)}
 
     def step(step: Step) -> dict[str, object]:
-        def factors(factors: Factors) -> list[str]:
+        def axes(axes: SubAxes) -> list[str]:
             mesh = step.before.mesh
-            return [notation.format_axes(notation.name_axes([f], mesh), mesh) for f in factors]
+            return [notation.format_axes(notation.name_axes([f], mesh), mesh) for f in axes]
 
         return {
             "kind": step.kind,
             "before": layout(step.before),
             "after": layout(step.after),
-            "factors": factors(step.factors),
-            "lost": list(map(factors, step.lost)),
-            "gained": list(map(factors, step.gained)),
+            "factors": axes(step.subaxes),
+            "lost": list(map(axes, step.lost)),
+            "gained": list(map(axes, step.gained)),
         }
 
     fields = {
@@ -173,17 +173,17 @@ def _read(file: _Entry) -> Fields:
         kind, old, new, group, *moved = entry.fields(*_STEP_KEYS)
         before = layout(old)
 
-        def factors(names: _Entry) -> Factors:
+        def axes(names: _Entry) -> SubAxes:
             each = names.entries(limits.MESH_AXES)
-            return sum((e.build(notation.parse_factors, e.value, before.mesh) for e in each), ())
+            return sum((e.build(notation.parse_subaxes, e.value, before.mesh) for e in each), ())
 
-        lost, gained = (tuple(map(factors, dims.entries(limits.RANK))) for dims in moved)
+        lost, gained = (tuple(map(axes, dims.entries(limits.RANK))) for dims in moved)
         if not len(lost) == len(gained) == len(before.shape):
             entry.fail(
                 f"'lost' and 'gained' must have {len(before.shape)} entries, one a dimension"
             )
         ends = before, layout(new)
-        return entry.build(Step, kind.typed(str), *ends, dtype, factors(group), lost, gained)
+        return entry.build(Step, kind.typed(str), *ends, dtype, axes(group), lost, gained)
 
     ends = layout(src), layout(dst)
     return *ends, dtype, tuple(map(step, steps.entries(limits.STEPS))), _schedule(schedule)

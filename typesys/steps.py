@@ -8,13 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from redist.typesys import dtypes, notation, routes, volumes
-from redist.typesys import factors as digits
+from redist.typesys import bounds, dtypes, indexing, notation, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
-from redist.typesys.factors import Factors
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Ints
+from redist.typesys.subaxes import SubAxes
 
 Kind = Literal[
     "slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "permute", "exchange"
@@ -41,9 +40,9 @@ class Step:
     before: Layout
     after: Layout
     dtype: DType
-    factors: Factors = ()
-    lost: tuple[Factors, ...] = ()
-    gained: tuple[Factors, ...] = ()
+    subaxes: SubAxes = ()
+    lost: tuple[SubAxes, ...] = ()
+    gained: tuple[SubAxes, ...] = ()
 
     def __post_init__(self) -> None:
         if self.kind not in _RULES:
@@ -51,13 +50,13 @@ class Step:
         nothing = ((),) * len(self.before.shape)
         vars(self).update(lost=self.lost or nothing, gained=self.gained or nothing)
         _require(self, self.before.shape == self.after.shape, "the global shape must stay")
-        independent = digits.complement(self.factors, self.before.mesh.size) is not None
+        independent = subaxes.complement(self.subaxes, self.before.mesh.size) is not None
         _require(self, independent, "its factors overlap")
         _RULES[self.kind](self)
 
     @property
     def group_size(self) -> int:
-        return digits.size(self.factors)
+        return subaxes.size(self.subaxes)
 
     @cached_property
     def rounds(self) -> int:
@@ -68,7 +67,7 @@ class Step:
             a.parts // math.gcd(a.parts, b.parts)
             if a.even and b.even
             else min(a.parts, b.longest // max(a.longest - 1, 1) + 2)
-            for a, b in zip(self.before.cuts, self.after.cuts, strict=True)
+            for a, b in zip(self.before.partitions, self.after.partitions, strict=True)
         )
         return blocks * -(-self.after.mesh.size // self.before.mesh.size)
 
@@ -84,16 +83,16 @@ class Step:
             return int(self._summed(self.after.tile_size))
         if self.kind == "permute" and not self.after.even:
             return int(self.received().max())
-        return volumes.most_missing(self.before, self.after)
+        return bounds.most_missing(self.before, self.after)
 
     def received(self) -> Ints:
         """The elements received at each position of `after`."""
         if self.kind in SUMMING:
-            return np.asarray(self._summed(volumes.held(self.after)))
+            return np.asarray(self._summed(bounds.held(self.after)))
         if self.kind == "permute":
-            senders, receivers = routes.pairs(self)
-            return np.where(senders != receivers, volumes.held(self.after), 0)
-        return volumes.missing(self.before, self.after)
+            senders, receivers = indexing.pairs(self)
+            return np.where(senders != receivers, bounds.held(self.after), 0)
+        return bounds.missing(self.before, self.after)
 
     def _summed(self, tile: int | Ints) -> int | Ints:
         n = self.group_size
@@ -106,7 +105,7 @@ class Step:
         """The kind, and the axes that it runs over."""
         if self.kind in POINT_TO_POINT:
             return self.kind
-        axes = notation.name_axes(digits.canonical(self.factors), self.before.mesh)
+        axes = notation.name_axes(subaxes.canonical(self.subaxes), self.before.mesh)
         return f"{self.kind} {notation.format_axes(axes, self.before.mesh)}"
 
     def __str__(self) -> str:
@@ -130,22 +129,26 @@ def _collective(*, loses: bool, gains: bool, sums: bool) -> Callable[[Step], Non
         _require(step, step.group_size > 1, "it has no factors")
         _require(step, len(step.lost) == len(step.gained) == len(before.shape), "wrong rank")
         lost, gained = sum(step.lost, ()), sum(step.gained, ())
-        _require(step, lost == (step.factors if loses else ()), "wrong factors leave")
+        _require(step, lost == (step.subaxes if loses else ()), "wrong factors leave")
         # Members are ordered by the factors lost, or else by those gained.
-        arrive = sorted(gained) == sorted(lost) if loses else gained == step.factors
+        arrive = sorted(gained) == sorted(lost) if loses else gained == step.subaxes
         _require(step, arrive if gains else not gained, "wrong factors arrive")
-        left = digits.canonical_set(after.sums + (step.factors if sums else ()))
+        left = subaxes.canonical_set(after.sums + (step.subaxes if sums else ()))
         _require(step, before.sums == left, "wrong unreduced axes")
         _require(step, not sums or dtypes.summable(step.dtype), f"{step.dtype} cannot be summed")
         kept = after.sums
         for d, (out, into) in enumerate(zip(step.lost, step.gained, strict=True)):
             _require(step, not (out and into), f"dimension {d} both loses and gains")
             coarse, fine = (after, before) if out else (before, after)
-            minor = digits.canonical(coarse.dims[d] + out + into) == fine.dims[d]
+            minor = subaxes.canonical(coarse.dims[d] + out + into) == fine.dims[d]
             _require(step, minor, f"dimension {d} must change by its minor factors alone")
-            _require(step, coarse.cuts[d].nests(fine.cuts[d]), f"dimension {d}'s cuts must nest")
+            _require(
+                step,
+                coarse.partitions[d].nests(fine.partitions[d]),
+                f"dimension {d}'s cuts must nest",
+            )
             kept += coarse.dims[d]
-        independent = digits.complement(kept + step.factors, before.mesh.size) is not None
+        independent = subaxes.complement(kept + step.subaxes, before.mesh.size) is not None
         _require(step, independent, "its factors overlap those that stay")
 
     return rule
@@ -161,8 +164,10 @@ def _exchange(step: Step) -> None:
 
 def _permute(step: Step) -> None:
     _exchange(step)
-    _require(step, not step.factors, "it has no groups")
-    _require(step, step.before.cuts == step.after.cuts, "the tiles must keep their shape")
+    _require(step, not step.subaxes, "it has no groups")
+    _require(
+        step, step.before.partitions == step.after.partitions, "the tiles must keep their shape"
+    )
     _require(step, step.before.mesh.size == step.after.mesh.size, "the meshes must be of one size")
 
 

@@ -1,6 +1,5 @@
 """The JAX back end: plans as `shard_map` and `lax` collectives. `redist.redistribute` uses it."""
 
-from redist.backends.jax.arrays import run
-from redist.backends.jax.tiles import run_tile
+from redist.backends.jax.program import run, run_tile
 
 __all__ = ["run", "run_tile"]

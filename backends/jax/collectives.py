@@ -1,60 +1,98 @@
-"""One rule for each native collective. A rule maps the tile before a step to the tile after it.
-
-Uneven tiles are padded to the largest. Narrow types come and go as bits.
-"""
+"""The devices of a running `shard_map`, as a plan's meshes see them."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from redist.backends.jax import boxes, wire
-from redist.backends.jax.devices import Devices
-from redist.typesys import Factor, Step, dtypes, routes
-from redist.typesys import factors as digits
+from redist.backends.jax import cpu_xla, slices
+from redist.typesys import Mesh, Step, SubAxis, dtypes, indexing, subaxes
+from redist.typesys.mesh import Ints
 from redist.typesys.steps import Kind
+
+
+@dataclass(frozen=True)
+class Devices:
+    """`axes` are all manual axes, in mesh order. Along them lie the devices of `mesh`."""
+
+    mesh: Mesh
+    axes: tuple[str, ...]
+
+    @cached_property
+    def _index(self) -> Any:
+        return lax.axis_index(self.axes) if self.mesh.size > 1 else 0
+
+    def ranks(self, ids: Ints) -> Ints:
+        """The numbers that `lax` collectives know the devices by."""
+        return self.mesh.positions(ids)
+
+    def position(self, mesh: Mesh) -> Any:
+        """This device's position in a mesh of the same devices."""
+        same = mesh.order == self.mesh.order
+        return self._index if same else self.own(mesh.positions(self.mesh.ids))
+
+    def own(self, table: Ints) -> Any:
+        """This device's entry in a table by rank: a plain number where all entries agree."""
+        if (table == table[0]).all():
+            return table[0].item()
+        entries = jnp.asarray(table if table.max() >= 2**31 else table.astype(np.int32))
+        return lax.dynamic_index_in_dim(
+            entries, self._index, keepdims=False, allow_negative_indices=False
+        )
+
+    def permute(self, x: jax.Array, senders: Ints, receivers: Ints) -> jax.Array:
+        """Send `x` between pairs of device ids."""
+        if np.array_equal(senders, receivers):
+            return x
+        pairs = zip(self.ranks(senders).tolist(), self.ranks(receivers).tolist(), strict=True)
+        received: jax.Array = lax.ppermute(x, self.axes, list(pairs))
+        return received
+
 
 _Map = Callable[[jax.Array], jax.Array]
 
 
 def _among(step: Step, devices: Devices) -> dict[str, Any]:
-    groups = devices.ranks(step.before.mesh.ids[routes.groups(step)])
+    groups = devices.ranks(step.before.mesh.ids[indexing.groups(step)])
     return {"axis_name": devices.axes, "axis_index_groups": groups.tolist()}
 
 
 def _padded(step: Step, tile: jax.Array) -> jax.Array:
     """The tile, large enough for every receiver to have a whole piece."""
     pieces = zip(step.gained, step.after.tile_shape, tile.shape, strict=True)
-    return boxes.resize(tile, [digits.size(f) * new if f else old for f, new, old in pieces])
+    return slices.resize(tile, [subaxes.size(f) * new if f else old for f, new, old in pieces])
 
 
 def _take_apart(step: Step, tile: jax.Array) -> jax.Array:
     """The pieces of `tile`, stacked in the order of the members that they go to."""
-    piece = routes.piece_shape(step)
-    labels: list[Factor | int] = []  # each dimension as its gained factors, then its piece
+    piece = indexing.message_shape(step)
+    labels: list[SubAxis | int] = []  # each dimension as its gained factors, then its piece
     for d, gained in enumerate(step.gained):
         labels += [*gained, d]
     shape = [piece[x] if isinstance(x, int) else x.size for x in labels]
-    order = [labels.index(x) for x in (*step.factors, *range(len(piece)))]
+    order = [labels.index(x) for x in (*step.subaxes, *range(len(piece)))]
     return _padded(step, tile).reshape(shape).transpose(order).reshape(step.group_size, *piece)
 
 
 def _put_together(step: Step, pieces: jax.Array) -> jax.Array:
     """The tile made of `pieces`, which are stacked in the order of the members that sent them."""
     piece, rank = pieces.shape[1:], pieces.ndim - 1
-    counts = [digits.size(lost) for lost in step.lost]
+    counts = [subaxes.size(lost) for lost in step.lost]
     order = [axis for d in range(rank) for axis in (d, rank + d)]
     tile = pieces.reshape((*counts, *piece)).transpose(order)
     whole = [count * length for count, length in zip(counts, piece, strict=True)]
-    return boxes.resize(tile.reshape(whole), step.after.tile_shape)
+    return slices.resize(tile.reshape(whole), step.after.tile_shape)
 
 
 def _slice(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    start = routes.read_offset(step, devices.position(step.after.mesh))
-    return boxes.Tile.of(_padded(step, tile)).read(start, step.after.tile_shape)
+    start = indexing.read_offset(step, devices.position(step.after.mesh))
+    return slices.Tile.of(_padded(step, tile)).read(start, step.after.tile_shape)
 
 
 def _all_gather(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
@@ -68,13 +106,13 @@ def _gathered(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
         flat = lax.all_gather(x.ravel(), tiled=True, **_among(step, devices))
         return jnp.reshape(flat, (step.group_size, *x.shape))
 
-    return wire.send(gather, tile, step.dtype, tile.ndim)
+    return cpu_xla.send(gather, tile, step.dtype, tile.ndim)
 
 
 def _swapped(step: Step, pieces: jax.Array, devices: Devices) -> jax.Array:
     """The piece that each member had for this device, stacked."""
     swap = functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, **_among(step, devices))
-    return wire.send(swap, pieces, step.dtype, pieces.ndim - 1)
+    return cpu_xla.send(swap, pieces, step.dtype, pieces.ndim - 1)
 
 
 def _all_to_all(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
@@ -82,8 +120,10 @@ def _all_to_all(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
 
 
 def _permute(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    senders, receivers = routes.pairs(step)
-    return wire.send(lambda x: devices.permute(x, senders, receivers), tile, step.dtype, tile.ndim)
+    senders, receivers = indexing.pairs(step)
+    return cpu_xla.send(
+        lambda x: devices.permute(x, senders, receivers), tile, step.dtype, tile.ndim
+    )
 
 
 def _reduce_scatter(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
@@ -94,7 +134,7 @@ def _reduce_scatter(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
 def _all_reduce(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
     def by_pieces(x: jax.Array) -> jax.Array:
         n = step.group_size
-        pieces = boxes.resize(x.ravel(), [x.size + -x.size % n]).reshape(n, -1)
+        pieces = slices.resize(x.ravel(), [x.size + -x.size % n]).reshape(n, -1)
         flat = _gathered(step, _sum_pieces(step, pieces, devices), devices).ravel()
         return flat[: x.size].reshape(x.shape)
 
@@ -105,7 +145,7 @@ def _sum(step: Step, bits: jax.Array, native: _Map, by_pieces: _Map) -> jax.Arra
     """The native sum, except where that would send a narrow type wide."""
 
     def as_numbers(bits: jax.Array) -> jax.Array:
-        return wire.to_bits(native(wire.from_bits(bits, step.dtype)))
+        return cpu_xla.to_bits(native(cpu_xla.from_bits(bits, step.dtype)))
 
     if step.dtype == jnp.bfloat16:
         summed: jax.Array = lax.platform_dependent(bits, cpu=by_pieces, default=as_numbers)
@@ -115,9 +155,9 @@ def _sum(step: Step, bits: jax.Array, native: _Map, by_pieces: _Map) -> jax.Arra
 
 def _sum_pieces(step: Step, pieces: jax.Array, devices: Devices) -> jax.Array:
     """A reduce-scatter of a narrow type: the addends travel as bits, and are added up wide."""
-    addends = wire.from_bits(_swapped(step, pieces, devices), step.dtype)
+    addends = cpu_xla.from_bits(_swapped(step, pieces, devices), step.dtype)
     wide = addends.astype(jnp.int32 if jnp.issubdtype(step.dtype, jnp.integer) else jnp.float32)
-    return wire.to_bits(wide.sum(axis=0).astype(step.dtype))
+    return cpu_xla.to_bits(wide.sum(axis=0).astype(step.dtype))
 
 
 RULES: dict[Kind, Callable[[Step, jax.Array, Devices], jax.Array]] = {

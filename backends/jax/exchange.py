@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from redist.backends.jax import boxes, wire
-from redist.backends.jax.boxes import Tile
-from redist.backends.jax.devices import Devices
+from redist.backends.jax import cpu_xla, slices
+from redist.backends.jax.collectives import Devices
+from redist.backends.jax.slices import Tile
 from redist.typesys import Schedule, Step, chunks
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
-from redist.typesys.messages import Messages, messages
-from redist.typesys.rounds import rounds
+from redist.typesys.transfers import Transfers, messages, rounds
 
 
 def exchange(step: Step, tile: jax.Array, devices: Devices, schedule: Schedule) -> jax.Array:
@@ -30,17 +29,17 @@ def exchange(step: Step, tile: jax.Array, devices: Devices, schedule: Schedule) 
     work.sort(key=lambda pair: math.prod(pair[1].counts) > 1)
     looped = math.prod(work[-1][1].counts) > 1
     smallest = tuple(map(min, zip(*(sweep.extent for _, sweep in work), strict=True)))
-    blank = boxes.blank(step.after.tile_shape, tile, recast=schedule.recast)
+    blank = slices.blank(step.after.tile_shape, tile, recast=schedule.recast)
     source, target = (
         Tile.of(tile, smallest),
         Tile.of(blank, smallest if looped and 1 not in blank.shape else None),
     )
     for turn, sweep in work:
-        target = boxes.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
+        target = slices.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
     return target.as_array(target.shape)
 
 
-def _rounds(step: Step) -> list[Messages]:
+def _rounds(step: Step) -> list[Transfers]:
     """Rounds of local copies, then rounds of messages.
 
     With even tiles, a device that keeps more blocks than others copies those while the others
@@ -56,13 +55,13 @@ def _rounds(step: Step) -> list[Messages]:
         table.select(~local),
         *(turn for turn in kept if len(turn.sender) < step.after.mesh.size),
     ]
-    return full + rounds(Messages(*map(np.concatenate, zip(*rest, strict=True))))
+    return full + rounds(Transfers(*map(np.concatenate, zip(*rest, strict=True))))
 
 
 class _Round:
     """Messages of which each device sends one and receives one at most, all padded to `box`."""
 
-    def __init__(self, step: Step, table: Messages, devices: Devices) -> None:
+    def __init__(self, step: Step, table: Transfers, devices: Devices) -> None:
         def own(ids: Ints, columns: Ints) -> list[Any]:
             by_rank = np.repeat(columns[:1], devices.mesh.size, axis=0)
             by_rank[devices.ranks(ids)] = columns
@@ -87,14 +86,14 @@ class _Round:
             everyone and not self.ragged and np.array_equal(self.table.sender, self.table.receiver)
         )
 
-    def move(self, extent: Shape, start: boxes.Start, source: Tile, target: Tile) -> Tile:
+    def move(self, extent: Shape, start: slices.Start, source: Tile, target: Tile) -> Tile:
         """Move one window of every message."""
         read_at, _ = self._inside(source, self.source, start, extent)
         write_at, lag = self._inside(target, self.target, start, extent)
         send = functools.partial(
             self.devices.permute, senders=self.table.sender, receivers=self.table.receiver
         )
-        piece = wire.send(send, source.read(read_at, extent), self.dtype, len(extent))
+        piece = cpu_xla.send(send, source.read(read_at, extent), self.dtype, len(extent))
         wanted = self.active == 1
         if self.ragged:
             _, lead = self._inside(source, self.origin, start, extent)
@@ -106,7 +105,7 @@ class _Round:
         return target.write(write_at, piece, wanted)
 
     def _inside(
-        self, tile: Tile, corner: boxes.Start, start: boxes.Start, extent: Shape
+        self, tile: Tile, corner: slices.Start, start: slices.Start, extent: Shape
     ) -> tuple[list[Any], dict[int, Any]]:
         """A window's start, moved back where padding would leave the tile, and by how much."""
         first = [a + b for a, b in zip(corner, start, strict=True)]

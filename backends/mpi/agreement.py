@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from mpi4py import MPI
 
-from redist.backends.mpi.link import Link
+from redist.backends.mpi.comm import Context
 from redist.typesys.errors import RedistError
 
 _Value = TypeVar("_Value", bound=Hashable)
@@ -28,10 +28,10 @@ class Agreement:
     When all is well it costs one Allreduce of two integers.
     """
 
-    __slots__ = ("_facts", "_link")
+    __slots__ = ("_context", "_facts")
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._facts: list[tuple[str, Hashable]] = []
 
     def state(self, name: str, value: Hashable) -> None:
@@ -46,10 +46,10 @@ class Agreement:
             return  # an interrupt must not wait for the others
         digest = _FAILED if error is not None else _digest(tuple(self._facts))
         extremes = array("q", (digest, -digest))
-        self._link.collective("Allreduce", MPI.IN_PLACE, extremes, MPI.MAX)
+        self._context.collective("Allreduce", MPI.IN_PLACE, extremes, MPI.MAX)
         if extremes[0] == -extremes[1] != _FAILED:
             return
-        comm = self._link.comm
+        comm = self._context.comm
         message = _failures(comm.allgather(_cause(error)))
         message = message or _difference(comm.allgather(self._facts))
         if message:

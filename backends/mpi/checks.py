@@ -9,9 +9,9 @@ from typing import TypeGuard
 
 import numpy as np
 
+from redist.backends.copy import Array
 from redist.backends.mpi.agreement import Agreement
-from redist.backends.mpi.choice import METHODS
-from redist.backends.mpi.pieces import Array
+from redist.backends.mpi.select import METHODS
 from redist.typesys import Layout, Mesh, Plan
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show

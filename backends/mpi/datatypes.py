@@ -6,20 +6,22 @@ non-blocking messages. Nothing is staged.
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import NamedTuple
 
+import numpy as np
 from mpi4py import MPI
 
-from redist.backends.mpi import pieces
-from redist.backends.mpi.link import Group, Handles, Link
-from redist.backends.mpi.pieces import Array
-from redist.backends.mpi.route import Part, Route
+from redist.backends import copy
+from redist.backends.copy import Array
+from redist.backends.mpi.comm import Context, Group, Handles
+from redist.backends.mpi.messages import Message, Messages
 
 MAX_MESSAGE_BYTES = 2**30  # so that every count and size fits an int, as MPI-3 needs
 _KEPT_STRIDES = 8
 
 
-class _Side(NamedTuple):
+class _Described(NamedTuple):
     """The messages out of one tile or into it, each as its peer and a type relative to the tile."""
 
     messages: list[tuple[int, MPI.Datatype]]
@@ -29,10 +31,12 @@ class _Side(NamedTuple):
 class Datatypes:
     """Runs a route; as a collective if given a `group`, which needs messages within the limit."""
 
-    def __init__(self, link: Link, route: Route, group: Group | None, owner: Handles) -> None:
-        self._link, self._route, self._group = link, route, group
+    def __init__(
+        self, context: Context, messages: Messages, group: Group | None, owner: Handles
+    ) -> None:
+        self._context, self._messages, self._group = context, messages, group
         # A datatype depends on the strides of the caller's arrays, which a call may change.
-        self._sides: dict[object, tuple[_Side, _Side, Handles]] = {}
+        self._sides: dict[object, tuple[_Described, _Described, Handles]] = {}
         owner.own(self)
 
     def __call__(self, source: Array, target: Array, scratch: Array) -> None:
@@ -41,35 +45,37 @@ class Datatypes:
         old, new = _origin(source), _origin(target)
         requests = []
         if self._group is None:
-            comm = self._link.comm
+            comm = self._context.comm
             requests += [comm.Irecv((new, 1, kind), peer, 0) for peer, kind in receives.messages]
             requests += [comm.Isend((old, 1, kind), peer, 0) for peer, kind in sends.messages]
         else:
             buffers = (old, *sends.alltoallw), (new, *receives.alltoallw)
-            self._link.collective("Alltoallw", *buffers, comm=self._group.comm)
-        if kept := self._route.kept:
-            pieces.copy(source[kept[0]], target[kept[1]])
+            self._context.collective("Alltoallw", *buffers, comm=self._group.comm)
+        if kept := self._messages.kept:
+            copy.copy(source[kept[0]], target[kept[1]])
         if requests:
-            self._link.wait(requests)
+            self._context.wait(requests)
 
-    def _describe(self, key: object, source: Array, target: Array) -> tuple[_Side, _Side, Handles]:
+    def _describe(
+        self, key: object, source: Array, target: Array
+    ) -> tuple[_Described, _Described, Handles]:
         if len(self._sides) == _KEPT_STRIDES:
             self._sides.pop(next(iter(self._sides)))[-1].free()
         handles = Handles()
-        sends = self._side(source, self._route.sends, handles)
-        self._sides[key] = sends, self._side(target, self._route.receives, handles), handles
+        sends = self._side(source, self._messages.sends, handles)
+        self._sides[key] = sends, self._side(target, self._messages.receives, handles), handles
         return self._sides[key]
 
-    def _side(self, tile: Array, parts: list[Part], handles: Handles) -> _Side:
+    def _side(self, tile: Array, listed: list[Message], handles: Handles) -> _Described:
         messages = [
-            (part.peer, handles.own(_datatype(piece, tile.ctypes.data)))
-            for part in parts
-            for piece in pieces.typed(tile[part.box], MAX_MESSAGE_BYTES)
+            (message.peer, handles.own(_datatype(piece, tile.ctypes.data)))
+            for message in listed
+            for piece in copy.typed(tile[message.box], MAX_MESSAGE_BYTES)
         ]
         members, kinds = self._group.ranks if self._group else [], dict(messages)
         counts = [int(rank in kinds) for rank in members]
         types = [kinds.get(rank, MPI.BYTE) for rank in members]
-        return _Side(messages, (counts, [0] * len(members), types))
+        return _Described(messages, (counts, [0] * len(members), types))
 
     def free(self) -> None:
         while self._sides:
@@ -111,3 +117,51 @@ def _repeated(kind: MPI.Datatype, count: int, stride: int) -> MPI.Datatype:
     pair.Free()
     pairs.Free()
     return whole
+
+
+# What MPI adds as NumPy does; narrow integers may saturate there, not wrap. Ranks agree on a dtype
+# only up to equality, so nothing else about it, such as `isbuiltin`, may steer them.
+DTYPES = tuple(map(np.dtype, ("i4", "u4", "i8", "u8", "f4", "f8", "c8", "c16")))
+
+
+class AllReduce:
+    """Needs `piece_bytes` of scratch."""
+
+    def __init__(self, context: Context, group: Group, piece_bytes: int) -> None:
+        self._context, self._group, self._piece_bytes = context, group, piece_bytes
+
+    def __call__(self, source: Array, target: Array, scratch: Array) -> None:
+        addends, sums = (copy.typed(tile, self._piece_bytes) for tile in (source, target))
+        for addend, total in zip(addends, sums, strict=False):  # none, if the target is empty
+            staged = np.ndarray(addend.shape, addend.dtype, scratch)
+            staged[...] = addend
+            self._context.collective("Allreduce", MPI.IN_PLACE, staged, comm=self._group.comm)
+            total[...] = staged
+
+
+class ReduceScatter:
+    """Needs `piece_bytes` of scratch for each member of the group."""
+
+    def __init__(
+        self, context: Context, group: Group, messages: Messages, piece_bytes: int
+    ) -> None:
+        self._context, self._group, self._piece_bytes = context, group, piece_bytes
+        boxes = {message.peer: message.box for message in messages.sends}
+        if messages.kept:
+            boxes[context.rank] = messages.kept[0]
+        self._boxes = [boxes.get(rank, (slice(0),)) for rank in group.ranks]
+
+    def __call__(self, source: Array, target: Array, scratch: Array) -> None:
+        addends = [copy.typed(source[box], self._piece_bytes) for box in self._boxes]
+        for total, *batch in zip_longest(copy.typed(target, self._piece_bytes), *addends):
+            counts = [0 if addend is None else addend.size for addend in batch]
+            staged = np.ndarray(sum(counts), source.dtype, scratch)
+            start = 0
+            for addend, count in zip(batch, counts, strict=True):
+                if count:
+                    staged[start : start + count].reshape(addend.shape)[...] = addend
+                    start += count
+            comm = self._group.comm
+            self._context.collective("Reduce_scatter", MPI.IN_PLACE, staged, counts, comm=comm)
+            if total is not None:
+                total[...] = staged[: total.size].reshape(total.shape)

@@ -13,11 +13,23 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from redist.backends.mpi import pieces, processes
-from redist.backends.mpi.link import Link
-from redist.backends.mpi.pieces import Array
-from redist.backends.mpi.processes import Place, Vector
-from redist.backends.mpi.streams import RECEIVER, SENDER, Stream, pack, unpack
+from redist.backends import copy
+from redist.backends.copy import Array
+from redist.backends.mpi import cma
+from redist.backends.mpi.cma import Place, Vector
+from redist.backends.mpi.comm import Context
+from redist.backends.mpi.pipeline import (
+    RECEIVER,
+    SENDER,
+    Kept,
+    Pipeline,
+    Receives,
+    Sends,
+    Stream,
+    pack,
+    tick,
+    unpack,
+)
 
 # The kernel pins pages anew for each run in the other process, and looks up each run in this one.
 # Runs shorter than these are better packed. They also keep a piece within IOV_MAX runs.
@@ -31,14 +43,44 @@ class Peers(NamedTuple):
     incoming: set[int]
 
 
-class Copies:
+class Direct(Pipeline):
+    """A call's scratch holds one slot for its own copies, and then the private rings."""
+
+    def _run(self, sends: Sends, kept: Kept, receives: Receives, scratch: Array) -> None:
+        """Copy what can be copied. Stream the rest beside that, and afterwards what failed."""
+        rings, memory = self._rings, self._context.memory
+        outgoing = {peer: box for box, peers in sends for peer in peers}
+        incoming = {peer: box for box, peer in receives}
+        near = ({p: side[p] for p in side.keys() & self._near} for side in (outgoing, incoming))
+        copies = _Copies(self._context, *near)
+        taken = copies.taken
+        rest = Peers(outgoing.keys() - taken.outgoing, incoming.keys() - taken.incoming)
+        slot, scratch = scratch[: rings.slot_bytes], scratch[rings.slot_bytes :]
+        if not any(rest):
+            # No peer depends on this rank's segments, and its idle rings have room for larger ones.
+            size = max(min(rings.one_way_bytes, copy.CACHE_BYTES), slot.size)
+            slot = memory.bytes[memory.start :][:size]
+
+        def streams(some: Peers, kept: Kept, size: int) -> Iterator[Stream]:
+            out = [(box, [p for p in peers if p in some.outgoing]) for box, peers in sends]
+            into = [(box, peer) for box, peer in receives if peer in some.incoming]
+            return self._streams(out, kept, into, scratch, size)
+
+        pushes = [copies.push(box, peers, slot) for box, peers in sends]
+        pulls = [copies.pull(box, peer, slot) for box, peer in receives]
+        tick([*pushes, *streams(rest, kept, slot.size), *pulls])
+        if any(failed := copies.finish()):
+            tick(streams(failed, [], rings.slot_bytes))
+
+
+class _Copies:
     """The direct copies among the messages of one wave. Their other ends make one of these too.
 
     `sends` and `receives` give the box for each peer. `taken` are those that go directly.
     """
 
-    def __init__(self, link: Link, sends: Mapping[int, Array], receives: Mapping[int, Array]):
-        self._link, self._failed = link, Peers(set(), set())
+    def __init__(self, context: Context, sends: Mapping[int, Array], receives: Mapping[int, Array]):
+        self._context, self._failed = context, Peers(set(), set())
         targets, sources = self._swap(
             {peer: _words(box) for peer, box in sends.items()},
             {peer: _words(box) for peer, box in receives.items()},
@@ -53,11 +95,11 @@ class Copies:
         if not there:
             return
         staged, here = _own_end(box, slot)
-        for piece, ours in zip(pieces.opaque(box, slot.size), here, strict=False):
+        for piece, ours in zip(copy.opaque(box, slot.size), here, strict=False):
             if staged:
                 pack(piece, slot, 0)
             for peer, theirs in there.items():
-                if not processes.write(self._link.pids[peer], ours, next(theirs), piece.nbytes):
+                if not cma.write(self._context.pids[peer], ours, next(theirs), piece.nbytes):
                     self._failed.outgoing.add(peer)
             yield
 
@@ -66,9 +108,9 @@ class Copies:
         if peer not in self._pulls:
             return
         (staged, here), there = _own_end(box, slot), self._pulls[peer].vectors(box, slot.size)
-        for piece, ours, theirs in zip(pieces.opaque(box, slot.size), here, there, strict=False):
+        for piece, ours, theirs in zip(copy.opaque(box, slot.size), here, there, strict=False):
             yield
-            if not processes.read(self._link.pids[peer], ours, theirs, piece.nbytes):
+            if not cma.read(self._context.pids[peer], ours, theirs, piece.nbytes):
                 self._failed.incoming.add(peer)
             elif staged:
                 unpack(piece, slot, 0)
@@ -85,14 +127,14 @@ class Copies:
 
     def _swap(self, *told: dict[int, array[int]]) -> list[dict[int, array[int]]]:
         """Tell the peers of outgoing and of incoming messages some words, and hear as many."""
-        comm = self._link.comm
+        comm = self._context.comm
         heard = [{peer: words[:] for peer, words in side.items()} for side in told]
         requests: list[MPI.Request] = []
         tags = (SENDER, RECEIVER), (RECEIVER, SENDER)
         for ours, theirs, (our_tag, their_tag) in zip(told, heard, tags, strict=True):
             requests += [comm.Irecv(words, peer, their_tag) for peer, words in theirs.items()]
             requests += [comm.Isend(words, peer, our_tag) for peer, words in ours.items()]
-        self._link.wait(requests)
+        self._context.wait(requests)
         return heard
 
 
@@ -107,7 +149,7 @@ def _assign(
     places = {}
     for peer, box in boxes.items():
         place = Place(heard[peer][0], tuple(heard[peer][1:]))
-        ours, theirs = pieces.run_bytes(box), pieces.run(box.shape, place.strides, box.itemsize)[0]
+        ours, theirs = copy.run_bytes(box), copy.run(box.shape, place.strides, box.itemsize)[0]
         if box.size and max(ours, theirs) >= REMOTE_RUN_BYTES:
             taken.add(peer)
             if ours < theirs or (ours == theirs and not sending):
@@ -117,6 +159,6 @@ def _assign(
 
 def _own_end(box: Array, slot: Array) -> tuple[bool, Iterator[Vector]]:
     """Whether the pieces of `box` pass through `slot`, and where each lies when it is copied."""
-    if pieces.run_bytes(box) < LOCAL_RUN_BYTES:
-        return True, processes.whole(slot)
+    if copy.run_bytes(box) < LOCAL_RUN_BYTES:
+        return True, cma.whole(slot)
     return False, Place(box.ctypes.data, box.strides).vectors(box, slot.size)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from redist.backends.copy import Array
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
-from redist.backends.mpi.link import Link, link_of
-from redist.backends.mpi.pieces import Array
-from redist.backends.mpi.program import Program
+from redist.backends.mpi.comm import Context, context_of
+from redist.backends.mpi.program import RankProgram
 from redist.typesys import Plan, RedistError
 
 if TYPE_CHECKING:
@@ -30,22 +30,22 @@ def prepare(plan: Plan, comm: MPI.Intracomm) -> Move:
     Raises:
         RedistError: on every rank, if the ranks' plans differ or do not fit `comm`.
     """
-    link = link_of(comm)
-    with Agreement(link) as agreement:
+    context = context_of(comm)
+    with Agreement(context) as agreement:
         checks.check_plan(plan, agreement)
-        checks.check_meshes((plan.src.mesh, plan.dst.mesh), link.size)
-    return Move(plan, link.duplicate())
+        checks.check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
+    return Move(plan, context.duplicate())
 
 
 class Move:
     """A prepared plan. It has its own communicator and buffers, and frees them on `close()`."""
 
-    def __init__(self, plan: Plan, link: Link) -> None:
-        self._plan, self._link = plan, link
-        program = Program(plan, link)
-        with Agreement(link):
+    def __init__(self, plan: Plan, context: Context) -> None:
+        self._plan, self._context = plan, context
+        program = RankProgram(plan, context)
+        with Agreement(context):
             self._scratch = np.empty(program.scratch_bytes, np.uint8)
-        self._program: Program | None = program
+        self._program: RankProgram | None = program
 
     def __call__(self, tile: Array | None, out: Array | None = None) -> Array | None:
         """Collectively turn this rank's source tile into its target tile.
@@ -64,7 +64,7 @@ class Move:
         if self._program is None:
             raise RedistError("this move is closed; prepare the plan again")
         plan, target_shape = self._plan, self._program.target_shape
-        with Agreement(self._link):
+        with Agreement(self._context):
             source = checks.check_tile(
                 tile, "tile", plan.src, self._program.source_shape, plan.dtype
             )
@@ -80,7 +80,7 @@ class Move:
         """Free the communicators, datatypes and buffers. Closing again does nothing."""
         if self._program is not None:
             self._program.free()
-            self._link.close()
+            self._context.close()
             self._program = None
             del self._scratch
 

@@ -7,43 +7,43 @@ from math import prod
 
 import numpy as np
 
-from redist.backends.mpi import pieces
+from redist.backends import copy
+from redist.backends.copy import Array
+from redist.backends.mpi.comm import Context, Handles
 from redist.backends.mpi.frame import Box, Frame, shape_on
-from redist.backends.mpi.link import Handles, Link
-from redist.backends.mpi.pieces import Array
-from redist.backends.mpi.route import Traffic
-from redist.backends.mpi.stages import Stage, make_stage
+from redist.backends.mpi.messages import RankStep
+from redist.backends.mpi.select import Stage, make_stage
 from redist.typesys import Plan, Step, chunks
 
 # Between steps, tiles pass in windows of about this size, which stay in cache.
-_WINDOW_BYTES = 4 * pieces.CACHE_BYTES
+_WINDOW_BYTES = 4 * copy.CACHE_BYTES
 _BOOKKEEPING_BYTES = 96 * 1024
 
 # Peers may still write to the arrays of a call that was interrupted, so those are never freed.
 _INTERRUPTED: list[object] = []
 
 
-class Program:
+class RankProgram:
     """Runs `plan` on `link`. Making one and calling it are collective; neither checks its input.
 
     It holds no large memory: a call is given `scratch_bytes` of scratch, which starts with two
     buffers that take turns in holding the tiles between steps.
     """
 
-    def __init__(self, plan: Plan, link: Link) -> None:
+    def __init__(self, plan: Plan, context: Context) -> None:
         self.plan, self._handles = plan, Handles()
         self.source_shape, self.target_shape = (
-            shape_on(end, link.rank) for end in (plan.src, plan.dst)
+            shape_on(end, context.rank) for end in (plan.src, plan.dst)
         )
         # A slice that feeds another step is a view. Every other step writes a tile.
         writers = [step for step in plan.steps[:-1] if step.kind != "slice"]
         self._frame = frame = _frame(plan, writers)
         self._dtype = plan.dtype
-        self._shapes = [frame.tile_shape(end, link.rank) for end in (plan.src, plan.dst)]
+        self._shapes = [frame.tile_shape(end, context.rank) for end in (plan.src, plan.dst)]
 
         even, odd = (_buffer_bytes(writers[parity::2], frame) for parity in (0, 1))
         self._between = [
-            (frame.window_shape(step.after, link.rank), even * (number % 2))
+            (frame.window_shape(step.after, context.rank), even * (number % 2))
             for number, step in enumerate(writers)
         ]
         self._buffer_bytes = even + odd
@@ -55,13 +55,13 @@ class Program:
             [self._shapes[0], *(shape for shape, _ in self._between), self._shapes[1]]
         )
         for number, step in enumerate(plan.steps, 1):
-            traffic = Traffic(step, frame, link.rank)
+            view = RankStep(step, frame, context.rank)
             if step.kind == "slice" and number < len(plan.steps):
-                kept = traffic.route().kept
+                kept = view.messages().kept
                 views.append(kept[0] if kept else (slice(0),))
             else:
-                load = traffic.load(link.hosts, *next(arrays))
-                stage = make_stage(link, traffic, load, plan.schedule.method, room, self._handles)
+                load = view.load(context.hosts, *next(arrays))
+                stage = make_stage(context, view, load, plan.schedule.method, room, self._handles)
                 self._stages.append((views, stage))
                 views = []
         staging = max((stage.scratch_bytes for _, stage in self._stages), default=0)
@@ -79,14 +79,14 @@ class Program:
         source = np.empty(source_shape, self._dtype) if tile is None else tile.reshape(source_shape)
         target = np.empty(target_shape, self._dtype) if out is None else out.reshape(target_shape)
         if not self._stages:
-            pieces.copy(source, target)
+            copy.copy(source, target)
         elif not self._between:
             self._run(source, [target], scratch)
         else:
             buffers = [np.ndarray(shape, self._dtype, scratch, at) for shape, at in self._between]
             staging = scratch[self._buffer_bytes :]
-            for window, part in self._frame.windows():
-                targets = [buffer[part] for buffer in buffers] + [target[window]]
+            for window, message in self._frame.windows():
+                targets = [buffer[message] for buffer in buffers] + [target[window]]
                 self._run(source[window], targets, staging)
 
     def _run(self, source: Array, targets: list[Array], scratch: Array) -> None:
@@ -107,7 +107,7 @@ def _frame(plan: Plan, writers: list[Step]) -> Frame:
     """
     if not writers or not plan.peak_tile_bytes:
         return Frame(plan.src.shape, plan.src.shape)
-    cell = chunks.cell_shape(plan.steps)
+    cell = chunks.block_shape(plan.steps)
     largest = max(step.after.tile_size for step in writers) * plan.dtype.itemsize
     window_bytes = min(plan.temp_bytes // 2 // min(len(writers), 2), _WINDOW_BYTES)
     return Frame(cell, chunks.window(plan.steps, prod(cell) * window_bytes // largest))

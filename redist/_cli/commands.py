@@ -1,6 +1,7 @@
 """What each command does. Bad input leaves as a `RedistError`."""
 
 import contextlib
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import redist
-from redist._cli import advice, flags, logs, problems
-from redist.typesys import Plan, RedistError, limits, pictures
+from redist._cli import flags, logs, problems
+from redist._cli.logs import LoggedReshard, Sightings
+from redist.typesys import Plan, RedistError, bounds, dtypes, limits, pictures
+from redist.typesys.printing import format_bytes
 
 
 def plan(arguments: Namespace) -> int:
@@ -28,13 +31,13 @@ def explain(arguments: Namespace) -> int:
             findings.read(stream, _name(path))
     findings.check()
     for number, (reshard, sightings) in enumerate(findings.reshards.items(), 1):
-        print(advice.heading(number, len(findings.reshards), reshard, sightings), end="\n\n")
+        print(heading(number, len(findings.reshards), reshard, sightings), end="\n\n")
         try:
             found = redist.plan(reshard.src, reshard.dst, reshard.dtype, **options)
         except RedistError as error:
             raise RedistError(f"{sightings.first}: {error}") from None
-        print(_report(found, arguments.show), advice.comparison(found), sep="\n", end="\n\n")
-    print(advice.REMEDY if findings.reshards else advice.NOTHING)
+        print(_report(found, arguments.show), comparison(found), sep="\n", end="\n\n")
+    print(REMEDY if findings.reshards else NOTHING)
     if findings.unread:
         complain(f"passed over {findings.unread} of the warnings; the first: {findings.fault}")
     return 0
@@ -89,3 +92,28 @@ def _opened(path: str) -> Iterator[BinaryIO]:
 
 def _name(path: str) -> str:
     return "standard input" if path == "-" else path
+
+
+NOTHING = 'The log has no "Involuntary full rematerialization" warning.'
+
+REMEDY = """\
+To run such plans in place of XLA's, change jax.jit(f) to redist.jit(f).
+To find the line behind each reshard, print(redist.audit(f, *args))."""
+
+
+def heading(number: int, total: int, reshard: LoggedReshard, sightings: Sightings) -> str:
+    times = "once" if sightings.count == 1 else f"{sightings.count} times, first"
+    lines = [
+        f"Reshard {number} of {total}, seen {times} in {sightings.first}",
+        *(f"  in {operation}" for operation in sightings.operations),
+        *(f"  {note}" for note in reshard.notes),
+    ]
+    return "\n".join(map(pictures.printable, lines))
+
+
+def comparison(plan: Plan) -> str:
+    """A last row for the plan's totals: what replicating the array takes."""
+    whole = math.prod(plan.src.shape)
+    received = dtypes.nbytes(whole - int(bounds.held(plan.src).min()), plan.dtype)
+    held = format_bytes(whole * plan.dtype.itemsize)
+    return f"XLA replicates the array: a device receives {format_bytes(received)} and holds {held}."

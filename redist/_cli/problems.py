@@ -109,7 +109,7 @@ class _Spec(Scanner):
         start = self.at
         name = self.expect(r""""[^"]*"|'[^']*'|[\w.-]+""", "None or a mesh axis").strip("'\"")
         try:
-            self.mesh.factor(name)
+            self.mesh.subaxis(name)
         except RedistError as error:
             self.fail(str(error), start)
         return name

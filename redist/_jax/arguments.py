@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import keystr
 
-from redist._jax import compat, shardings
+from redist._jax import shardings
 from redist._jax.shardings import AnyMesh
-from redist.typesys import Factor, Layout, RedistError, interop
+from redist.backends.jax import compat
+from redist.typesys import Layout, RedistError, SubAxis, interop
 from redist.typesys.errors import show
 from redist.typesys.layout import Shape
 
@@ -126,7 +128,7 @@ def _from_layout(layout: Layout, shape: Shape, meshes: Sequence[AnyMesh]) -> Nam
 
 
 def _has_spec(layout: Layout) -> bool:
-    whole_axes = not any(isinstance(axis, Factor) for axis in sum(layout.axes, layout.unreduced))
+    whole_axes = not any(isinstance(axis, SubAxis) for axis in sum(layout.axes, layout.unreduced))
     ceil = Layout(layout.mesh, layout.shape, layout.spec, unreduced=layout.unreduced)
     return whole_axes and layout == ceil
 
@@ -159,3 +161,77 @@ def _check_even(sharding: NamedSharding, shape: Shape, among: Sequence[str], rea
                 f"dimension {d} has size {size}, which the {parts} tiles of {', '.join(axes)} do "
                 f"not divide, and {reason}; pad it to {size + -size % parts} or split another"
             )
+
+
+PyTreeDef = Any  # JAX's class is not valid in annotations
+
+
+def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef) -> list[Any]:
+    """The entry of `prefix`, the argument `name`, that governs each leaf of `x`."""
+    outline: PyTreeDef
+    entries, outline = jax.tree.flatten(prefix, is_leaf=_is_none)
+    if jax.tree_util.treedef_is_leaf(outline) and entries:
+        return entries * int(tree.num_leaves)
+    try:
+        subtrees = outline.flatten_up_to(x)
+    except (ValueError, TypeError):
+        raise RedistError(
+            f"{name} does not match x: {_mismatch(name, prefix, x, '')}. Pass a tree shaped like x "
+            "or like its top levels, with None for what is to stay as it is"
+        ) from None
+    return [
+        entry
+        for entry, subtree in zip(entries, subtrees, strict=True)
+        for _ in jax.tree.leaves(subtree)
+    ]
+
+
+class AtLeaf(RedistError):
+    """A refusal of the leaf at `place` in the flattened tree, which the caller can name."""
+
+    def __init__(self, place: int, reason: RedistError) -> None:
+        super().__init__(str(reason))
+        self.place = place
+
+    def named(self, x: Any) -> RedistError:
+        """With the leaf's path in front, such as `x['layers'][0].w`. A lone array has none."""
+        path, _ = jax.tree.leaves_with_path(x)[self.place]
+        return RedistError(f"x{keystr(path)}: {self}" if path else str(self))
+
+
+@contextlib.contextmanager
+def at_leaf(place: int) -> Iterator[None]:
+    try:
+        yield
+    except RedistError as error:
+        raise AtLeaf(place, error) from None
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _mismatch(name: str, prefix: Any, x: Any, path: str) -> str | None:
+    """The first place below `path` where the two trees part, in words."""
+    if prefix is None or jax.tree_util.all_leaves([prefix]):
+        return None
+    if jax.tree_util.all_leaves([x]):
+        return (
+            f"x{path} is one array, but {name}{path} is the {type(prefix).__name__} {prefix!r:.80}"
+            ", not a NamedSharding, a PartitionSpec or a Layout"
+        )
+    (entries, outline), (children, shape) = _one_level(prefix), _one_level(x)
+    if type(prefix) is type(x):
+        if missing := [key for key in children if key not in entries]:
+            return f"x{path}{missing[0]} has no entry in {name}"
+        if extra := [key for key in entries if key not in children]:
+            return f"{name}{path}{extra[0]} has no counterpart in x"
+    if outline != shape:
+        return f"x{path} is {shape!s:.120}, but {name}{path} is {outline!s:.120}"
+    below = (_mismatch(name, entries[key], children[key], path + key) for key in children)
+    return next(filter(None, below), None)
+
+
+def _one_level(node: Any) -> tuple[dict[str, Any], PyTreeDef]:
+    children, shape = jax.tree.flatten_with_path(node, is_leaf=lambda other: other is not node)
+    return {keystr(path): child for path, child in children}, shape

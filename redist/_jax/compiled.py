@@ -10,8 +10,9 @@ import jax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from redist._jax import compat, moves, primitive, shardings
-from redist._jax.moves import Move
+from redist._jax import primitive, shardings
+from redist._jax.request import Request
+from redist.backends.jax import compat
 
 Arrays = Sequence[jax.Array]
 
@@ -24,9 +25,9 @@ class Compiled:
     """
 
     def __init__(
-        self, fun: Callable[..., Arrays], avals: Sequence[ShapedArray], group: Sequence[Move]
+        self, fun: Callable[..., Arrays], avals: Sequence[ShapedArray], group: Sequence[Request]
     ) -> None:
-        self.avals, self.targets = avals, [move.dst for move in group]
+        self.avals, self.targets = avals, [request.dst for request in group]
         self.reordered = target_in_source_order(group[0]).mesh != group[0].dst.mesh
         self.on_cpu = group[0].platform == "cpu"
         operands = [
@@ -53,18 +54,18 @@ class Compiled:
 
 
 @functools.lru_cache(maxsize=1024)
-def single(aval: ShapedArray, move: Move) -> Callable[[jax.Array], jax.Array]:
-    settled = settle(move, aval)
-    program = Compiled(lambda x: [primitive.bind(settled, x)], [aval], [move])
+def single(aval: ShapedArray, request: Request) -> Callable[[jax.Array], jax.Array]:
+    settled = settle(request, aval)
+    program = Compiled(lambda x: [primitive.bind(settled, x)], [aval], [request])
     return lambda x: program(x)[0]
 
 
-def settle(move: Move, aval: ShapedArray) -> Move:
+def settle(request: Request, aval: ShapedArray) -> Request:
     """`move` with its plan made, as a program on the source's devices sees it."""
-    plan = moves.plan_for(move, aval, move.platform)
-    return replace(move, dst=target_in_source_order(move), plan=plan)
+    plan = request.plan_for(aval, request.platform)
+    return replace(request, dst=target_in_source_order(request), plan=plan)
 
 
-def target_in_source_order(move: Move) -> NamedSharding:
-    mesh = shardings.on_devices(move.dst.mesh, compat.device_order(move.src))
-    return shardings.on_mesh(move.dst, mesh)
+def target_in_source_order(request: Request) -> NamedSharding:
+    mesh = shardings.on_devices(request.dst.mesh, compat.device_order(request.src))
+    return shardings.on_mesh(request.dst, mesh)

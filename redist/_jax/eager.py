@@ -1,42 +1,89 @@
-"""`redistribute` outside any transformation: choose a way for each leaf, then run them in turn.
-
-Choosing checks, plans and compiles everything, and is cached. Running can no longer refuse, so no
-source is deleted by a call that is refused.
-"""
+"""An eager call as a list of jobs, and the order of running and deleting that keeps memory low."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from redist._jax import (
-    arguments,
-    bundles,
-    compat,
-    compiled,
-    copies,
-    moves,
-    shardings,
-    transfer,
-    trees,
-)
+from redist._jax import arguments, buckets, compiled, cpu_memcpy, cross_mesh, shardings
 from redist._jax.arguments import Leaf
-from redist._jax.jobs import Job, Program
-from redist._jax.moves import Move
+from redist._jax.request import Request, check_side
+from redist.backends.jax import compat
 from redist.synthesis import Options
-from redist.typesys import Layout, Plan, RedistError, volumes
+from redist.typesys import Layout, Plan, RedistError, bounds
 from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_ends
+
+
+class Job(NamedTuple):
+    """One leaf, or several that move together.
+
+    Attributes:
+        leaves: their places in the flattened tree.
+        run: takes their values and returns their results.
+        growth: the bytes by which a device's share grows once the sources are gone.
+        reuses: whether the results are made of the sources' own buffers.
+    """
+
+    leaves: tuple[int, ...]
+    run: Callable[..., Sequence[jax.Array]]
+    growth: int = 0
+    reuses: bool = False
+
+    @classmethod
+    def of(cls, leaf: int, run: Callable[[Any], Any], growth: int = 0, reuses: bool = False) -> Job:
+        return cls((leaf,), lambda x: (run(x),), growth, reuses)
+
+
+class Call:
+    """Jobs to run in turn. If `bounded`, each ends before the next, so temporaries never add up."""
+
+    def __init__(self, jobs: Iterable[Job], bounded: bool) -> None:
+        # What shrinks goes first, to make room for what grows.
+        self.jobs = sorted(jobs, key=lambda job: job.growth)
+        self.bounded = bounded and len(self.jobs) > 1
+
+    def run(self, values: Sequence[Any], donate: bool) -> list[Any]:
+        results = list(values)
+        spent = self._spent(values) if donate else {}
+        for turn, job in enumerate(self.jobs):
+            moved = job.run(*[values[i] for i in job.leaves])
+            for i, result in zip(job.leaves, moved, strict=True):
+                results[i] = result
+            if donate or self.bounded:
+                jax.block_until_ready(moved)
+            for source in spent.get(turn, ()):
+                source.delete()
+        return results
+
+    def _spent(self, values: Sequence[Any]) -> dict[int, list[jax.Array]]:
+        """The sources that can be deleted after each job.
+
+        Leaves may share buffers, as tied weights do. Those go after their last use, or never if a
+        leaf that stays is among them.
+        """
+        never = len(self.jobs)
+        turns = {i: t for t, job in enumerate(self.jobs) if not job.reuses for i in job.leaves}
+        held = {i: compat.addresses(v) for i, v in enumerate(values) if isinstance(v, jax.Array)}
+        last: dict[object, int] = {}
+        for i, addresses in held.items():
+            for address in addresses:
+                last[address] = max(last.get(address, 0), turns.get(i, never))
+        spent: dict[int, list[jax.Array]] = {}
+        for i, addresses in held.items():
+            spent.setdefault(max(last[address] for address in addresses), []).append(values[i])
+        return spent
+
 
 Run = Callable[[Any], jax.Array]
 
 
-def prepare(leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options) -> Program:
+def prepare(leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options) -> Call:
     context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
     return _prepare(leaves, plan, options, context)
 
@@ -44,47 +91,47 @@ def prepare(leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options
 @functools.lru_cache(maxsize=512)
 def _prepare(
     leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options, _: object
-) -> Program:
+) -> Call:
     jobs, left, over = [], {}, {}
     for i, leaf in enumerate(leaves):
         if leaf is None:
             continue
-        with trees.at(i):
-            move = _checked(leaf, plan, options)
+        with arguments.at_leaf(i):
+            request = _checked(leaf, plan, options)
             try:
-                if job := _uncompiled(i, leaf, move):
+                if job := _uncompiled(i, leaf, request):
                     jobs.append(job)
                 else:
-                    moves.plan_for(move, leaf.aval, move.platform)
-                    left[i] = leaf, move
+                    request.plan_for(leaf.aval, request.platform)
+                    left[i] = leaf, request
             except OverBudget as error:
                 over[i] = error
     if over:  # the leaf that needs most tells what the whole call needs
-        raise trees.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
+        raise arguments.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
     jobs += _compiled(left)
-    return Program(jobs, bounded=plan is not None or options.max_temp_bytes is not None)
+    return Call(jobs, bounded=plan is not None or options.max_temp_bytes is not None)
 
 
-def _compiled(leaves: dict[int, tuple[Leaf, Move]]) -> Iterator[Job]:
+def _compiled(leaves: dict[int, tuple[Leaf, Request]]) -> Iterator[Job]:
     """Jobs for leaves that stay on their devices: a program for each, or for a bundle of them."""
     members = {
-        i: bundles.Member(leaf.aval, move)
-        for i, (leaf, move) in leaves.items()
-        if _label(leaf, move) is move.dst
+        i: buckets.Member(leaf.aval, request)
+        for i, (leaf, request) in leaves.items()
+        if _label(leaf, request) is request.dst
     }
-    bundled: set[int] = set()
-    for bundle in bundles.gather(members):
-        if run := bundles.together(tuple(bundle.values())):
-            bundled.update(bundle)
-            yield Job(tuple(bundle), run)
-    for i, (leaf, move) in leaves.items():
-        if i not in bundled:
-            with trees.at(i):
-                single = compiled.single(leaf.aval, move)
-            yield _job(i, leaf, move, single)
+    packed: set[int] = set()
+    for bucket in buckets.gather(members):
+        if run := buckets.together(tuple(bucket.values())):
+            packed.update(bucket)
+            yield Job(tuple(bucket), run)
+    for i, (leaf, request) in leaves.items():
+        if i not in packed:
+            with arguments.at_leaf(i):
+                single = compiled.single(leaf.aval, request)
+            yield _job(i, leaf, request, single)
 
 
-def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
+def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     """The move that a leaf asks for. A value that is whole on the host counts as replicated."""
     aval, shape = leaf.aval, leaf.aval.shape
     own = leaf.sharding.mesh if isinstance(leaf.sharding, NamedSharding) else None
@@ -110,37 +157,39 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
         given = arguments.resolve("src", leaf.src, leaf.shape, meshes)
         arguments.check_array("src", given, shape)
         claimed = Layout.from_jax(given, shape)
-        if (leaf.committed or claimed.sums) and not volumes.same_tiles(claimed, actual):
+        if (leaf.committed or claimed.sums) and not bounds.same_tiles(claimed, actual):
             raise RedistError(
                 f"src is {claimed} on {claimed.mesh}, but x lies as {actual} on {actual.mesh}; "
                 "leave out src, and x's own sharding is used"
             )
     if plan is not None:
-        moves.check_side(plan, "dst", dst, aval)
+        check_side(plan, "dst", dst, aval)
         if leaf.committed or plan.src.sums:
-            moves.check_side(plan, "src", src, aval)
-    return Move(src, dst, options, plan if leaf.committed else None)
+            check_side(plan, "src", src, aval)
+    return Request(src, dst, options, plan if leaf.committed else None)
 
 
-def _uncompiled(i: int, leaf: Leaf, move: Move) -> Job | None:
+def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
     """The job for a leaf that no single program moves, or that needs none."""
-    aval, src, dst = leaf.aval, move.src, move.dst
-    if leaf.committed and leaf.sharding == _label(leaf, move):
+    aval, src, dst = leaf.aval, request.src, request.dst
+    if leaf.committed and leaf.sharding == _label(leaf, request):
         return Job.of(i, lambda x: x, reuses=True)
     if leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable):
-        return _job(i, leaf, move, _from_whole(aval, dst))
+        return _job(i, leaf, request, _from_whole(aval, dst))
     if not aval.size and not dst.spec.unreduced:
         empty = _from_whole(aval, dst)
-        return _job(i, leaf, move, lambda _: empty(np.empty(aval.shape, aval.dtype)))
-    if _in_place(aval, move):
-        reuse = functools.partial(compat.relabel, like=aval, sharding=_label(leaf, move))
+        return _job(i, leaf, request, lambda _: empty(np.empty(aval.shape, aval.dtype)))
+    if _in_place(aval, request):
+        reuse = functools.partial(compat.relabel, like=aval, sharding=_label(leaf, request))
         return Job.of(i, reuse, reuses=True)
-    if copies.serve(aval, move):
-        if move.budget is not None:  # they need none, but a call is refused alike on any platform
-            moves.plan_for(move, aval, move.platform)
-        return _job(i, leaf, move, copies.Copies(aval, leaf.sharding, dst))
+    if cpu_memcpy.serve(aval, request):
+        if (
+            request.budget is not None
+        ):  # they need none, but a call is refused alike on any platform
+            request.plan_for(aval, request.platform)
+        return _job(i, leaf, request, cpu_memcpy.HostCopy(aval, leaf.sharding, dst))
     if src.device_set != dst.device_set:
-        return _job(i, leaf, move, transfer.Transfer(aval, move))
+        return _job(i, leaf, request, cross_mesh.CrossMesh(aval, request))
     return None
 
 
@@ -157,25 +206,30 @@ def _from_whole(aval: Any, dst: NamedSharding) -> Run:
     return run
 
 
-def _in_place(aval: Any, move: Move) -> bool:
+def _in_place(aval: Any, request: Request) -> bool:
     """Whether every device of the target holds its tile already."""
-    if move.src.memory_kind != move.dst.memory_kind or move.dst.device_set - move.src.device_set:
+    if (
+        request.src.memory_kind != request.dst.memory_kind
+        or request.dst.device_set - request.src.device_set
+    ):
         return False
-    src, dst = (Layout.from_jax(side, aval.shape) for side in (move.src, move.dst))
-    if move.src.spec.unreduced:
-        return volumes.same_tiles(src, dst) and move.src.spec.unreduced == move.dst.spec.unreduced
-    return src.tile_shape == dst.tile_shape and not volumes.most_missing(src, dst)
+    src, dst = (Layout.from_jax(side, aval.shape) for side in (request.src, request.dst))
+    if request.src.spec.unreduced:
+        return (
+            bounds.same_tiles(src, dst) and request.src.spec.unreduced == request.dst.spec.unreduced
+        )
+    return src.tile_shape == dst.tile_shape and not bounds.most_missing(src, dst)
 
 
-def _label(leaf: Leaf, move: Move) -> Sharding:
+def _label(leaf: Leaf, request: Request) -> Sharding:
     """The sharding that the result carries: `dst` itself, if that is one with devices."""
     if isinstance(leaf.dst, jax.Device):
         return shardings.single(leaf.dst)
-    return move.dst if isinstance(leaf.dst, NamedSharding | PartitionSpec | Layout) else leaf.dst
+    return request.dst if isinstance(leaf.dst, NamedSharding | PartitionSpec | Layout) else leaf.dst
 
 
-def _job(i: int, leaf: Leaf, move: Move, run: Run) -> Job:
-    label, (before, after) = _label(leaf, move), moves.tile_bytes(move, leaf.aval)
-    if label is move.dst:
+def _job(i: int, leaf: Leaf, request: Request, run: Run) -> Job:
+    label, (before, after) = _label(leaf, request), request.tile_bytes(leaf.aval)
+    if label is request.dst:
         return Job.of(i, run, after - before)
     return Job.of(i, lambda x: compat.relabel(run(x), leaf.aval, label), after - before)

@@ -16,70 +16,75 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 from jax.sharding import Mesh, NamedSharding
 
-from redist._jax import compat, lowering, shardings
-from redist._jax.moves import Move
+from redist._jax import lowering, shardings
+from redist._jax.request import Request
+from redist.backends.jax import compat
 from redist.typesys import RedistError
 
 redistribute_p = Primitive("redistribute")
 
 
-def bind(move: Move, x: Any, *like: Any) -> jax.Array:
-    placed = [side for side in (move.dst, move.src) if isinstance(side.mesh, Mesh)]
-    witness = compat.device_witness(placed[0].mesh, move.host_kind) if placed else None
-    result: jax.Array = redistribute_p.bind(x, *like, move=move, devices=witness)
+def bind(request: Request, x: Any, *like: Any) -> jax.Array:
+    placed = [side for side in (request.dst, request.src) if isinstance(side.mesh, Mesh)]
+    witness = compat.device_witness(placed[0].mesh, request.host_kind) if placed else None
+    result: jax.Array = redistribute_p.bind(x, *like, request=request, devices=witness)
     return result
 
 
-def _type(x: ShapedArray, *like: ShapedArray, move: Move, devices: Any) -> Any:
-    return compat.array_type(x, move.dst)
+def _type(x: ShapedArray, *like: ShapedArray, request: Request, devices: Any) -> Any:
+    return compat.array_type(x, request.dst)
 
 
-def _jvp(primals: Any, tangents: Any, *, move: Move, devices: Any) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, request: Request, devices: Any) -> tuple[Any, Any]:
     (x, *like), tangent = primals, tangents[0]
-    result = bind(move, x, *like)
+    result = bind(request, x, *like)
     if type(tangent) is ad.Zero:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    if move.unknown and not like:
-        move, like = replace(move, ties=tuple(range(x.ndim))), [x]
-    return result, bind(move, tangent, *like)
+    if request.unknown and not like:
+        request, like = replace(request, ties=tuple(range(x.ndim))), [x]
+    return result, bind(request, tangent, *like)
 
 
-def _transpose(cotangent: Any, x: Any, *like: Any, move: Move, devices: Any) -> list[Any]:
+def _transpose(cotangent: Any, x: Any, *like: Any, request: Request, devices: Any) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None] * (1 + len(like))
     back = replace(
-        move,
-        src=shardings.cotangent(move.dst),
-        dst=shardings.cotangent(move.src),
+        request,
+        src=shardings.cotangent(request.dst),
+        dst=shardings.cotangent(request.src),
         plan=None,
         # `linear_transpose` has no primal to go by, so its result is laid out as its type says.
-        unknown="dst" if move.unknown == "src" and like else move.unknown and "src",
+        unknown="dst" if request.unknown == "src" and like else request.unknown and "src",
     )
     return [bind(back, cotangent, *like), *[None] * len(like)]
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, move: Move, devices: Any) -> tuple[Any, Any]:
+def _batch(
+    axis: Any, operands: Any, dims: Any, *, request: Request, devices: Any
+) -> tuple[Any, Any]:
     (x, *like), (dim, *like_dim) = operands, dims
     if all(d is None for d in dims):
-        return bind(move, *operands), None
+        return bind(request, *operands), None
     if dim is None:
         x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
     names = tuple(axis.explicit_mesh_axis or axis.spmd_name or ())
-    if move.plan is not None and names:
+    if request.plan is not None and names:
         raise RedistError(
-            f"plan = {move.plan!r} is for one array, and vmap splits a batch of them over "
+            f"plan = {request.plan!r} is for one array, and vmap splits a batch of them over "
             f"{names}; leave out plan, or plan for the whole batch outside vmap"
         )
-    src, dst = (_with_batch(side, x.ndim - 1, dim, names) for side in (move.src, move.dst))
-    if move.plan is not None:
-        move = replace(move, src=src, dst=dst, plan=move.plan.batched(dim, x.shape[dim]))
-        return jax.jit(lambda x: bind(move, x))(x), dim  # which brings a split batch to `src`
+    src, dst = (_with_batch(side, x.ndim - 1, dim, names) for side in (request.src, request.dst))
+    if request.plan is not None:
+        request = replace(request, src=src, dst=dst, plan=request.plan.batched(dim, x.shape[dim]))
+        return jax.jit(lambda x: bind(request, x))(x), dim  # which brings a split batch to `src`
 
-    ties = [d + (d >= dim) for d in move.ties]
+    ties = [d + (d >= dim) for d in request.ties]
     if like and like_dim[0] is not None:
         ties.insert(like_dim[0], dim)
-    left = [d + (d >= dim) for d in move.batch] + [dim] * bool(move.unknown and not names)
-    return bind(replace(move, src=src, dst=dst, ties=tuple(ties), batch=tuple(left)), x, *like), dim
+    left = [d + (d >= dim) for d in request.batch] + [dim] * bool(request.unknown and not names)
+    return bind(
+        replace(request, src=src, dst=dst, ties=tuple(ties), batch=tuple(left)), x, *like
+    ), dim
 
 
 def _with_batch(side: NamedSharding, rank: int, dim: int, names: tuple[str, ...]) -> NamedSharding:

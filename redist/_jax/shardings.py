@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from redist._jax import compat
+from redist.backends.jax import compat
 from redist.typesys.mesh import Ints
 
 AnyMesh = Mesh | AbstractMesh

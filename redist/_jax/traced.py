@@ -8,11 +8,12 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from redist._jax import arguments, compat, moves, primitive, shardings, trees
+from redist._jax import arguments, primitive, shardings
 from redist._jax.arguments import Leaf
-from redist._jax.moves import Move
+from redist._jax.request import Request, check_side
+from redist.backends.jax import compat
 from redist.synthesis import Options
-from redist.typesys import Layout, Plan, RedistError, volumes
+from redist.typesys import Layout, Plan, RedistError, bounds
 from redist.typesys.errors import OverBudget
 
 
@@ -22,23 +23,23 @@ def redistribute(
     checked = {}
     for i, leaf in enumerate(leaves):
         if leaf is not None:
-            with trees.at(i):
+            with arguments.at_leaf(i):
                 checked[i] = _checked(leaf, plan, options), leaf.aval
     budget, results = options.max_temp_bytes, list(values)
     together = len(checked) > 1 and compat.is_staging()
     shares = _shares(checked, budget) if together and budget is not None else {}
-    for i, (move, _) in checked.items():
-        with trees.at(i):
-            results[i] = primitive.bind(move.within(shares.get(i, budget)), values[i])
+    for i, (request, _) in checked.items():
+        with arguments.at_leaf(i):
+            results[i] = primitive.bind(request.within(shares.get(i, budget)), values[i])
     return results
 
 
-def _shares(leaves: dict[int, tuple[Move, Any]], budget: int) -> dict[int, int]:
+def _shares(leaves: dict[int, tuple[Request, Any]], budget: int) -> dict[int, int]:
     """The leaves' shares of the budget, since a compiler may run them all at once.
 
     Each gets the least it needs. Small leaves then go first, and leave what they cannot use.
     """
-    shares = {i: _least(move, aval) for i, (move, aval) in leaves.items()}
+    shares = {i: _least(request, aval) for i, (request, aval) in leaves.items()}
     left = budget - sum(shares.values())
     if left < 0:
         raise OverBudget(budget, f"{len(leaves)} leaves inside jit", budget - left)
@@ -49,17 +50,17 @@ def _shares(leaves: dict[int, tuple[Move, Any]], budget: int) -> dict[int, int]:
     return shares
 
 
-def _least(move: Move, aval: Any) -> int:
+def _least(request: Request, aval: Any) -> int:
     """The least budget that a move can meet, as far as that is known before it is compiled."""
     try:
-        if not move.unknown:
-            moves.plan_for(moves.in_one_program(move.within(0)), aval, jax.default_backend())
+        if not request.unknown:
+            request.within(0).in_one_program().plan_for(aval, jax.default_backend())
     except OverBudget as error:
         return error.least
     return 0
 
 
-def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
+def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     if manual := jax.sharding.get_abstract_mesh().manual_axes:
         raise RedistError(
             f"x is one device's block inside a shard_map over {manual}; redistribute the whole "
@@ -72,19 +73,21 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Move:
     if src is None:
         # Outside jit, the array itself will tell, and with it the devices that a type leaves out.
         shown = not (aval.sharding.mesh.empty or shardings.hides_axes(typed.mesh))
-        move = Move(typed, dst, options, unknown=None if shown and compat.is_staging() else "src")
+        request = Request(
+            typed, dst, options, unknown=None if shown and compat.is_staging() else "src"
+        )
     else:
         name = "plan.src" if leaf.src is None else "src"
         given = arguments.resolve(name, src, aval.shape if leaf.src is None else leaf.shape, meshes)
         _check_source(name, given, aval)
-        move = Move(given.update(memory_kind=typed.memory_kind), dst, options, plan)
-    arguments.check_sums(move.src, dst)
+        request = Request(given.update(memory_kind=typed.memory_kind), dst, options, plan)
+    arguments.check_sums(request.src, dst)
     if plan is not None:
-        moves.check_side(plan, "src", move.src, aval)
-        moves.check_side(plan, "dst", move.dst, aval)
+        check_side(plan, "src", request.src, aval)
+        check_side(plan, "dst", request.dst, aval)
     if compat.is_staging():
-        moves.in_one_program(move)
-    return move
+        request.in_one_program()
+    return request
 
 
 def _typed(aval: Any, meshes: list[shardings.AnyMesh], dst: NamedSharding) -> NamedSharding:
@@ -111,7 +114,7 @@ def _check_source(name: str, given: NamedSharding, aval: Any) -> None:
     else:
         return
     claimed = Layout.from_jax(shardings.on_mesh(shown, shown.mesh.abstract_mesh), aval.shape)
-    if not volumes.same_tiles(claimed, Layout.from_jax(aval.sharding, aval.shape)):
+    if not bounds.same_tiles(claimed, Layout.from_jax(aval.sharding, aval.shape)):
         raise RedistError(
             f"{name} is {given.spec} on {dict(given.mesh.shape)}, but x has the type {aval}; "
             f"leave out {name.removesuffix('.src')}, and the type is used"

@@ -1,5 +1,165 @@
 """The MPI front end: `redist.redistribute` with `comm=`. It never imports JAX."""
 
-from redist._mpi.front import redistribute
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from redist._mpi.trees import Tree, TreeLeaf
+from redist.backends.mpi import checks
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.comm import Context, context_of
+from redist.backends.mpi.frame import shape_on
+from redist.backends.mpi.program import RankProgram
+from redist.synthesis import Options, synthesize
+from redist.synthesis.options import checked_options
+from redist.typesys import Layout, Mesh, Plan, RedistError, bounds
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import show
 
 __all__ = ["redistribute"]
+
+
+# For each communicator. A program holds handles but no buffers, and MPICH has 2,048 communicators.
+CACHED_PROGRAMS = 64
+
+
+@dataclass(slots=True)
+class _Task:
+    """A leaf to move. Without a given plan, a rank outside the source is told the dtype later."""
+
+    leaf: TreeLeaf
+    src: Layout
+    dst: Layout
+    dtype: DType | None
+    plan: Plan | None
+
+
+def redistribute(
+    x: Any,
+    dst: Any,
+    *,
+    src: Any = None,
+    comm: Any,
+    plan: Any = None,
+    donate: bool = False,
+    **options: Any,
+) -> Any:
+    """`redist.redistribute` on the ranks of `comm`. What it refuses, it refuses on all."""
+    context = context_of(comm)
+    with Agreement(context) as agreement:
+        if dst is None:
+            raise RedistError("dst is None; pass a redist.Layout, or a tree of them")
+        chosen = checked_options(plan, donate, options)
+        agreement.state("the options", chosen)
+        tree = Tree(x, dst=dst, src=src, plan=plan)
+        leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
+        agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
+        jobs = [_task(leaf, agreement) for leaf in leaves]
+        checks.check_meshes([end.mesh for job in jobs for end in (job.src, job.dst)], context.size)
+        for job in jobs:
+            _check_tile(job, context, agreement)
+    _share_dtypes([job for job in jobs if _dtype_is_private(job, context)], context)
+
+    # From here on all ranks know the same, so they refuse alike and their caches stay in step.
+    keys = [job.plan or (job.src, job.dst, job.dtype, chosen) for job in jobs]
+    plans = [_plan(job, key, chosen, context) for job, key in zip(jobs, keys, strict=True)]
+    for job, key, found in zip(jobs, keys, plans, strict=True):
+        job.leaf.replace(_run(job, _program(key, found, context), context), in_place=donate)
+    return tree.rebuild()
+
+
+def options_on(options: Options, mesh: Mesh, context: Context) -> Options:
+    """`options` with the topology that follows from which ranks share a node."""
+    return options.on("mpi", mesh, [context.hosts[rank] for rank in mesh.order])
+
+
+def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
+    path, src, dst, plan = leaf.path, leaf.specs["src"], leaf.specs["dst"], leaf.specs["plan"]
+    agreement.state(f"whether x{path} has a plan", plan is not None)
+    if plan is not None:
+        checks.check_plan(plan, agreement)
+        src = plan.src if src is None else src
+    for name, layout in (("src", src), ("dst", dst)):
+        if not isinstance(layout, Layout):
+            raise RedistError(
+                f"with comm=, {name}{path} must be a redist.Layout, got {show(layout)}; a tile "
+                "alone does not tell how the whole array lies"
+            )
+        if plan is not None and not _same(layout, getattr(plan, name)):
+            raise RedistError(
+                f"{name}{path} is {layout} on {layout.mesh}, but the plan is for "
+                f"{getattr(plan, name)} on {getattr(plan, name).mesh}; plan again for these layouts"
+            )
+        agreement.state(name + path, layout)
+    return _Task(leaf, src, dst, None if plan is None else plan.dtype, plan)
+
+
+def _check_tile(job: _Task, context: Context, agreement: Agreement) -> None:
+    name, shape = "x" + job.leaf.path, shape_on(job.src, context.rank)
+    tile = checks.check_tile(job.leaf.value, name, job.src, shape, job.dtype)
+    if tile is not None:
+        job.dtype = tile.dtype
+    if not _dtype_is_private(job, context):
+        agreement.state(f"the dtype of {name}", job.dtype)
+
+
+def _same(a: Layout, b: Layout) -> bool:
+    return a == b or bounds.same_tiles(a, b)
+
+
+def _dtype_is_private(job: _Task, context: Context) -> bool:
+    return job.plan is None and job.src.mesh.size < context.size
+
+
+def _share_dtypes(jobs: list[_Task], context: Context) -> None:
+    """Give every rank the dtype that the first rank of each source has."""
+    if not jobs:
+        return
+    told = {
+        root: context.comm.bcast([job.dtype for job in jobs], root)
+        for root in sorted({job.src.mesh.order[0] for job in jobs})
+    }
+    with Agreement(context) as agreement:
+        for number, job in enumerate(jobs):
+            if job.dtype is None:
+                job.dtype = told[job.src.mesh.order[0]][number]
+            agreement.state(f"the dtype of x{job.leaf.path}", job.dtype)
+
+
+def _plan(job: _Task, key: object, options: Options, context: Context) -> Plan:
+    cached: RankProgram | None = context.cache.get(key)
+    if cached is not None:
+        return cached.plan
+    try:
+        return job.plan or synthesize(
+            job.src, job.dst, job.dtype, options_on(options, job.src.mesh, context)
+        )
+    except RedistError as error:
+        if not job.leaf.path:
+            raise
+        raise RedistError(f"x{job.leaf.path}: {error}") from None
+
+
+def _program(key: object, plan: Plan, context: Context) -> RankProgram:
+    """The program for `key`, from the link's cache of the most recently used ones."""
+    program: RankProgram | None = context.cache.pop(key, None)
+    if program is None:
+        with Agreement(context) as agreement:  # ranks with other versions of Z3 might plan apart
+            checks.check_plan(plan, agreement)
+        if len(context.cache) >= CACHED_PROGRAMS:
+            context.cache.pop(next(iter(context.cache))).free()
+        program = RankProgram(plan, context)
+    context.cache[key] = program
+    return program
+
+
+def _run(job: _Task, program: RankProgram, context: Context) -> Any:
+    shape, tile = program.target_shape, job.leaf.value
+    with Agreement(context):  # one rank alone may run out of memory
+        out = None if shape is None else np.empty(shape, program.plan.dtype)
+        scratch = np.empty(program.scratch_bytes, np.uint8)
+    program(None if tile is None else np.asarray(tile), out, scratch)
+    return out

@@ -14,7 +14,7 @@ _CONTAINERS = (dict, list, tuple, Mapping)
 
 
 @dataclass(slots=True)
-class Leaf:
+class TreeLeaf:
     """A value of the tree, what each spec says of it, and the container that it came from."""
 
     path: str
@@ -33,7 +33,7 @@ class Leaf:
 @dataclass(slots=True)
 class _Node:
     like: Any  # a container of the wanted type, with the wanted keys
-    children: dict[Any, _Node | Leaf]
+    children: dict[Any, _Node | TreeLeaf]
 
 
 class Tree:
@@ -44,14 +44,14 @@ class Tree:
     """
 
     def __init__(self, x: Any, **specs: Any) -> None:
-        self.leaves: list[Leaf] = []
-        self._root = self._walk(Leaf("", x, specs), 0)
+        self.leaves: list[TreeLeaf] = []
+        self._root = self._walk(TreeLeaf("", x, specs), 0)
 
     def rebuild(self) -> Any:
         """New containers around the leaves' present values."""
         return _build(self._root)
 
-    def _walk(self, at: Leaf, depth: int) -> _Node | Leaf:
+    def _walk(self, at: TreeLeaf, depth: int) -> _Node | TreeLeaf:
         branching = {name: spec for name, spec in at.specs.items() if isinstance(spec, _CONTAINERS)}
         like = next(iter(branching.values()), None) if at.value is None else at.value
         keys = _keys(like)
@@ -69,7 +69,7 @@ class Tree:
         for key in keys:
             specs = at.specs | {name: spec[key] for name, spec in branching.items()}
             value = None if at.value is None else at.value[key]
-            child = Leaf(f"{at.path}[{key!r}]", value, specs, at.value, key)
+            child = TreeLeaf(f"{at.path}[{key!r}]", value, specs, at.value, key)
             children[key] = self._walk(child, depth + 1)
         return _Node(like, children)
 
@@ -88,8 +88,8 @@ def _outline(node: Any) -> str:
     return f"a {type(node).__name__} with {contents}"
 
 
-def _build(node: _Node | Leaf) -> Any:
-    if isinstance(node, Leaf):
+def _build(node: _Node | TreeLeaf) -> Any:
+    if isinstance(node, TreeLeaf):
         return node.value
     like, values = node.like, {key: _build(child) for key, child in node.children.items()}
     if isinstance(like, dict):

@@ -4,7 +4,3 @@ A lowered program goes through `propagation`, `explicit` (every reshard becomes 
 for those of the operations that `trials` leaves to XLA), `batches`, `rules` and `lowering`.
 `pipeline` runs these in turn, and `program` compiles the result and keeps it if it beats XLA's.
 """
-
-from redist._pass.entry import audit, jit
-
-__all__ = ["audit", "jit"]

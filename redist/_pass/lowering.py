@@ -10,62 +10,62 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from redist._jax import compat, shardings
-from redist._pass import explicit, ops
-from redist._pass.ops import Module, Op, Value
-from redist._pass.planner import InexpressibleError, Move, Planner
-from redist._pass.sharding import RESHARD, Axis, Sharding, annotate, on_tiles
-from redist.backends.jax import run_tile
+from redist._jax import shardings
+from redist._pass import mlir, propagation
+from redist._pass.mlir import Module, Op, Value
+from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
+from redist._pass.sdy import RESHARD, Axis, Sharding, annotate, on_tiles
+from redist.backends.jax import compat, run_tile
 from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.layout import Shape
 
 
 def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...]) -> None:
     callees: dict[tuple[Plan, str, frozenset[str]], str] = {}
-    for op in ops.find(module, RESHARD):
-        move = Move.of(op)
+    for op in mlir.find(module, RESHARD):
+        spec = ReshardSpec.of(op)
         try:
-            plan = planner.plan(move)
+            plan = planner.plan(spec)
         except InexpressibleError:
             continue
         if not plan.steps:
             continue
-        mesh = move.ends[0].mesh
-        if (key := (plan, mesh, move.manual)) not in callees:
+        mesh = spec.ends[0].mesh
+        if (key := (plan, mesh, spec.manual)) not in callees:
             axes = tuple(planner.axes(mesh).items())
             code = _tile_program(plan, axes, platforms)
             callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
-        if (window := ops.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
+        if (window := mlir.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
             _clamp_starts(window)
         with ir.InsertionPoint(op), op.location:
-            ops.replace(op, [_run(plan, callees[key], move, op.operands[0])])
-    explicit.conceal(module)
+            mlir.replace(op, [_run(plan, callees[key], spec, op.operands[0])])
+    propagation.conceal(module)
 
 
-def _run(plan: Plan, callee: str, move: Move, value: Value) -> Value:
-    src, dst = move.ends
+def _run(plan: Plan, callee: str, spec: ReshardSpec, value: Value) -> Value:
+    src, dst = spec.ends
 
     def call(tile: Value) -> list[Value]:
-        result = ops.tensor(plan.dst.tile_shape, tile)
+        result = mlir.tensor(plan.dst.tile_shape, tile)
         target = {"callee": ir.FlatSymbolRefAttr.get(callee)}
-        return [ops.create("func.call", [tile], [result], target).result]
+        return [mlir.create("func.call", [tile], [result], target).result]
 
     source = (_resize(value, _padded(plan.src), src), src, plan.src.tile_shape)
-    target = (ops.tensor(_padded(plan.dst), value), dst)
+    target = (mlir.tensor(_padded(plan.dst), value), dst)
     if src.mesh == dst.mesh:
         [moved] = on_tiles(call, [source], [target], plan.src.mesh.shape)
-        return _resize(moved, move.shape, dst)
+        return _resize(moved, spec.shape, dst)
 
     # A shard_map has one mesh. Tiles stacked by device lie alike on both, so they cross that way.
     def stacked(mesh: str, layout: Layout) -> Sharding:
         by_device = tuple(map(Axis, layout.mesh.shape))
-        return Sharding(mesh, (by_device, *[()] * (len(move.shape) - 1)))
+        return Sharding(mesh, (by_device, *[()] * (len(spec.shape) - 1)))
 
-    stack = ops.tensor(_stacked(plan.dst.tile_shape, plan.dst.mesh.size), value)
+    stack = mlir.tensor(_stacked(plan.dst.tile_shape, plan.dst.mesh.size), value)
     [tiles] = on_tiles(call, [source], [(stack, stacked(src.mesh, plan.src))], plan.src.mesh.shape)
     handed = (tiles, stacked(dst.mesh, plan.dst), plan.dst.tile_shape)
     [moved] = on_tiles(lambda tile: [tile], [handed], [target], plan.dst.mesh.shape)
-    return _resize(moved, move.shape, dst)
+    return _resize(moved, spec.shape, dst)
 
 
 def _clamp_starts(window: Op) -> None:
@@ -74,15 +74,15 @@ def _clamp_starts(window: Op) -> None:
     whole, *starts = window.operands
     with ir.InsertionPoint(window), window.location:
         for d, start in enumerate(starts):
-            if ops.scalar(start) != 0:
-                last = ops.shape(whole)[d] - ops.shape(window.result)[d]
-                limit = _scalar(min(last, np.iinfo(ops.dtype(start)).max), start)
-                clamped = ops.create("stablehlo.minimum", [start, limit], [start.type])
+            if mlir.scalar(start) != 0:
+                last = mlir.shape(whole)[d] - mlir.shape(window.result)[d]
+                limit = _scalar(min(last, np.iinfo(mlir.dtype(start)).max), start)
+                clamped = mlir.create("stablehlo.minimum", [start, limit], [start.type])
                 window.operands[1 + d] = clamped.result
 
 
 def _padded(layout: Layout) -> Shape:
-    return tuple(cut.parts * cut.longest for cut in layout.cuts)
+    return tuple(partition.parts * partition.longest for partition in layout.partitions)
 
 
 def _stacked(tile: Shape, devices: int) -> Shape:
@@ -91,25 +91,25 @@ def _stacked(tile: Shape, devices: int) -> Shape:
 
 def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
     """Pad uneven tiles to one shape, or cut the padding off. XLA holds them padded anyway."""
-    growth = [new - old for new, old in zip(shape, ops.shape(value), strict=True)]
+    growth = [new - old for new, old in zip(shape, mlir.shape(value), strict=True)]
     if not any(growth):
         return value
-    if (dtype := ops.dtype(value)).name.startswith(("bfloat16", "float8")):
+    if (dtype := mlir.dtype(value)).name.startswith(("bfloat16", "float8")):
         # XLA would widen a narrow float to pad it, and so change the bits of a NaN.
         bits = _bitcast(value, ir.IntegerType.get_unsigned(dtypes.bits(dtype)), sharding)
         return _bitcast(_resize(bits, shape, sharding), value.type.element_type, sharding)
-    zeros, result = [0] * len(shape), [ops.tensor(shape, value)]
+    zeros, result = [0] * len(shape), [mlir.tensor(shape, value)]
     if max(growth) > 0:
         filler = _scalar(0, value)
         sizes = _arrays(edge_padding_low=zeros, edge_padding_high=growth, interior_padding=zeros)
-        return annotate(ops.create("stablehlo.pad", [value, filler], result, sizes), sharding)
+        return annotate(mlir.create("stablehlo.pad", [value, filler], result, sizes), sharding)
     sizes = _arrays(start_indices=zeros, limit_indices=shape, strides=[1] * len(shape))
-    return annotate(ops.create("stablehlo.slice", [value], result, sizes), sharding)
+    return annotate(mlir.create("stablehlo.slice", [value], result, sizes), sharding)
 
 
 def _bitcast(value: Value, element: ir.Type, sharding: Sharding) -> Value:
-    result = ir.RankedTensorType.get(list(ops.shape(value)), element)
-    return annotate(ops.create("stablehlo.bitcast_convert", [value], [result]), sharding)
+    result = ir.RankedTensorType.get(list(mlir.shape(value)), element)
+    return annotate(mlir.create("stablehlo.bitcast_convert", [value], [result]), sharding)
 
 
 def _arrays(**lists: Sequence[int]) -> dict[str, object]:
@@ -118,8 +118,8 @@ def _arrays(**lists: Sequence[int]) -> dict[str, object]:
 
 def _scalar(number: int, like: Value) -> Value:
     dense = ir.Attribute.parse(f"dense<{number}> : tensor<i64>")
-    constant = ops.create("stablehlo.constant", [], [dense.type], {"value": dense})
-    return ops.create("stablehlo.convert", constant.results, [ops.tensor((), like)]).result
+    constant = mlir.create("stablehlo.constant", [], [dense.type], {"value": dense})
+    return mlir.create("stablehlo.convert", constant.results, [mlir.tensor((), like)]).result
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,18 +141,20 @@ def _tile_program(
         shape = _stacked(plan.src.tile_shape, mesh.size)
         tiles = jax.ShapeDtypeStruct(shape, plan.dtype, sharding=NamedSharding(mesh, spec))
         lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=platforms)
-    return ops.bytecode(lowered.compiler_ir())
+    return mlir.bytecode(lowered.compiler_ir())
 
 
 def _link(module: Module, code: bytes, prefix: str, mesh: str) -> str:
     """Add the functions of a tile program to `module`, and return the name of `redistribute`."""
     library = ir.Module.parse(code)
-    functions = [f for f in ops.find(library, "func.func") if ops.symbol(f) != "main"]
-    renamed = {ops.symbol(op): mesh for op in ops.meshes(library)}
-    renamed |= {ops.symbol(function): f"{prefix}.{ops.symbol(function)}" for function in functions}
+    functions = [f for f in mlir.find(library, "func.func") if mlir.symbol(f) != "main"]
+    renamed = {mlir.symbol(op): mesh for op in mlir.meshes(library)}
+    renamed |= {
+        mlir.symbol(function): f"{prefix}.{mlir.symbol(function)}" for function in functions
+    }
     for function in functions:
         for old, new in renamed.items():
             ir.SymbolTable.replace_all_symbol_uses(old, new, function)
-        ir.SymbolTable.set_symbol_name(function, renamed[ops.symbol(function)])
+        ir.SymbolTable.set_symbol_name(function, renamed[mlir.symbol(function)])
         module.body.append(function)
     return f"{prefix}.redistribute"

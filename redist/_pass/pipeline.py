@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import batches, blame, lowering, ops, propagation, rules, trials
-from redist._pass.ops import Module, Op
-from redist._pass.planner import InexpressibleError, Move, Planner, Synthesize
+from redist._pass import local_ops, locations, lowering, mlir, per_op, propagation, rules
+from redist._pass.audit import Reshard
+from redist._pass.locations import Site
+from redist._pass.mlir import Module, Op
+from redist._pass.planner import InexpressibleError, Planner, ReshardSpec, Synthesize
 from redist._pass.probe import Probe
-from redist._pass.report import Reshard
-from redist._pass.sharding import RESHARD
-from redist._pass.sites import Site
+from redist._pass.sdy import RESHARD
 from redist.typesys import RedistError
 
 
@@ -32,25 +32,25 @@ def rewrite(
 ) -> Rewrite:
     """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
     with original.context, ir.Location.unknown():
-        module = ops.copy_module(original)
+        module = mlir.copy_module(original)
         propagation.propagate(module)
         planner = Planner(module, synthesize)
 
         def finish(module: Module) -> None:
-            batches.keep_split(module, planner)
+            local_ops.keep_split(module, planner)
             rules.apply_rules(module, planner)
             lowering.lower_reshards(module, planner, platforms)
 
-        verdicts = trials.judge(module, finish, probe)
-        notes = [_note(op, v.reason, definition) for op, v in verdicts.items() if v.reason]
-        with blame.locating_reshards(module):
-            trials.enact(module, {op: verdict.way for op, verdict in verdicts.items()})
-        spared_a_gather = batches.keep_split(module, planner)
+        decisions = per_op.decide(module, finish, probe)
+        notes = [_note(op, v.reason, definition) for op, v in decisions.items() if v.reason]
+        with locations.locating_reshards(module):
+            per_op.apply(module, {op: decision.partitioning for op, decision in decisions.items()})
+        spared_a_gather = local_ops.keep_split(module, planner)
         # The rules may cancel every one of them, and that is a gain too.
-        moves = map(Move.of, ops.find(module, RESHARD))
-        had_traffic = any(0 < planner.cost(move) < math.inf for move in moves)
+        specs = map(ReshardSpec.of, mlir.find(module, RESHARD))
+        had_traffic = any(0 < planner.cost(spec) < math.inf for spec in specs)
         rules.apply_rules(module, planner)
-        real = [op for op in ops.find(module, RESHARD) if not Move.of(op).is_noop]
+        real = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]
         reshards = [_describe(op, planner, definition) for op in real]
         lowering.lower_reshards(module, planner, platforms)
         module.operation.verify()
@@ -60,15 +60,15 @@ def rewrite(
 
 
 def _describe(op: Op, planner: Planner, definition: str) -> Reshard:
-    move, site = Move.of(op), Site.of(op)
+    spec, site = ReshardSpec.of(op), Site.of(op)
     location, plan, reason = site.location or definition, None, None
     try:
-        plan = planner.plan(move)
+        plan = planner.plan(spec)
     except InexpressibleError as error:
         reason = str(error)
     except RedistError as error:
         raise RedistError(f"{location}: {error}") from None
-    src, dst = move.describe(move.src), move.describe(move.dst)
+    src, dst = spec.describe(spec.src), spec.describe(spec.dst)
     return Reshard(location, src, dst, plan, site.count, site.open_ended, reason)
 
 

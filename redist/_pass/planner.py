@@ -6,17 +6,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from redist._pass import ops
-from redist._pass.ops import Module, Op, Value
-from redist._pass.sharding import (
-    Axis,
-    Sharding,
-    has_own_devices,
-    manual_axes,
-    mesh_axes,
-    sharding_of,
-)
-from redist.typesys import Factor, Layout, Mesh, Plan, RedistError, dtypes
+from redist._pass import mlir
+from redist._pass.mlir import Module, Op, Value
+from redist._pass.sdy import Axis, Sharding, has_own_devices, manual_axes, mesh_axes, sharding_of
+from redist.typesys import Layout, Mesh, Plan, RedistError, SubAxis, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.plan import check_ends
@@ -28,7 +21,7 @@ class InexpressibleError(Exception):
     """No pair of layouts says what a reshard does. The message says why."""
 
 
-class Move(NamedTuple):
+class ReshardSpec(NamedTuple):
     """What a reshard asks for. Rules vary it to price a reshard that does not exist yet."""
 
     shape: Shape
@@ -38,11 +31,11 @@ class Move(NamedTuple):
     manual: frozenset[str]
 
     @classmethod
-    def of(cls, op: Op) -> Move:
+    def of(cls, op: Op) -> ReshardSpec:
         """The move from the first operand of `op` to its result."""
         value = op.operands[0]
         ends = sharding_of(value), sharding_of(op.result)
-        return cls(ops.shape(value), ops.dtype(value), *ends, manual_axes(op.result))
+        return cls(mlir.shape(value), mlir.dtype(value), *ends, manual_axes(op.result))
 
     @property
     def ends(self) -> tuple[Sharding, Sharding]:
@@ -74,40 +67,40 @@ class Planner:
 
     def __init__(self, module: Module, synthesize: Synthesize) -> None:
         self._synthesize = synthesize
-        self._plans: dict[Move, Plan] = {}
-        self._meshes = {ops.symbol(op): mesh_axes(op) for op in ops.meshes(module)}
-        self._apart = {ops.symbol(op) for op in ops.meshes(module) if has_own_devices(op)}
+        self._plans: dict[ReshardSpec, Plan] = {}
+        self._meshes = {mlir.symbol(op): mesh_axes(op) for op in mlir.meshes(module)}
+        self._apart = {mlir.symbol(op) for op in mlir.meshes(module) if has_own_devices(op)}
 
     def axes(self, mesh: str) -> dict[str, int]:
         return self._meshes[mesh] if mesh else {}
 
-    def _layouts(self, move: Move) -> tuple[Layout, Layout]:
+    def _layouts(self, spec: ReshardSpec) -> tuple[Layout, Layout]:
         """Inside a `shard_map`, they lie on the axes that it leaves to the compiler."""
-        if not len(move.src.dims) == len(move.dst.dims) == len(move.shape):
+        if not len(spec.src.dims) == len(spec.dst.dims) == len(spec.shape):
             raise InexpressibleError("it leads to or from a single device, as for a callback")
-        if move.manual and move.ends[0].mesh != move.ends[1].mesh:
+        if spec.manual and spec.ends[0].mesh != spec.ends[1].mesh:
             raise InexpressibleError("it changes mesh inside a shard_map")
-        src, dst = (self._layout(move.shape, end, move.manual) for end in move.ends)
+        src, dst = (self._layout(spec.shape, end, spec.manual) for end in spec.ends)
         try:
-            check_ends(src, dst, move.dtype)
+            check_ends(src, dst, spec.dtype)
         except RedistError as error:
             raise InexpressibleError(str(error)) from error
         return src, dst
 
-    def plan(self, move: Move) -> Plan:
-        if move not in self._plans:
-            self._plans[move] = self._synthesize(*self._layouts(move), move.dtype)
-        return self._plans[move]
+    def plan(self, spec: ReshardSpec) -> Plan:
+        if spec not in self._plans:
+            self._plans[spec] = self._synthesize(*self._layouts(spec), spec.dtype)
+        return self._plans[spec]
 
-    def cost(self, move: Move) -> float:
+    def cost(self, spec: ReshardSpec) -> float:
         """The traffic of the move's plan, or infinity where it has none."""
         try:
-            return 0 if move.is_noop else self.plan(move).traffic_bytes
+            return 0 if spec.is_noop else self.plan(spec).traffic_bytes
         except (InexpressibleError, RedistError):
             return math.inf
 
     def layout(self, value: Value, sharding: Sharding) -> Layout:
-        return self._layout(ops.shape(value), sharding, manual_axes(value))
+        return self._layout(mlir.shape(value), sharding, manual_axes(value))
 
     def _layout(self, shape: Shape, sharding: Sharding, manual: frozenset[str]) -> Layout:
         if sharding.unreduced:
@@ -116,13 +109,13 @@ class Planner:
             raise InexpressibleError("its mesh takes the program's devices in an order of its own")
         mesh = Mesh({axis: n for axis, n in self.axes(sharding.mesh).items() if axis not in manual})
 
-        def factor(axis: Axis) -> str | Factor:
+        def subaxis(axis: Axis) -> str | SubAxis:
             if axis.size is None:
                 return axis.name
-            return Factor(mesh.factor(axis.name).span // (axis.before * axis.size), axis.size)
+            return SubAxis(mesh.subaxis(axis.name).span // (axis.before * axis.size), axis.size)
 
-        spec = [tuple(map(factor, axes)) for axes in sharding.dims]
+        spec = [tuple(map(subaxis, axes)) for axes in sharding.dims]
         try:
-            return Layout(mesh, shape, spec, unreduced=tuple(map(factor, sharding.addends)))
+            return Layout(mesh, shape, spec, unreduced=tuple(map(subaxis, sharding.addends)))
         except RedistError as error:
             raise InexpressibleError(str(error)) from error

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.mlir import ir
 
-from redist._jax import compat
-from redist._pass import hlo, ops
-from redist._pass.ops import Module
-from redist.typesys.factors import primes
+from redist._pass import hlo, mlir
+from redist._pass.mlir import Module
+from redist.backends.jax import compat
+from redist.typesys.subaxes import primes
 
 # Neither changes which collectives a program has.
 _QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
@@ -56,7 +56,7 @@ class Probe:
         with different primes. The other is an FFT split n ways, if n does not divide its tiles.
         """
         n = self.device_count
-        lengths = [ops.shape(fft.result)[-1] for fft in ops.find(self.program, "stablehlo.fft")]
+        lengths = [mlir.shape(fft.result)[-1] for fft in mlir.find(self.program, "stablehlo.fft")]
         if len(set(primes(n))) < 2 and not any(m % n == 0 and m % n**2 for m in lengths):
             return False
         environment = os.environ | {
@@ -67,7 +67,7 @@ class Probe:
         }
         child = subprocess.run(
             [sys.executable, "-c", f"from {__name__} import _compile_input; _compile_input()"],
-            input=ops.bytecode(self.program),
+            input=mlir.bytecode(self.program),
             env=environment,
             capture_output=True,
             check=False,

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 import jax
 from jax.stages import Compiled, Lowered
 
-from redist._jax import compat, moves
-from redist._pass import ops, pipeline
+from redist._jax import request
+from redist._pass import mlir, pipeline
+from redist._pass.audit import Figures, Report
 from redist._pass.pipeline import Rewrite
 from redist._pass.probe import Probe
 from redist._pass.propagation import UnknownOperationError
-from redist._pass.report import Figures, Report
+from redist.backends.jax import compat
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
-from redist.typesys.report import format_bytes
+from redist.typesys.printing import format_bytes
 
 
 class Choice(NamedTuple):
@@ -79,7 +80,7 @@ class Program:
 
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
         devices = self._devices if src.mesh.size == len(self._devices) else None
-        return moves.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
+        return request.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
 
     def _choose(self, **arguments: Any) -> Choice:
         if self._rewrite.module is None:
@@ -94,7 +95,7 @@ class Program:
         if self._probe.xla_aborts:
             return Choice(ours, None, "XLA by itself aborts the process on this program.")
         # A copy, or JAX would cache this quiet compilation for `jax.jit` of the same function.
-        unplanned = ops.copy_module(self.original.compiler_ir())
+        unplanned = mlir.copy_module(self.original.compiler_ir())
         try:
             with compat.no_xla_warnings():
                 theirs = compat.with_module(self.original, unplanned).compile(**arguments)

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import ops
-from redist._pass.ops import Module, Op, Value
-from redist._pass.planner import Move, Planner
-from redist._pass.sharding import ALL_REDUCE, RESHARD, annotate, reshard, sharding_of
-from redist._pass.sums import Contraction
+from redist._pass import mlir
+from redist._pass.local_ops import Contraction
+from redist._pass.mlir import Module, Op, Value
+from redist._pass.planner import Planner, ReshardSpec
+from redist._pass.sdy import ALL_REDUCE, RESHARD, annotate, reshard, sharding_of
 from redist.typesys import dtypes
 
 CAST = "stablehlo.convert"
@@ -49,16 +49,16 @@ def rule(*pattern: str) -> Callable[[Replace], Rule]:
 @rule(RESHARD)
 def drop_noop(planner: Planner, op: Op) -> Value | None:
     """A -> A is nothing. On an unreduced array, though, it keeps XLA from summing it early."""
-    move = Move.of(op)
-    return op.operands[0] if move.is_noop and not move.src.unreduced else None
+    spec = ReshardSpec.of(op)
+    return op.operands[0] if spec.is_noop and not spec.src.unreduced else None
 
 
 @rule(RESHARD, RESHARD)
 def fuse_chain(planner: Planner, first: Op, second: Op) -> Value | None:
     """A -> B -> C is A -> C. If B has other users it stays, so its cost is not saved."""
-    one, two = Move.of(first), Move.of(second)
+    one, two = ReshardSpec.of(first), ReshardSpec.of(second)
     fused = planner.cost(two._replace(src=one.src))
-    if len(ops.users(first.result)) == 1:
+    if len(mlir.users(first.result)) == 1:
         pays = fused <= planner.cost(one) + planner.cost(two) < math.inf
     else:
         pays = fused < planner.cost(two) < math.inf and not one.src.addends
@@ -68,68 +68,68 @@ def fuse_chain(planner: Planner, first: Op, second: Op) -> Value | None:
 @rule(RESHARD)
 def share(planner: Planner, op: Op) -> Value | None:
     """After A -> B, another A -> B is that B, and A -> C is a slice of it if B covers C."""
-    move = Move.of(op)
-    if not 0 < planner.cost(move) < math.inf:
+    spec = ReshardSpec.of(op)
+    if not 0 < planner.cost(spec) < math.inf:
         return None
-    for other in ops.users(op.operands[0]):
+    for other in mlir.users(op.operands[0]):
         earlier = other.name == RESHARD and other.block == op.block and other.is_before_in_block(op)
-        if earlier and planner.cost(move._replace(src=sharding_of(other.result))) == 0:
-            return reshard(other.result, move.dst)
+        if earlier and planner.cost(spec._replace(src=sharding_of(other.result))) == 0:
+            return reshard(other.result, spec.dst)
     return None
 
 
 @rule(CAST, RESHARD)
 def reshard_before_widening(planner: Planner, cast: Op, op: Op) -> Value | None:
     """Send the narrow values, and widen them where they arrive."""
-    move, [narrow] = Move.of(op), cast.operands
-    if not _narrower(planner, move, narrow):
+    spec, [narrow] = ReshardSpec.of(op), cast.operands
+    if not _narrower(planner, spec, narrow):
         return None
-    return annotate(ops.clone(cast, [reshard(narrow, move.dst)]), move.dst)
+    return annotate(mlir.clone(cast, [reshard(narrow, spec.dst)]), spec.dst)
 
 
 @rule(RESHARD, CAST)
 def reshard_after_narrowing(planner: Planner, op: Op, cast: Op) -> Value | None:
     """Narrow the values before they are sent, unless the wide ones must be sent anyway."""
-    move = Move.of(op)
-    if len(ops.users(op.result)) > 1 or not _narrower(planner, move, cast.result):
+    spec = ReshardSpec.of(op)
+    if len(mlir.users(op.result)) > 1 or not _narrower(planner, spec, cast.result):
         return None
-    return reshard(annotate(ops.clone(cast, op.operands), move.src), sharding_of(cast.result))
+    return reshard(annotate(mlir.clone(cast, op.operands), spec.src), sharding_of(cast.result))
 
 
 @rule(BROADCAST, RESHARD)
 def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value | None:
     """Send the values once, and repeat them where they arrive. A scalar is everywhere already."""
-    move, [small] = Move.of(op), broadcast.operands
-    places = zip(ops.shape(small), broadcast.attributes["broadcast_dimensions"], strict=True)
-    dims = tuple(move.dst.dims[d] if size == move.shape[d] else () for size, d in places)
-    early = move._replace(
-        shape=ops.shape(small), src=sharding_of(small), dst=move.dst._replace(dims=dims)
+    spec, [small] = ReshardSpec.of(op), broadcast.operands
+    places = zip(mlir.shape(small), broadcast.attributes["broadcast_dimensions"], strict=True)
+    dims = tuple(spec.dst.dims[d] if size == spec.shape[d] else () for size, d in places)
+    early = spec._replace(
+        shape=mlir.shape(small), src=sharding_of(small), dst=spec.dst._replace(dims=dims)
     )
-    if not (early.is_noop or planner.cost(early) < planner.cost(move)):
+    if not (early.is_noop or planner.cost(early) < planner.cost(spec)):
         return None
-    return annotate(ops.clone(broadcast, [reshard(small, early.dst)]), move.dst)
+    return annotate(mlir.clone(broadcast, [reshard(small, early.dst)]), spec.dst)
 
 
 @rule(ALL_REDUCE, RESHARD)
 def fuse_sum(planner: Planner, all_reduce: Op, op: Op) -> Value | None:
     """A sum of which each device keeps a part is planned whole, as a reduce-scatter."""
     contraction = Contraction.behind(all_reduce, planner)
-    if contraction is None or len(ops.users(all_reduce.result)) > 1:
+    if contraction is None or len(mlir.users(all_reduce.result)) > 1:
         return None
-    move = Move.of(op)
-    summing = move._replace(src=contraction.sharding, dst=move.src)
-    fused = planner.cost(move._replace(src=contraction.sharding))
-    if fused >= planner.cost(summing) + planner.cost(move):
+    spec = ReshardSpec.of(op)
+    summing = spec._replace(src=contraction.sharding, dst=spec.src)
+    fused = planner.cost(spec._replace(src=contraction.sharding))
+    if fused >= planner.cost(summing) + planner.cost(spec):
         return None
-    return reshard(contraction.addends(), move.dst)
+    return reshard(contraction.addends(), spec.dst)
 
 
-def _narrower(planner: Planner, move: Move, other: Value) -> bool:
+def _narrower(planner: Planner, spec: ReshardSpec, other: Value) -> bool:
     """Whether the move is cheaper on the elements of `other`."""
-    narrow = move._replace(dtype=ops.dtype(other))
-    if dtypes.bits(narrow.dtype) >= dtypes.bits(move.dtype):
+    narrow = spec._replace(dtype=mlir.dtype(other))
+    if dtypes.bits(narrow.dtype) >= dtypes.bits(spec.dtype):
         return False
-    return planner.cost(narrow) < planner.cost(move)
+    return planner.cost(narrow) < planner.cost(spec)
 
 
 def apply_rules(module: Module, planner: Planner, rules: Sequence[Rule] = RULES) -> None:
@@ -137,7 +137,7 @@ def apply_rules(module: Module, planner: Planner, rules: Sequence[Rule] = RULES)
     last = {rule.pattern[-1] for rule in rules}
     while True:
         # A rewrite erases only what comes before it, so the rest of this list stays valid.
-        candidates = [op for op in ops.walk(module) if op.name in last]
+        candidates = [op for op in mlir.walk(module) if op.name in last]
         if not sum(any(_fire(rule, op, planner) for rule in rules) for op in candidates):
             return
 
@@ -151,9 +151,9 @@ def _fire(rule: Rule, op: Op, planner: Planner) -> bool:
         value = rule.replace(planner, *chain)
     if value is None:
         return False
-    ops.replace(op, [value])
+    mlir.replace(op, [value])
     for link in reversed(chain[:-1]):
-        if not ops.users(link.result):
+        if not mlir.users(link.result):
             link.erase()
     return True
 
@@ -163,10 +163,10 @@ def _match(pattern: Sequence[str], op: Op) -> list[Op] | None:
         return None
     chain = [op]
     for name in reversed(pattern[:-1]):
-        link = ops.made_by(chain[0].operands[0], name)
+        link = mlir.made_by(chain[0].operands[0], name)
         if link is None or link.block != op.block:
             return None
-        if name == RESHARD and op.name != RESHARD and Move.of(link).src.addends:
+        if name == RESHARD and op.name != RESHARD and ReshardSpec.of(link).src.addends:
             return None  # this reshard is a sum too, and no operation may pass that
         chain.insert(0, link)
     return chain

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from jax import stages
 
-from redist._jax import compat
 from redist._pass.program import Program
+from redist.backends.jax import compat
 from redist.synthesis import Options
 
 # A program lives as long as JAX caches the lowering that it was made from.

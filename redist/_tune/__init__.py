@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from redist._tune import progress, race
-from redist._tune.track import Stopwatch, Track
+from redist._tune import race
+from redist._tune.testbed import Stopwatch, Testbed
 from redist.typesys import Layout, Plan
 
 __all__ = ["tune"]
@@ -32,17 +32,17 @@ def tune(src: Layout, dst: Layout, dtype: Any = None, comm: Any = None, **option
     >>> best.dst == dst
     True
     """
-    track = open_track(src, dst, dtype, comm, options)
-    with contextlib.closing(track), progress.progress(shown=track.leads) as report:
-        return track.plans[race.race(len(track.plans), Stopwatch(track), report)]
+    testbed = open_testbed(src, dst, dtype, comm, options)
+    with contextlib.closing(testbed), race.progress(shown=testbed.leads) as report:
+        return testbed.plans[race.race(len(testbed.plans), Stopwatch(testbed), report)]
 
 
-def open_track(src: Any, dst: Any, dtype: Any, comm: Any, options: dict[str, Any]) -> Track:
+def open_testbed(src: Any, dst: Any, dtype: Any, comm: Any, options: dict[str, Any]) -> Testbed:
     """Each side imports its framework only when it is the one in use."""
     if comm is None:
-        from redist._tune.on_jax import JaxTrack
+        from redist._tune.on_jax import JaxTestbed
 
-        return JaxTrack(src, dst, dtype, options)
-    from redist._tune.on_mpi import MpiTrack
+        return JaxTestbed(src, dst, dtype, options)
+    from redist._tune.on_mpi import MpiTestbed
 
-    return MpiTrack(src, dst, dtype, options, comm)
+    return MpiTestbed(src, dst, dtype, options, comm)

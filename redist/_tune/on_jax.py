@@ -14,11 +14,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
-from redist._jax import compat, moves, shardings
-from redist._redistribute import redistribute
-from redist._tune.field import check_problem, field
-from redist._tune.track import Run
-from redist.backends.jax import run_tile
+from redist._api import redistribute
+from redist._jax import request, shardings
+from redist._tune.testbed import Run, candidate_plans, check_problem
+from redist.backends.jax import compat, run_tile
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
@@ -27,7 +26,7 @@ from redist.typesys.dtypes import DType
 _SCRATCH_SIZES = {"cpu": (None, 2**23, 2**21, 2**19), "accelerator": (None, 2**28, 2**26, 2**24)}
 
 
-class JaxTrack:
+class JaxTestbed:
     """Plans within one set of devices run on a stack of tiles, which holds uneven ones too."""
 
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any]) -> None:
@@ -38,9 +37,12 @@ class JaxTrack:
         source, self._target = src.to_jax(), dst.to_jax()
         devices = tuple(source.mesh.devices.flat)
         platform = devices[0].platform
-        chosen = moves.options_on(chosen, src.mesh, platform, devices)
+        chosen = request.options_on(chosen, src.mesh, platform, devices)
         sizes = _SCRATCH_SIZES["cpu" if platform == "cpu" else "accelerator"]
-        self.plans, self.leads = field(src, dst, element, chosen, sizes), jax.process_index() == 0
+        self.plans, self.leads = (
+            candidate_plans(src, dst, element, chosen, sizes),
+            jax.process_index() == 0,
+        )
         self._stacked = set(src.mesh.order) == set(dst.mesh.order)
         if self._stacked:
             source = NamedSharding(shardings.line(devices), shardings.Spec("devices"))

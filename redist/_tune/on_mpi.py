@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from redist._mpi.front import options_on
-from redist._tune.field import check_problem, field
-from redist._tune.track import Run
+from redist._mpi import options_on
+from redist._tune.testbed import Run, candidate_plans, check_problem
+from redist.backends.copy import Array
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
-from redist.backends.mpi.choice import METHODS
+from redist.backends.mpi.comm import Handles, context_of
 from redist.backends.mpi.frame import shape_on
-from redist.backends.mpi.link import Handles, link_of
-from redist.backends.mpi.pieces import Array
-from redist.backends.mpi.program import Program
+from redist.backends.mpi.program import RankProgram
+from redist.backends.mpi.select import METHODS
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan
 from redist.typesys.dtypes import DType
@@ -27,37 +26,39 @@ from redist.typesys.dtypes import DType
 _SCRATCH_SIZES = (2**23, 2**21, 2**19)
 
 
-class MpiTrack:
+class MpiTestbed:
     """All candidates share one communicator, one pair of tiles and one scratch buffer."""
 
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any) -> None:
-        link = link_of(comm)
-        with Agreement(link) as agreement:
+        context = context_of(comm)
+        with Agreement(context) as agreement:
             element, chosen = check_problem(src, dst, dtype), Options.parse(**options)
-            checks.check_meshes((src.mesh, dst.mesh), link.size)
+            checks.check_meshes((src.mesh, dst.mesh), context.size)
             agreement.state("the options", chosen)
-            plans = field(src, dst, element, options_on(chosen, src.mesh, link), _SCRATCH_SIZES)
+            plans = candidate_plans(
+                src, dst, element, options_on(chosen, src.mesh, context), _SCRATCH_SIZES
+            )
             for plan in plans:
                 checks.check_plan(plan, agreement)
-            self._tiles = [_tile(layout, element, link.rank) for layout in (src, dst)]
-        self.plans, self.leads = _with_methods(plans), not link.rank
-        self._link, self._programs = link.duplicate(), Handles()
+            self._tiles = [_tile(layout, element, context.rank) for layout in (src, dst)]
+        self.plans, self.leads = _with_methods(plans), not context.rank
+        self._context, self._programs = context.duplicate(), Handles()
 
     def load(self) -> list[Run]:
-        programs = [self._programs.own(Program(plan, self._link)) for plan in self.plans]
-        with Agreement(self._link):
+        programs = [self._programs.own(RankProgram(plan, self._context)) for plan in self.plans]
+        with Agreement(self._context):
             scratch = np.empty(max(program.scratch_bytes for program in programs), np.uint8)
         source, target = self._tiles
         return [functools.partial(program, source, target, scratch) for program in programs]
 
     def slowest(self, seconds: float) -> float:
         figure = array("d", (seconds,))
-        self._link.collective("Allreduce", MPI.IN_PLACE, figure, MPI.MAX)
+        self._context.collective("Allreduce", MPI.IN_PLACE, figure, MPI.MAX)
         return figure[0]
 
     def close(self) -> None:
         self._programs.free()
-        self._link.close()
+        self._context.close()
 
 
 def _tile(layout: Layout, dtype: DType, rank: int) -> Array | None:

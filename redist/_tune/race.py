@@ -10,11 +10,16 @@ same calls in the same order, and get the same winner.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from statistics import fmean, median
+from typing import TextIO
 
 TOLERANCE = 0.03  # candidates this close to each other are not worth telling apart
 CONFIDENCE = 2.0  # in standard errors
@@ -32,7 +37,7 @@ class Standing(Enum):
 
 
 @dataclass
-class Runner:
+class Candidate:
     """A candidate in the race. Timing noise is multiplicative, so times are kept as logarithms."""
 
     index: int
@@ -48,57 +53,93 @@ class Runner:
 def race(
     count: int,
     sample: Callable[[int], float],
-    report: Callable[[list[Runner]], None] = lambda runners: None,
+    report: Callable[[list[Candidate]], None] = lambda candidates: None,
 ) -> int:
     """The index of the fastest of `count` candidates, where `sample(index)` times one once."""
-    runners = [Runner(index) for index in range(count)]
-    leader = runners[0]
+    candidates = [Candidate(index) for index in range(count)]
+    leader = candidates[0]
     for round_ in range(MAX_ROUNDS if count > 1 else 0):
-        for runner in runners:
-            if _is_due(runner, round_):
-                runner.log_times.append(math.log(max(sample(runner.index), 1e-9)))
-                report(runners)
-        leader = _sort(runners)
-        report(runners)
-        alone = sum(runner.standing is not Standing.POOR for runner in runners) == 1
-        spent = sum(len(runner.log_times) for runner in runners) >= count * _MEAN_SAMPLES
+        for candidate in candidates:
+            if _is_due(candidate, round_):
+                candidate.log_times.append(math.log(max(sample(candidate.index), 1e-9)))
+                report(candidates)
+        leader = _sort(candidates)
+        report(candidates)
+        alone = sum(candidate.standing is not Standing.POOR for candidate in candidates) == 1
+        spent = sum(len(candidate.log_times) for candidate in candidates) >= count * _MEAN_SAMPLES
         if (alone or spent) and len(leader.log_times) >= _MIN_ROUNDS:
             break
     return leader.index
 
 
-def _is_due(runner: Runner, round_: int) -> bool:
-    if runner.standing is Standing.UNCERTAIN:
+def _is_due(candidate: Candidate, round_: int) -> bool:
+    if candidate.standing is Standing.UNCERTAIN:
         return round_ == 0 or round_ % 2 == 1
-    return runner.standing is Standing.PROMISING
+    return candidate.standing is Standing.PROMISING
 
 
-def _sort(runners: list[Runner]) -> Runner:
+def _sort(candidates: list[Candidate]) -> Candidate:
     """Give each runner its standing, and return the leader.
 
     Poor means: unlikely to beat the leader by more than the tolerance. That is decided afresh in
     each round, so a runner that lost to a leader's lucky sample comes back.
     """
-    leader = min(runners, key=lambda runner: runner.estimate)
-    noise = _noise(runners)
-    for runner in runners:
-        error = noise * math.sqrt(1 / len(runner.log_times) + 1 / len(leader.log_times))
-        behind = runner.estimate - leader.estimate
-        if runner is not leader and behind + TOLERANCE > CONFIDENCE * error:
-            runner.standing = Standing.POOR
+    leader = min(candidates, key=lambda candidate: candidate.estimate)
+    noise = _noise(candidates)
+    for candidate in candidates:
+        error = noise * math.sqrt(1 / len(candidate.log_times) + 1 / len(leader.log_times))
+        behind = candidate.estimate - leader.estimate
+        if candidate is not leader and behind + TOLERANCE > CONFIDENCE * error:
+            candidate.standing = Standing.POOR
         elif behind <= error / 2:
-            runner.standing = Standing.PROMISING
+            candidate.standing = Standing.PROMISING
         else:
-            runner.standing = Standing.UNCERTAIN
+            candidate.standing = Standing.UNCERTAIN
     return leader
 
 
-def _noise(runners: list[Runner]) -> float:
+def _noise(candidates: list[Candidate]) -> float:
     """The standard deviation of a log time, from successive samples, ignoring outliers."""
     steps = [
         abs(after - before)
-        for runner in runners
-        for before, after in zip(runner.log_times, runner.log_times[1:], strict=False)
+        for candidate in candidates
+        for before, after in zip(candidate.log_times, candidate.log_times[1:], strict=False)
     ]
     # For normal noise, the median step between two samples is 0.954 standard deviations.
     return median([step / 0.954 for step in steps] + [_PRIOR_NOISE] * _PRIOR_WEIGHT)
+
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+@contextlib.contextmanager
+def progress(*, shown: bool) -> Iterator[Callable[[list[Candidate]], None]]:
+    """A function that shows the state of a race. The line is wiped at the end."""
+    with contextlib.ExitStack() as stack:
+        terminal = _terminal(stack) if shown else None
+
+        def write(text: str) -> None:
+            if terminal is not None:
+                width = shutil.get_terminal_size().columns - 1
+                print(_CLEAR_LINE + text[:width], end="", file=terminal, flush=True)
+
+        stack.callback(write, "")
+        yield lambda candidates: write(describe(candidates))
+
+
+def _terminal(stack: contextlib.ExitStack) -> TextIO | None:
+    if sys.stderr and sys.stderr.isatty():
+        return sys.stderr
+    # Open MPI makes a rank's standard output a terminal even if its own goes to a log.
+    if sys.stdout and sys.stdout.isatty():
+        with contextlib.suppress(OSError):
+            return stack.enter_context(open("/dev/tty", "w"))
+    return None
+
+
+def describe(candidates: list[Candidate]) -> str:
+    timed = [candidate for candidate in candidates if candidate.log_times]
+    best = 1e3 * math.exp(min(candidate.estimate for candidate in timed))
+    counts = Counter(candidate.standing for candidate in candidates)
+    standings = ", ".join(f"{counts[standing]} {standing.value}" for standing in Standing)
+    return f"redist.tune: {len(timed)}/{len(candidates)} timed; {standings}; best {best:.4g} ms"

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from redist.typesys import Cut, Factor, Layout, Mesh
-from redist.typesys.factors import Number
+from redist.typesys import Layout, Mesh, Partition, SubAxis
+from redist.typesys.subaxes import Number
 
 
 class Holding(NamedTuple):
@@ -27,8 +27,12 @@ class Holding(NamedTuple):
 
 def holding(layout: Layout, position: Number) -> Holding:
     tiles = [_number(_digits(axes, layout.mesh), position) for axes in layout.axes]
-    starts = [edge(cut, tile) for cut, tile in zip(layout.cuts, tiles, strict=True)]
-    stops = [edge(cut, tile + 1) for cut, tile in zip(layout.cuts, tiles, strict=True)]
+    starts = [
+        edge(partition, tile) for partition, tile in zip(layout.partitions, tiles, strict=True)
+    ]
+    stops = [
+        edge(partition, tile + 1) for partition, tile in zip(layout.partitions, tiles, strict=True)
+    ]
     lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
     return Holding(tiles, starts, lengths, _number(_unreduced(layout), position))
 
@@ -37,39 +41,41 @@ def addends(layout: Layout) -> int:
     return math.prod(digit.size for digit in _unreduced(layout))
 
 
-def edge(cut: Cut, tile: Number) -> Number:
+def edge(partition: Partition, tile: Number) -> Number:
     """Where tile number `tile` starts, and the one before it ends."""
-    if cut.style == "listed":
-        return np.take(cut.bounds, tile)
-    if cut.style == "balanced":
-        short, longer = divmod(cut.size, cut.parts)
+    if partition.style == "listed":
+        return np.take(partition.bounds, tile)
+    if partition.style == "balanced":
+        short, longer = divmod(partition.size, partition.parts)
         return tile * short + np.minimum(tile, longer)
-    full = -(-cut.size // cut.longest)  # later tiles are empty, and their products could overflow
-    return np.minimum(np.minimum(tile, full) * cut.longest, cut.size)
+    full = -(
+        -partition.size // partition.longest
+    )  # later tiles are empty, and their products could overflow
+    return np.minimum(np.minimum(tile, full) * partition.longest, partition.size)
 
 
 def largest(layout: Layout) -> list[int]:
     """The shape of the largest tile. Unless they are listed, the first tile is the longest."""
     return [
-        max(b - a for a, b in itertools.pairwise(cut.bounds or (0, int(edge(cut, 1)))))
-        for cut in layout.cuts
+        max(b - a for a, b in itertools.pairwise(partition.bounds or (0, int(edge(partition, 1)))))
+        for partition in layout.partitions
     ]
 
 
-def _digits(axes: Iterable[str | Factor], mesh: Mesh) -> list[Factor]:
+def _digits(axes: Iterable[str | SubAxis], mesh: Mesh) -> list[SubAxis]:
     """An axis is a digit of the position, as a sub-axis is."""
     names, sizes = list(mesh.shape), list(mesh.shape.values())
     return [
-        Factor(math.prod(sizes[names.index(a) + 1 :]), mesh.shape[a]) if isinstance(a, str) else a
+        SubAxis(math.prod(sizes[names.index(a) + 1 :]), mesh.shape[a]) if isinstance(a, str) else a
         for a in axes
     ]
 
 
-def _unreduced(layout: Layout) -> list[Factor]:
+def _unreduced(layout: Layout) -> list[SubAxis]:
     return sorted(_digits(layout.unreduced, layout.mesh), key=lambda f: (f.base, -f.stride))
 
 
-def _number(digits: Iterable[Factor], position: Number) -> Number:
+def _number(digits: Iterable[SubAxis], position: Number) -> Number:
     number = 0 * position
     for stride, size, base in digits:
         number = number * size + (_number(base, position) if base else position) // stride % size

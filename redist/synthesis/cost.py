@@ -5,11 +5,10 @@ import math
 import numpy as np
 
 from redist.synthesis.topology import Link, Machine
-from redist.typesys import Plan, Step, chunks, dtypes, routes, scratch
-from redist.typesys import factors as digits
+from redist.typesys import Plan, Step, chunks, dtypes, indexing, memory, subaxes
 from redist.typesys.mesh import Ints
-from redist.typesys.messages import messages
 from redist.typesys.steps import POINT_TO_POINT
+from redist.typesys.transfers import messages
 
 # The cost of a byte, in local copies from memory to memory, as measured on a CPU.
 _CLEARED = 0.6  # a result is filled before pieces are written into it
@@ -42,13 +41,13 @@ def _waits(plan: Plan, step: Step) -> int:
     steps, window = plan.steps, plan.schedule.chunk
     if window is None and step.kind == "exchange":
         steps, window = (step,), chunks.piece_window(step, plan.schedule.piece)
-    return step.rounds * (chunks.count(chunks.cell_shape(steps), window) if window else 1)
+    return step.rounds * (chunks.count(chunks.block_shape(steps), window) if window else 1)
 
 
 def _copies(plan: Plan, cache_bytes: int | None) -> float:
     """The elements that a device writes, weighted by where they come from and go to."""
     steps, schedule = plan.steps, plan.schedule
-    scratch_bytes = scratch.temp_bytes(steps, schedule._replace(recast=False))
+    scratch_bytes = memory.temp_bytes(steps, schedule._replace(recast=False))
     cached = cache_bytes is not None and scratch_bytes <= 1.25 * cache_bytes
     if chunks.lone_exchange(steps):
         return _exchange_copies(steps[0], cached)
@@ -57,7 +56,7 @@ def _copies(plan: Plan, cache_bytes: int | None) -> float:
         if step.kind == "exchange":
             total += _exchange_copies(step, cached or schedule.piece is not None)
         else:
-            staged += scratch.copies(step)
+            staged += memory.copies(step)
     edge, inner = (_HALF_CACHED, _CACHED) if cached else (1.0, _FRESH)
     if schedule.chunk is None:
         return total + inner * sum(staged[:-1]) + edge * sum(staged[-1:])
@@ -83,7 +82,7 @@ def _memory_penalty(plan: Plan) -> float:
 
 def _written_run(exchange: Step) -> float:
     """The elements of a message that lie side by side in the new tile, unless they all do."""
-    run, cell = 1, chunks.cell_shape([exchange])
+    run, cell = 1, chunks.block_shape([exchange])
     for length, whole in zip(cell[::-1], exchange.after.tile_shape[::-1], strict=True):
         run *= length
         if length < whole:
@@ -103,16 +102,18 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
         sender, receiver = table.sender, table.receiver
         size = table.extent.prod(axis=1) * (dtypes.bits(step.dtype) / 8)
     else:  # all members of a collective fare alike, so one of them stands for all
-        sender = before.mesh.ids[routes.member(step, 0, np.arange(step.group_size))]
+        sender = before.mesh.ids[indexing.member(step, 0, np.arange(step.group_size))]
         receiver = np.full_like(sender, sender[0])
         size = np.full(len(sender), step.traffic_bytes / (len(sender) - 1))
     there, here = before.mesh.positions(sender), before.mesh.positions(receiver)
     loads: dict[Link, float] = {}
     waiting = sender != receiver
     for link in dict.fromkeys(link for _, link in machine.links):
-        number = [factor for factor, its in machine.links if its == link]
+        number = [subaxis for subaxis, its in machine.links if its == link]
         crossing = waiting & (
-            (digits.value(number, there) != digits.value(number, here)) | (here < 0) | (there < 0)
+            (subaxes.coordinate(number, there) != subaxes.coordinate(number, here))
+            | (here < 0)
+            | (there < 0)
         )
         if crossing.any():
             loads[link] = max(_busiest(end[crossing], size[crossing]) for end in (sender, receiver))

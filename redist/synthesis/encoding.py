@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from redist.synthesis.problem import Parts, Problem, Segments, Stacks, parts, prime_digits
-from redist.typesys import Factor
-from redist.typesys import factors as digits
+from redist.synthesis.problem import Parts, Problem, Segments, Stacks, parts, prime_subaxes
+from redist.typesys import SubAxis, subaxes
 
 Model = Mapping[str, int]  # the integer variables; one that the solver left open is 0
 
@@ -51,7 +50,7 @@ def _cost(
     An all-to-all over n devices receives the tile less the 1/n that stays, and the gather receives
     the target tile less the tile. Dividing by one constant power at a time keeps this linear.
     """
-    powers = Counter(digits.primes(problem.most_tiles))
+    powers = Counter(subaxes.primes(problem.most_tiles))
 
     def divided(name: str, whole: str, stage: int) -> Iterator[str]:
         for prime, most in powers.items():
@@ -79,7 +78,7 @@ def _useful_dims(problem: Problem) -> list[int]:
     for d, room in enumerate(problem.room):
         empty = not problem.src.dims[d] and not problem.dst.dims[d]
         seen[room] += empty
-        if room > 1 and (not empty or seen[room] <= len(digits.primes(problem.devices))):
+        if room > 1 and (not empty or seen[room] <= len(subaxes.primes(problem.devices))):
             useful.append(d)
     return useful
 
@@ -90,7 +89,7 @@ class WithPermute:
     def __init__(self, problem: Problem, rounds: int) -> None:
         self.problem, self.rounds = problem, rounds
         self.dims = _useful_dims(problem)
-        self.powers = Counter(digits.primes(problem.most_tiles))
+        self.powers = Counter(subaxes.primes(problem.most_tiles))
         self.stages = range(1, rounds + 2)
 
     def formula(self) -> Iterator[str]:
@@ -103,7 +102,7 @@ class WithPermute:
 
     def _count(self, stage: int, d: int, prime: int) -> str:
         if stage == 0:
-            return str(digits.primes(digits.size(self.problem.src.dims[d])).count(prime))
+            return str(subaxes.primes(subaxes.size(self.problem.src.dims[d])).count(prime))
         return f"count_{stage}_{d}_{prime}"
 
     def _total(self, stage: int, prime: int) -> str:
@@ -115,11 +114,11 @@ class WithPermute:
             yield _term("=", self._total(s, p), self._total(1, p))  # an all-to-all keeps the tile
         for d in self.dims:
             counts = [self._count(s, d, p) for s in (0, *self.stages)]
-            target = digits.primes(digits.size(self.problem.dst.dims[d])).count(p)
+            target = subaxes.primes(subaxes.size(self.problem.dst.dims[d])).count(p)
             yield _term("<=", counts[0], counts[1])  # slices only add
             yield _term(">=", counts[-1], target)  # the gather only removes
             for count in counts[1:]:
-                yield _term("<=", 0, count, digits.primes(self.problem.room[d]).count(p))
+                yield _term("<=", 0, count, subaxes.primes(self.problem.room[d]).count(p))
             for s in self.stages[1:]:  # in one all-to-all, a dimension gives or takes
                 old, new = counts[s - 1 : s + 1]
                 yield _term("ite", f"gives_{s}_{d}", _term("<=", new, old), _term(">=", new, old))
@@ -148,7 +147,7 @@ class _Token(NamedTuple):
 
     name: int
     prime: int
-    segment: Factor
+    segment: SubAxis
     src: tuple[int, int] | None  # the segment's dimension, and its height there
     dst: tuple[int, int] | None
 
@@ -173,7 +172,7 @@ class WithoutPermute:
             for end in segments[:2]
         )
         everything = sorted({*src, *dst, *segments.unused})
-        primes = ((p, segment) for segment in everything for p in digits.primes(segment.size))
+        primes = ((p, segment) for segment in everything for p in subaxes.primes(segment.size))
         self.tokens = [
             _Token(name, p, segment, src.get(segment), dst.get(segment))
             for name, (p, segment) in enumerate(primes)
@@ -211,8 +210,8 @@ class WithoutPermute:
         return _all(_not(self._moves(s, f)) for s in stages)
 
     def _at_least(self, stage: int, prime: int, k: int) -> str:
-        moves = (self._moves(stage, f) for f in self.tokens if f.prime == prime)
-        return _term(f"(_ at-least {k})", *moves)
+        found = (self._moves(stage, f) for f in self.tokens if f.prime == prime)
+        return _term(f"(_ at-least {k})", *found)
 
     def _ends(self) -> Iterator[str]:
         for f in self.tokens:
@@ -228,7 +227,7 @@ class WithoutPermute:
         """A dimension's factors divide its size."""
         for prime, d in itertools.product(sorted({f.prime for f in self.tokens}), self.dims):
             alike = [f for f in self.tokens if f.prime == prime]
-            most = digits.primes(self.problem.room[d]).count(prime)
+            most = subaxes.primes(self.problem.room[d]).count(prime)
             for s in range(1, self.last + 1) if most < len(alike) else ():
                 yield _term(f"(_ at-most {most})", *(self._on(s, f, d) for f in alike))
 
@@ -296,10 +295,10 @@ class WithoutPermute:
                 return (0, 0, *f.src, rank(f))
             return (came, -leaves, *(f.dst or (0, -f.segment.stride)), rank(f))
 
-        factor: dict[_Token, Factor] = {}
+        factor: dict[_Token, SubAxis] = {}
         for segment, group in itertools.groupby(self.tokens, lambda f: f.segment):
             ordered = sorted(group, key=rank)
-            cut = prime_digits([segment], [f.prime for f in ordered])
+            cut = prime_subaxes([segment], [f.prime for f in ordered])
             factor.update(zip(ordered, cut, strict=True))
 
         def stacks(stage: int) -> Stacks:

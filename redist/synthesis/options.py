@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from redist.synthesis.topology import PRESETS, Machine, Topology, remote_digits
-from redist.typesys import Factor, Mesh, RedistError
+from redist.synthesis.topology import PRESETS, Machine, Topology, remote_subaxes
+from redist.typesys import Mesh, RedistError, SubAxis
 from redist.typesys.errors import show
 
 NAMES = ("strategy", "max_temp_bytes", "topology")
@@ -23,7 +23,7 @@ class Options:
     max_temp_bytes: int | None = None
     topology: str | Topology | None = None
     platform: str = "cpu"
-    remote: tuple[Factor, ...] = ()  # the digits of the source's mesh that lead to another host
+    remote: tuple[SubAxis, ...] = ()  # the digits of the source's mesh that lead to another host
 
     @classmethod
     def parse(cls, **options: Any) -> "Options":
@@ -44,7 +44,7 @@ class Options:
 
     def on(self, preset: str, mesh: Mesh, hosts: Sequence[Hashable] | None = None) -> "Options":
         """These options on a platform, where `hosts` names the host at each position of `mesh`."""
-        return replace(self, platform=preset, remote=remote_digits(mesh, hosts) if hosts else ())
+        return replace(self, platform=preset, remote=remote_subaxes(mesh, hosts) if hosts else ())
 
     def machine(self, src: Mesh, dst: Mesh) -> Machine:
         """A preset's name asks for that preset alone, whatever is known of the hosts."""
@@ -68,3 +68,20 @@ def _budget(value: Any) -> int | None:
             f"max_temp_bytes must be a number of bytes such as 64 * 2**20, got {show(value)}"
         )
     return int(value)
+
+
+_DEFAULTS = Options()
+
+
+def checked_options(plan: object, donate: object, options: dict[str, Any]) -> Options:
+    if not isinstance(donate, bool):
+        raise RedistError(f"donate must be True or False, got {show(donate)}")
+    if not options:
+        return _DEFAULTS
+    chosen = Options.parse(**options)
+    if plan is not None:
+        raise RedistError(
+            f"plan= runs a plan as it is, so it excludes the options {show(options)}; pass them to "
+            "redist.plan instead"
+        )
+    return chosen

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from redist.synthesis import cost, scheduling
+from redist.synthesis import candidates, cost
+from redist.synthesis.builder import Steps
+from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
-from redist.synthesis.route import Steps
 from redist.synthesis.topology import Machine
-from redist.synthesis.ways import Ways
 from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
@@ -19,10 +19,10 @@ _WASTEFUL = 3  # the traffic, over the bound, that `auto` spends only where it h
 
 def synthesize(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
     """The best plan. It depends on the arguments alone, so every process finds the same."""
-    return candidates(src, dst, dtype, options)[0]
+    return ranked_plans(src, dst, dtype, options)[0]
 
 
-def candidates(src: Layout, dst: Layout, dtype: Any, options: Options) -> tuple[Plan, ...]:
+def ranked_plans(src: Layout, dst: Layout, dtype: Any, options: Options) -> tuple[Plan, ...]:
     """The plans that the options allow, the best first."""
     element = dtypes.as_dtype(dtype)
     check_ends(src, dst, element)
@@ -32,13 +32,13 @@ def candidates(src: Layout, dst: Layout, dtype: Any, options: Options) -> tuple[
 @functools.lru_cache(maxsize=4096)
 def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[Plan, ...]:
     machine = options.machine(src.mesh, dst.mesh)
-    found = list(dict.fromkeys(Ways(dtype, options.strategy, machine).between(src, dst)))
+    found = list(dict.fromkeys(Candidates(dtype, options.strategy, machine).between(src, dst)))
 
     def ranked(ways: Iterable[Steps], budget: int | None) -> list[Plan]:
         plans = [
             Plan(src, dst, dtype, steps, schedule)
             for steps in ways
-            for schedule in scheduling.choices(steps, machine.preset, budget)
+            for schedule in candidates.schedules(steps, machine.preset, budget)
         ]
         return sorted(plans, key=lambda p: _rank(p, options, machine)) if plans[1:] else plans
 
@@ -49,7 +49,7 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
     may_exchange = options.strategy == "auto" or not (src.even and dst.even)
     if may_exchange and src.sums == dst.sums and all(plan.temp_bytes > budget for plan in tight):
         # Some chunks, such as those along an uneven dimension, only an exchange can take.
-        tight += ranked([Ways(dtype, "exchange", machine).exchange(src, dst)], budget)
+        tight += ranked([Candidates(dtype, "exchange", machine).exchange(src, dst)], budget)
     fitting = [plan for plan in tight if plan.temp_bytes <= budget]
     if not fitting:
         raise OverBudget(budget, f"{src} -> {dst}", min(plan.temp_bytes for plan in tight))

@@ -11,15 +11,14 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from redist.typesys import Factor, Layout
-from redist.typesys import factors as digits
-from redist.typesys.factors import Factors
+from redist.typesys import Layout, SubAxis, subaxes
+from redist.typesys.subaxes import SubAxes
 
-Stacks = tuple[Factors, ...]  # for each dimension its factors, major to minor
+Stacks = tuple[SubAxes, ...]  # for each dimension its factors, major to minor
 Parts = tuple[int, ...]  # a weak type: for each dimension only the number of its tiles
 
 
-class Move(NamedTuple):
+class Transition(NamedTuple):
     """A slice, an all-to-all or a gather, before it is typed."""
 
     before: Stacks
@@ -27,14 +26,14 @@ class Move(NamedTuple):
     lost: Stacks
     gained: Stacks
 
-    def reverse(self) -> "Move":
-        return Move(self.after, self.before, self.gained, self.lost)
+    def reverse(self) -> "Transition":
+        return Transition(self.after, self.before, self.gained, self.lost)
 
 
-def moves_along(stages: Iterable[Stacks]) -> list[Move]:
+def transitions(stages: Iterable[Stacks]) -> list[Transition]:
     """The moves between consecutive stages that differ."""
     pairs = ((a, b) for a, b in itertools.pairwise(stages) if a != b)
-    return [Move(a, b, *tails(a, b)) for a, b in pairs]
+    return [Transition(a, b, *tails(a, b)) for a, b in pairs]
 
 
 def tails(a: Stacks, b: Stacks) -> tuple[Stacks, Stacks]:
@@ -52,17 +51,17 @@ def tails(a: Stacks, b: Stacks) -> tuple[Stacks, Stacks]:
 
 
 def parts(stacks: Stacks) -> Parts:
-    return tuple(map(digits.size, stacks))
+    return tuple(map(subaxes.size, stacks))
 
 
-def prime_digits(factors: Iterable[Factor], order: Sequence[int] | None = None) -> Factors:
+def prime_subaxes(axes: Iterable[SubAxis], order: Sequence[int] | None = None) -> SubAxes:
     """Each factor as digits of prime size: ascending, or in `order` from major to minor."""
     found = []
-    for factor in factors:
-        stride = factor.span
-        for prime in order or digits.primes(factor.size):
+    for subaxis in axes:
+        stride = subaxis.span
+        for prime in order or subaxes.primes(subaxis.size):
             stride //= prime
-            found.append(Factor(stride, prime, factor.base))
+            found.append(SubAxis(stride, prime, subaxis.base))
     return tuple(found)
 
 
@@ -79,9 +78,11 @@ def traffic(path: Iterable[Parts], *, permute: bool) -> Fraction:
 def padded_shape(src: Layout, dst: Layout) -> tuple[int | None, ...]:
     """For each dimension, a size under which both of its cuts are even, if there is one."""
     shape: list[int | None] = []
-    for cuts in zip(src.cuts, dst.cuts, strict=True):
-        sizes = {cut.longest * cut.parts for cut in cuts if cut.parts > 1} or {cuts[0].size}
-        regular = len(sizes) == 1 and all(cut.style == "block" for cut in cuts)
+    for partitions in zip(src.partitions, dst.partitions, strict=True):
+        sizes = {
+            partition.longest * partition.parts for partition in partitions if partition.parts > 1
+        } or {partitions[0].size}
+        regular = len(sizes) == 1 and all(partition.style == "block" for partition in partitions)
         shape.append(sizes.pop() if regular else None)
     return tuple(shape)
 
@@ -91,7 +92,7 @@ class Segments(NamedTuple):
 
     src: Stacks
     dst: Stacks
-    unused: Factors
+    unused: SubAxes
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Problem:
     @cached_property
     def devices(self) -> int:
         """The number of devices that hold one addend."""
-        return self.src.mesh.size // digits.size(self.src.sums)
+        return self.src.mesh.size // subaxes.size(self.src.sums)
 
     @cached_property
     def room(self) -> Parts:
@@ -131,9 +132,9 @@ class Problem:
         """None where the two ends cut the devices differently, which takes a permute."""
         src, dst = self.src, self.dst
         ends = sum(src.dims + dst.dims, src.sums)
-        if src.mesh.order != dst.mesh.order or any(factor.base for factor in ends):
+        if src.mesh.order != dst.mesh.order or any(subaxis.base for subaxis in ends):
             return None
-        edges = (*ends, *src.mesh.factors.values())
-        a, b = (tuple(digits.refine(dim, edges) for dim in end.dims) for end in (src, dst))
-        unused = digits.complement({*sum(a + b, ()), *src.sums}, src.mesh.size)
-        return None if unused is None else Segments(a, b, digits.refine(unused, edges))
+        edges = (*ends, *src.mesh.subaxes.values())
+        a, b = (tuple(subaxes.refine(dim, edges) for dim in end.dims) for end in (src, dst))
+        unused = subaxes.complement({*sum(a + b, ()), *src.sums}, src.mesh.size)
+        return None if unused is None else Segments(a, b, subaxes.refine(unused, edges))

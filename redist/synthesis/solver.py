@@ -12,13 +12,13 @@ PROOF_BUDGET = 2_000_000
 
 
 def minimise(
-    formula: Iterable[str], cost: Callable[[Model], Fraction], *, below: Fraction, floor: Fraction
+    formula: Iterable[str], cost: Callable[[Model], Fraction], *, below: Fraction, bound: Fraction
 ) -> Model | None:
     """The cheapest model under `below` that the budget finds. None is sought under `floor`."""
     import z3
 
     solver, best, spent = _solver(formula), None, 0
-    while below > floor and spent < SEARCH_BUDGET:
+    while below > bound and spent < SEARCH_BUDGET:
         solver.set(rlimit=SEARCH_BUDGET - spent)
         solver.from_string(cheaper_than(below))
         if solver.check() != z3.sat:

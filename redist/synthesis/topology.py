@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from redist.synthesis.problem import prime_digits
-from redist.typesys import Factor, Mesh, RedistError
+from redist.synthesis.problem import prime_subaxes
+from redist.typesys import Mesh, RedistError, SubAxis
 from redist.typesys.errors import sequence, show
 
 
@@ -82,34 +82,34 @@ class Machine(NamedTuple):
     """A preset with a link for every digit of one mesh."""
 
     preset: Preset
-    links: tuple[tuple[Factor, Link], ...]  # the slowest first
+    links: tuple[tuple[SubAxis, Link], ...]  # the slowest first
 
     @classmethod
     def of(
         cls,
         preset: Preset,
         topology: Topology | None,
-        remote: Sequence[Factor],
+        remote: Sequence[SubAxis],
         mesh: Mesh,
         other: Mesh,
     ) -> "Machine":
         """`topology` may name axes of either mesh; `remote` digits lead to another host."""
         named = dict(topology._links) if topology else {}
-        for axis in named.keys() - mesh.factors.keys() - other.factors.keys():
+        for axis in named.keys() - mesh.subaxes.keys() - other.subaxes.keys():
             raise RedistError(
                 f"topology names the axis {show(axis)}, but the mesh has {show(mesh.shape)}"
             )
         links = [
             (piece, named.get(axis) or (preset.network if piece in remote else preset.link))
-            for axis, factor in mesh.factors.items()
-            for piece in (prime_digits([factor]) if remote else [factor])
+            for axis, subaxis in mesh.subaxes.items()
+            for piece in (prime_subaxes([subaxis]) if remote else [subaxis])
             if piece.size > 1
         ]
         if mesh.order == other.order:
             links += [
                 (f, named[a])
-                for a, f in other.factors.items()
-                if a in named and a not in mesh.factors
+                for a, f in other.subaxes.items()
+                if a in named and a not in mesh.subaxes
             ]
         return cls(preset, tuple(sorted(links, key=lambda pair: _slowness(pair[1]))))
 
@@ -121,7 +121,7 @@ class Machine(NamedTuple):
     def slowest(self) -> Link:
         return self.links[0][1] if self.links else self.preset.link
 
-    def slower_than_fastest(self) -> list[tuple[Factor, ...]]:
+    def slower_than_fastest(self) -> list[tuple[SubAxis, ...]]:
         """For each speed but the highest, the digits whose links are no faster than that."""
         speeds = sorted({_slowness(link) for _, link in self.links})
         return [tuple(f for f, link in self.links if _slowness(link) <= s) for s in speeds[:-1]]
@@ -131,7 +131,7 @@ def _slowness(link: Link) -> tuple[float, float]:
     return link.bytes_per_second, -link.latency_seconds
 
 
-def remote_digits(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[Factor, ...]:
+def remote_subaxes(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[SubAxis, ...]:
     """The prime digits along which some device's neighbour is on another host."""
     if len(hosts) != mesh.size:
         raise RedistError(f"hosts must name one host for each of {mesh.size} devices")
@@ -139,6 +139,6 @@ def remote_digits(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[Factor, ...]:
     if len(number) == 1:
         return ()
     host = np.array([number[name] for name in hosts])
-    primes = prime_digits(mesh.factors.values())
+    primes = prime_subaxes(mesh.subaxes.values())
     grid = host.reshape([f.size for f in primes])
     return tuple(f for axis, f in enumerate(primes) if np.diff(grid, axis=axis).any())

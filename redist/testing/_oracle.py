@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from redist.typesys import Factor, Layout, Mesh, RedistError, dtypes
+from redist.typesys import Layout, Mesh, RedistError, SubAxis, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 
@@ -108,7 +108,7 @@ def boxes(layout: Layout) -> dict[int, Box]:
     splits = [layout.split] * len(layout.shape) if isinstance(layout.split, str) else layout.split
     columns = []
     for size, entry, split in zip(layout.shape, layout.spec, splits, strict=True):
-        axes = () if entry is None else (entry,) if isinstance(entry, str | Factor) else entry
+        axes = () if entry is None else (entry,) if isinstance(entry, str | SubAxis) else entry
         tiles, count = _read(axes, layout.mesh)
         edges = [0, *itertools.accumulate(_lengths(size, count, split))]
         columns.append([slice(edges[tile], edges[tile + 1]) for tile in tiles])
@@ -124,7 +124,7 @@ def _lengths(size: int, count: int, split: str | tuple[int, ...]) -> Iterable[in
     return (max(0, min(length, size - tile * length)) for tile in range(count))
 
 
-def _read(axes: Iterable[str | Factor], mesh: Mesh) -> tuple[NDArray[np.int64], int]:
+def _read(axes: Iterable[str | SubAxis], mesh: Mesh) -> tuple[NDArray[np.int64], int]:
     """Each device's row-major coordinate on `axes`, and the number of coordinates."""
     number, count = np.zeros(len(mesh.devices), np.int64), 1
     for axis in axes:

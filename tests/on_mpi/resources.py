@@ -13,9 +13,9 @@ import numpy as np
 from mpi4py import MPI
 
 import redist
-from redist import Layout, Mesh
-from redist._mpi import front
-from redist.backends.mpi import link, prepare, streams
+from redist import Layout, Mesh, _mpi
+from redist.backends.mpi import pipeline, prepare
+from redist.backends.mpi.comm import context_of
 from tests.on_mpi.support import METHODS, assert_runs, assert_same, by, tiles, transpose
 from tests.on_mpi.values import random_plans
 
@@ -69,12 +69,12 @@ def nothing_leaks(comm):
             prepare(plans[number % len(plans)], own)(tile)  # never closed
             rows, columns = transpose(comm, (2, 2 + number))
             redist.redistribute(np.ones((1, 2 + number)), columns, src=rows, comm=own)
-        assert len(link.link_of(own).cache) == min(rounds, front.CACHED_PROGRAMS)
+        assert len(context_of(own).cache) == min(rounds, _mpi.CACHED_PROGRAMS)
         own.Free()
 
     work(len(plans))
     before = _in_use()
-    work(2 * front.CACHED_PROGRAMS)
+    work(2 * _mpi.CACHED_PROGRAMS)
     assert _in_use() == before
 
     with prepare(plans[0], comm) as move:
@@ -106,7 +106,7 @@ def temporaries_keep_the_budget(comm):
             tracemalloc.start()
             with prepare(by(plan, method), comm) as move:
                 move(tile[: source.tile_shape[0]], out=out)
-                used = tracemalloc.get_traced_memory()[1] + move._link.memory.rank_bytes
+                used = tracemalloc.get_traced_memory()[1] + move._context.memory.rank_bytes
             tracemalloc.stop()
             assert (out == (2 if source is partial else 1)).all()
             assert used <= min(plan.temp_bytes, budget or 2 * out.nbytes), (used, plan, method)
@@ -114,13 +114,13 @@ def temporaries_keep_the_budget(comm):
 
 def traffic_is_the_plans(comm):
     """Counted piece by piece as it arrives, so padding would show."""
-    unpack, received = streams.unpack, []
+    unpack, received = pipeline.unpack, []
 
     def counting(piece, *where, adds):
         received.append(piece.nbytes)
         unpack(piece, *where, adds=adds)
 
-    with mock.patch.object(streams, "unpack", counting):
+    with mock.patch.object(pipeline, "unpack", counting):
         for plan in random_plans(comm, 24):
             # An all-reduce rounds its shares, and a plan with no temporaries is not streamed.
             if plan.temp_bytes and all(step.kind != "all_reduce" for step in plan.steps):
@@ -136,7 +136,7 @@ def an_interrupted_call_keeps_its_arrays(comm):
     alive = weakref.ref(out)
     with (
         prepare(by(redist.plan(src, dst, "f4"), "packed"), comm) as move,
-        mock.patch.object(streams.Streams, "keep", side_effect=KeyboardInterrupt),
+        mock.patch.object(pipeline.Streams, "keep", side_effect=KeyboardInterrupt),
         contextlib.suppress(KeyboardInterrupt),
     ):
         move(tile, out=out)

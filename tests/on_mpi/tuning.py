@@ -5,13 +5,13 @@ from unittest import mock
 
 import redist
 from redist import Layout, Mesh, Plan
-from redist._tune import on_mpi, track
+from redist._tune import on_mpi, testbed
 from tests.on_mpi.support import METHODS, assert_runs, refused, transpose
 
 
 def ranks_agree_on_a_plan_that_runs(comm):
     src, dst = transpose(comm, (256, 512))
-    tried, load = [], on_mpi.MpiTrack.load
+    tried, load = [], on_mpi.MpiTestbed.load
 
     def recording(self):
         tried.extend(self.plans)
@@ -20,8 +20,8 @@ def ranks_agree_on_a_plan_that_runs(comm):
     # Each rank's clock runs at a pace of its own, so alone each would pick another winner.
     ticks = itertools.accumulate(itertools.cycle([1.0, 3.0, 2.0, 9.0, 4.0][comm.rank :]))
     with (
-        mock.patch.object(on_mpi.MpiTrack, "load", recording),
-        mock.patch.object(track, "time", mock.Mock(perf_counter=lambda: next(ticks))),
+        mock.patch.object(on_mpi.MpiTestbed, "load", recording),
+        mock.patch.object(testbed, "time", mock.Mock(perf_counter=lambda: next(ticks))),
     ):
         best = redist.tune(src, dst, "f4", comm=comm, max_temp_bytes=100_000)
     assert len(set(comm.allgather(best.to_json()))) == 1

@@ -9,8 +9,9 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh, Plan
-from redist.backends.mpi import datatypes, direct, link, memory, prepare, processes
-from redist.synthesis import scheduling
+from redist.backends.mpi import cma, datatypes, direct, prepare, shm
+from redist.backends.mpi.comm import context_of
+from redist.synthesis import candidates
 from tests.on_mpi.support import (
     METHODS,
     STRATEGIES,
@@ -40,7 +41,7 @@ def random_plans(comm, count):
         rng = np.random.default_rng([comm.size, seed])
         plan = redist.plan(*random_problem(rng, comm.size, kind), "int32", strategy=strategy)
         if plan.steps and rng.random() < 0.5:
-            schedule = scheduling.within(plan.steps, 1024 + plan.peak_tile_bytes // 2)
+            schedule = candidates.within(plan.steps, 1024 + plan.peak_tile_bytes // 2)
             plan = Plan(plan.src, plan.dst, plan.dtype, plan.steps, schedule)
         mine.append(plan)
     return [plan for plans in comm.allgather(mine) for plan in plans]
@@ -202,11 +203,11 @@ def direct_copies_follow_the_real_strides(comm):
     for src, dst, ghosts, expected in ways:
         tile, want = tiles(src, dst, "f4", comm.rank)
         out = np.zeros((len(want), want.shape[1] + ghosts), "f4")[:, ghosts:]
-        spies = {name: mock.Mock(wraps=getattr(processes, name)) for name in ("read", "write")}
+        spies = {name: mock.Mock(wraps=getattr(cma, name)) for name in ("read", "write")}
         plan = by(redist.plan(src, dst, "f4", max_temp_bytes=2**19), "direct")
-        with prepare(plan, comm) as move, mock.patch.multiple(processes, **spies):
+        with prepare(plan, comm) as move, mock.patch.multiple(cma, **spies):
             assert_same(move(tile, out=out), want)
-        allowed = expected and link.link_of(comm).pids  # a hardened system may forbid it
+        allowed = expected and context_of(comm).pids  # a hardened system may forbid it
         assert [name for name, spy in spies.items() if spy.called] == [expected] * bool(allowed)
 
 
@@ -219,28 +220,28 @@ def methods_give_way_to_what_the_system_allows(comm):
             module, name, side_effect=effect if last else getattr(module, name)
         )
 
-    with faulty(memory.os, "posix_fallocate", OSError(28, "No space left on device")) as allocate:
+    with faulty(shm.os, "posix_fallocate", OSError(28, "No space left on device")) as allocate:
         assert_runs(plan, comm, ["shared", "direct"])
     assert allocate.call_count == 2
 
     # The second is a read that succeeds and finds no token, as in some unrelated process.
     for effect in (lambda *copy: False, lambda *copy: True):
         own = comm.Dup()
-        with faulty(processes, "read", effect), mock.patch.object(processes, "write") as write:
+        with faulty(cma, "read", effect), mock.patch.object(cma, "write") as write:
             assert_runs(plan, own, ["direct"])
-        assert link.link_of(own).pids == () and not (last and write.called)
+        assert context_of(own).pids == () and not (last and write.called)
         own.Free()
 
 
 def refused_copies_are_sent_another_way(comm):
     """The system may allow one copy and refuse the next, by the kind of memory that it meets."""
-    allowed, attempts = link.link_of(comm).pids, itertools.count()
+    allowed, attempts = context_of(comm).pids, itertools.count()
 
     def unreliable(call):
         return lambda *copy: next(attempts) % 3 != 1 and call(*copy)
 
-    calls = {name: unreliable(getattr(processes, name)) for name in ("read", "write")}
-    with small_boxes_go_directly(), mock.patch.multiple(processes, **calls):
+    calls = {name: unreliable(getattr(cma, name)) for name in ("read", "write")}
+    with small_boxes_go_directly(), mock.patch.multiple(cma, **calls):
         for plan in random_plans(comm, 12):
             assert_runs(plan, comm, ["direct"])
     assert next(attempts) > 3 or not allowed
@@ -248,9 +249,9 @@ def refused_copies_are_sent_another_way(comm):
 
 def two_nodes(comm):
     """Ranks 0 and 1 are taken for one node, 2 and 3 for another."""
-    with mock.patch.object(link, "_survey", return_value=((0, 0, 1, 1), True)):
+    with mock.patch("redist.backends.mpi.comm._survey", return_value=((0, 0, 1, 1), True)):
         nodes = comm.Dup()
-        link.link_of(nodes)
+        context_of(nodes)
     with small_boxes_go_directly():
         for plan in random_plans(comm, 24):
             assert_runs(plan, nodes, ["shared", "direct"])

@@ -10,10 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from redist.typesys import dtypes
-from redist.typesys import factors as digits
+from redist.typesys import dtypes, subaxes
 from redist.typesys.layout import Layout
-from redist.typesys.report import format_bytes
+from redist.typesys.printing import format_bytes
 
 if TYPE_CHECKING:
     from redist.typesys.plan import Plan
@@ -87,7 +86,7 @@ def printable(text: str) -> str:
 def _shown_dims(layouts: Sequence[Layout]) -> list[int]:
     """Those that are ever split, and to keep a matrix upright, both of its dimensions."""
     rank = len(layouts[0].shape)
-    split = [d for d in range(rank) if any(layout.cuts[d].parts > 1 for layout in layouts)]
+    split = [d for d in range(rank) if any(layout.partitions[d].parts > 1 for layout in layouts)]
     return list(range(rank)) if rank <= 2 else split
 
 
@@ -104,8 +103,8 @@ def _grid(layout: Layout, captions: list[str], dims: list[int], most: int) -> Gr
 
 
 def _side(layout: Layout, dims: tuple[int, ...], most: int) -> Side:
-    cuts = [layout.cuts[d] for d in dims]
-    counts = [cut.parts for cut in cuts]
+    partitions = [layout.partitions[d] for d in dims]
+    counts = [partition.parts for partition in partitions]
     total = math.prod(counts)
     shown = range(total) if total <= most else [*range(most // 2), None, total - 1]
     stripes: list[Stripe] = []
@@ -115,12 +114,16 @@ def _side(layout: Layout, dims: tuple[int, ...], most: int) -> Side:
             continue
         tiles = tuple(number // math.prod(counts[k + 1 :]) % n for k, n in enumerate(counts))
         before = (stripes[-1].tiles if stripes else None) or ()
-        bounds = [(int(c.start(t)), int(c.start(t + 1))) for c, t in zip(cuts, tiles, strict=True)]
+        bounds = [
+            (int(c.start(t)), int(c.start(t + 1))) for c, t in zip(partitions, tiles, strict=True)
+        ]
         ranges = tuple(
             "" if tiles[: k + 1] == before[: k + 1] else f"{start}:{stop}"
             for k, (start, stop) in enumerate(bounds)
         )
-        share = math.prod((b - a) / (c.size or 1) for (a, b), c in zip(bounds, cuts, strict=True))
+        share = math.prod(
+            (b - a) / (c.size or 1) for (a, b), c in zip(bounds, partitions, strict=True)
+        )
         stripes.append(Stripe(tiles, ranges, share, bool(before) and tiles[:-1] != before[:-1]))
     return Side(dims, stripes)
 
@@ -132,7 +135,7 @@ def _cell(layout: Layout, dims: tuple[int, ...], row: Stripe, column: Stripe, ro
 
     def device(replica: int, addend: int) -> int:
         readings = [*tile, (layout.free, replica), (layout.sums, addend)]
-        return layout.mesh.order[digits.position(readings)]
+        return layout.mesh.order[subaxes.position(readings)]
 
     def label(replicas: int, addends: int) -> str:
         """As many replicas and addends as that, and a sign of the rest."""
@@ -140,7 +143,7 @@ def _cell(layout: Layout, dims: tuple[int, ...], row: Stripe, column: Stripe, ro
         sums = ("+".join(str(device(r, a)) for a in range(addends)) + more for r in range(replicas))
         return ",".join(sums) + (f" x{all_replicas}" if replicas < all_replicas else "")
 
-    all_replicas, all_addends = digits.size(layout.free), digits.size(layout.sums)
+    all_replicas, all_addends = subaxes.size(layout.free), subaxes.size(layout.sums)
     counts = [(all_replicas, all_addends), (1, all_addends), (1, min(all_addends, 2))]
     labels = (label(r, a) for r, a in counts if r * a <= room)
     text = next((text for text in labels if len(text) <= room), None) or label(1, 1)

@@ -1,0 +1,96 @@
+"""Cross-memory attach: Linux's process_vm_readv and process_vm_writev.
+
+MPI libraries use these calls for contiguous messages. Here they serve strided boxes too.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import repeat
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from redist.backends import copy
+from redist.backends.copy import Array
+from redist.typesys.layout import Shape
+
+Vector: TypeAlias = tuple[int, int]  # the address of an array of `struct iovec`, and its length
+
+
+class Place(NamedTuple):
+    """Where a box lies, in this process or in another."""
+
+    address: int
+    strides: Shape
+
+    def vectors(self, like: Array, limit: int) -> Iterator[Vector]:
+        """The runs of each piece of a box like `like`. A vector is valid until the next is made."""
+        shape: Shape = ()
+        for offset, extent in copy.spans(like.shape, self.strides, like.itemsize, limit):
+            if extent != shape:
+                shape = extent
+                starts, length = _runs(shape, self.strides[-len(shape) :], like.itemsize)
+                table = np.full((len(starts), 2), length, np.intp)
+                bases, vector = table[:, 0], (table.ctypes.data, len(starts))
+            if len(starts) == 1:
+                bases[0] = self.address + offset
+            else:
+                np.add(starts, self.address + offset, bases)
+            yield vector
+
+
+def whole(buffer: Array) -> Iterator[Vector]:
+    """All of a contiguous buffer, for every piece. A copy ends with the shorter of its vectors."""
+    entry = np.array((buffer.ctypes.data, buffer.nbytes), np.uintp)
+    yield from repeat((entry.ctypes.data, 1))
+
+
+@lru_cache(maxsize=64)
+def _runs(shape: Shape, strides: Shape, itemsize: int) -> tuple[NDArray[np.intp], int]:
+    """Where the contiguous runs of a box start, in row-major order, and their length."""
+    length, dims = copy.run(shape, strides, itemsize)
+    starts = np.zeros(1, np.intp)
+    for size, stride in zip(shape[: len(shape) - dims], strides, strict=False):
+        starts = (starts[:, None] + stride * np.arange(size)).ravel()
+    return starts, length
+
+
+def _system_call(name: str) -> Callable[[int, Vector, Vector, int], bool]:
+    """A function `(pid, here, there, nbytes)` that copies, and says whether all bytes arrived."""
+    call = getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
+    if call is None:
+        return lambda pid, here, there, nbytes: False
+    vector = (ctypes.c_void_p, ctypes.c_ulong)
+    call.argtypes, call.restype = (ctypes.c_int, *vector, *vector, ctypes.c_ulong), ctypes.c_ssize_t
+    return lambda pid, here, there, nbytes: call(pid, *here, *there, 0) == nbytes
+
+
+read, write = _system_call("process_vm_readv"), _system_call("process_vm_writev")
+
+
+def reachable(comm: MPI.Intracomm, hosts: tuple[int, ...]) -> tuple[int, ...]:
+    """Collectively, each rank's process id; nothing unless all can reach all their neighbours.
+
+    The system may forbid it, and in a container an id may mean another process. So a rank writes
+    only to a process in which it has found that neighbour's random token.
+    """
+    token = np.frombuffer(bytearray(secrets.token_bytes(16)), np.uint8)
+    found = np.zeros_like(token)
+    cards = comm.allgather((os.getpid(), Place(token.ctypes.data, (1,)), token.tobytes()))
+
+    def reaches(pid: int, place: Place, expected: bytes) -> bool:
+        ours, theirs = whole(found), place.vectors(found, found.size)
+        copy = pid, next(ours), next(theirs), found.size
+        return read(*copy) and found.tobytes() == expected and write(*copy)
+
+    near = (card for card, host in zip(cards, hosts, strict=True) if host == hosts[comm.rank])
+    works = comm.allreduce(all(reaches(*card) for card in near), MPI.LAND)
+    return tuple(pid for pid, _, _ in cards) if works else ()

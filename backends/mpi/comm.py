@@ -1,0 +1,155 @@
+"""The private communicator that all traffic uses, and what is known about its ranks."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from mpi4py import MPI
+
+from redist.backends.mpi import cma
+from redist.backends.mpi.shm import NO_MEMORY, share
+from redist.typesys.errors import RedistError, show
+
+
+class _Handle(Protocol):
+    def free(self) -> None: ...
+
+
+_Owned = TypeVar("_Owned", bound=_Handle)
+
+
+class Handles:
+    """Owns MPI handles: frees them on `free()`, when it is collected, or else at exit."""
+
+    def __init__(self) -> None:
+        self._handles: list[_Handle] = []
+        weakref.finalize(self, _free_all, self._handles)
+
+    def own(self, handle: _Owned) -> _Owned:
+        self._handles.append(handle)
+        return handle
+
+    def free(self) -> None:
+        _free_all(self._handles)
+
+
+def _free_all(handles: list[_Handle]) -> None:
+    while handles:
+        handles.pop().free()  # does nothing after MPI_Finalize
+
+
+class Group(NamedTuple):
+    """The members of a collective, in the order of their communicator."""
+
+    ranks: list[int]
+    comm: MPI.Intracomm
+
+
+class Context:
+    """A duplicate of a user's communicator. Making one is collective.
+
+    `hosts[rank]` numbers the node of each rank. If a machine is `oversubscribed`, with more ranks
+    than cores, a rank that spins inside MPI keeps the one it waits for off the processor.
+    `pids[rank]` is its process, if the ranks of a node can copy to and from each other's memory.
+    """
+
+    def __init__(
+        self,
+        comm: MPI.Intracomm,
+        hosts: tuple[int, ...],
+        oversubscribed: bool,
+        pids: tuple[int, ...],
+    ) -> None:
+        self.rank, self.size = comm.rank, comm.size
+        self.hosts, self.oversubscribed, self.pids = hosts, oversubscribed, pids
+        self.wait: Callable[[list[MPI.Request]], object] = (
+            _wait_yielding if oversubscribed else MPI.Request.Waitall
+        )
+        self.memory = NO_MEMORY
+        self.cache: dict[Hashable, Any] = {}  # its values are freed with the link
+        self._handles = Handles()
+        self.comm, request = comm.Idup()
+        self.wait([request])
+        self._handles.own(self.comm)
+
+    def duplicate(self) -> Context:
+        return Context(self.comm, self.hosts, self.oversubscribed, self.pids)
+
+    def collective(self, name: str, *buffers: Any, comm: MPI.Intracomm | None = None) -> None:
+        """Run the collective `name`, such as "Allreduce", in the form that suits the machine."""
+        comm = comm or self.comm
+        if self.oversubscribed:
+            self.wait([getattr(comm, "I" + name.lower())(*buffers)])
+        else:
+            getattr(comm, name)(*buffers)
+
+    def group(self, ranks: list[int], size: int, owner: Handles) -> Group | None:
+        """Collectively split into groups of `size`. Each rank names its own, sorted, or none."""
+        if size == self.size:
+            return Group(ranks, self.comm)
+        comm = self.comm.Split(ranks[0] if ranks else MPI.UNDEFINED, self.rank)
+        return Group(ranks, owner.own(MPI.Intracomm(comm))) if ranks else None
+
+    def reserve_shared(self, nbytes: int) -> bool:
+        """Collectively give each rank at least `nbytes` in `self.memory`, if the system can."""
+        if self.memory.rank_bytes < nbytes:
+            memory = share(self.comm, self.hosts, nbytes)
+            if memory is None:
+                return False
+            self.memory = memory
+        return True
+
+    def close(self) -> None:
+        while self.cache:
+            self.cache.popitem()[1].free()
+        self.memory = NO_MEMORY
+        self._handles.free()
+
+
+def _wait_yielding(requests: list[MPI.Request]) -> None:
+    while not MPI.Request.Testall(requests):
+        os.sched_yield()
+
+
+# The link hangs on the user's communicator as an attribute, so it goes when that is freed.
+_CONTEXT_KEY = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, context: context.close())
+
+
+def context_of(comm: object) -> Context:
+    """The link of a user's communicator. The first call for a communicator is collective."""
+    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+        shown = "MPI.COMM_NULL" if isinstance(comm, MPI.Comm) and not comm else show(comm)
+        raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")
+    context = comm.Get_attr(_CONTEXT_KEY)
+    if not isinstance(context, Context):
+        hosts, oversubscribed = _survey(comm)
+        context = Context(comm, hosts, oversubscribed, cma.reachable(comm, hosts))
+        comm.Set_attr(_CONTEXT_KEY, context)
+    return context
+
+
+def _survey(comm: MPI.Intracomm) -> tuple[tuple[int, ...], bool]:
+    """Each rank's node, and whether any machine is oversubscribed."""
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    leader = node.bcast(comm.rank)
+    node.Free()
+    # Cores are counted by machine name, not by node: several nodes may be one machine's guests.
+    places = comm.allgather((leader, MPI.Get_processor_name(), _usable_cores()))
+    ranks = Counter(machine for _, machine, _ in places)
+    cores: dict[str, set[int]] = defaultdict(set)
+    numbers: dict[int, int] = {}
+    for leader, machine, usable in places:
+        cores[machine] |= usable
+        numbers.setdefault(leader, len(numbers))
+    oversubscribed = hasattr(os, "sched_yield") and any(ranks[m] > len(cores[m]) for m in ranks)
+    return tuple(numbers[leader] for leader, _, _ in places), oversubscribed
+
+
+def _usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))

@@ -1,0 +1,88 @@
+"""`redist.plan`."""
+
+from typing import Any
+
+from redist.synthesis import Options, search, synthesize
+from redist.synthesis.options import checked_options
+from redist.typesys import Layout, Plan, RedistError
+from redist.typesys.errors import show
+
+Plan.refute_cheaper = search.refute_cheaper
+
+
+def plan(src: Layout, dst: Layout, dtype: Any = None, **options: Any) -> Plan:
+    """Find a memory-bounded way from one layout to another. It needs no devices.
+
+    Args:
+        src: the layout that the array has.
+        dst: the layout that it should have.
+        dtype: the element type, such as "float32", "bf16" or a NumPy dtype. It is required.
+        **options: `strategy` is "auto" (the quickest under the cost model), "collectives" (native
+            collectives with the least traffic) or "exchange" (every block straight from a holder).
+            `max_temp_bytes` bounds each device's temporaries. `topology` is "cpu" (the default),
+            "gpu", "tpu", "mpi" or a `Topology`.
+
+    >>> from redist import Mesh
+    >>> mesh = Mesh({"x": 2, "y": 3})
+    >>> src, dst = Layout(mesh, (6,), ["x"]), Layout(mesh, (6,), ["y"])
+    >>> [step.kind for step in plan(src, dst, "float32", strategy="collectives").steps]
+    ['slice', 'permute', 'all_gather']
+    """
+    if dtype is None:
+        raise RedistError("dtype is required, as in redist.plan(src, dst, dtype='float32')")
+    return synthesize(src, dst, dtype, Options.parse(**options))
+
+
+def redistribute(
+    x: Any,
+    dst: Any,
+    *,
+    src: Any = None,
+    comm: Any = None,
+    plan: Plan | None = None,
+    donate: bool = False,
+    **options: Any,
+) -> Any:
+    """Lay `x` out as `dst`, exactly, with no tile on the way larger than the source's or target's.
+
+    On JAX it works eagerly and under `jit`, `grad`, `jvp`, `vmap`, `scan` and `checkpoint`.
+
+    Args:
+        x: an array or a pytree of arrays. With `comm`, this rank's NumPy tile.
+        dst: a `NamedSharding`, a `Layout`, or a `PartitionSpec` on `jax.set_mesh`'s mesh, else on
+            that of `x`. For a pytree, also a tree of those shaped like `x` or like its top levels;
+            None leaves a leaf alone. With `comm`, a `Layout`.
+        src: how `x` lies now, in the same forms. On JAX it is found if left out.
+        comm: an mpi4py communicator, whose ranks are the device ids. All of them must call.
+        plan: a plan to run as it is, from `redist.plan` or `redist.tune`. It excludes the options.
+        donate: give up `x`. Eagerly on JAX, each source is deleted as soon as it has been moved.
+        **options: `strategy`, `max_temp_bytes` and `topology`, as for `redist.plan`. The topology
+            is by default that of the devices or the communicator.
+
+    Returns:
+        The same values, carrying `dst`. With `comm`, this rank's new tile.
+
+    Raises:
+        RedistError: for bad input, before anything is moved or deleted.
+
+    >>> import jax, redist
+    >>> mesh = jax.make_mesh((4, 2), ("x", "y"))
+    >>> x = jax.device_put(jax.numpy.ones((8, 8)), jax.NamedSharding(mesh, jax.P("x", "y")))
+    >>> print(jax.typeof(redist.redistribute(x, jax.P(None, ("y", "x")))))
+    float32[8,8@(y,x)]
+    """
+    if comm is not None:
+        from redist import _mpi
+
+        return _mpi.redistribute(x, dst, src=src, comm=comm, plan=plan, donate=donate, **options)
+
+    if plan is not None and not isinstance(plan, Plan):
+        raise RedistError(f"plan must be a redist.Plan, as from redist.plan, got {show(plan)}")
+    chosen = checked_options(plan, donate, options)
+    try:
+        from redist._jax import api
+    except ModuleNotFoundError as error:
+        if error.name != "jax":
+            raise
+        raise RedistError("without comm=, redistribute needs JAX, which is not installed") from None
+    return api.redistribute(x, dst, src, plan, donate, chosen)

@@ -1,0 +1,131 @@
+"""One call of `redistribute`: take it apart into leaves, and hand them on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import NamedSharding, Sharding
+
+from redist._jax import arguments, eager, shardings, traced
+from redist._jax.arguments import Leaf
+from redist._jax.primitive import redistribute_p
+from redist._jax.request import Request
+from redist.backends.jax import compat
+from redist.synthesis import Options
+from redist.typesys import Plan, RedistError
+from redist.typesys.errors import show
+
+
+def redistribute(
+    x: Any, dst: Any, src: Any, plan: Plan | None, donate: bool, options: Options
+) -> Any:
+    tree: Any
+    leaves, tree = jax.tree.flatten(x)
+    targets, sources = (
+        arguments.per_leaf("dst", dst, x, tree),
+        arguments.per_leaf("src", src, x, tree),
+    )
+    try:
+        return tree.unflatten(_move(leaves, targets, sources, plan, donate, options))
+    except arguments.AtLeaf as error:
+        raise error.named(x) from None
+
+
+def _move(
+    leaves: list[Any],
+    targets: list[Any],
+    sources: list[Any],
+    plan: Plan | None,
+    donate: bool,
+    options: Options,
+) -> list[Any]:
+    values, described = list(leaves), []
+    for i, (value, target, source) in enumerate(zip(leaves, targets, sources, strict=True)):
+        try:
+            values[i], leaf = _describe(value, target, source)
+        except RedistError as error:
+            raise arguments.AtLeaf(i, error) from None
+        described.append(leaf)
+
+    if compat.is_eager():
+        moved = eager.prepare(tuple(described), plan, options).run(values, donate)
+    else:
+        moved = traced.redistribute(values, described, plan, options)
+
+    for i, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
+        if leaf is not value:
+            moved[i] = jax.random.wrap_key_data(moved[i], impl=jax.random.key_impl(leaf))
+    return moved
+
+
+def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:
+    """The data to move, which for PRNG keys is not the value itself, and its description."""
+    if dst is None:
+        return value, None
+    arguments.check_placement("dst", dst)
+    arguments.check_placement("src", src)
+    if isinstance(value, jax.Array):
+        if not isinstance(value, Tracer) and value.is_deleted():
+            raise RedistError(
+                f"x, of type {jax.typeof(value)}, has been deleted; if it was donated, pass what "
+                "that call returned"
+            )
+        data = compat.data(value)
+        if isinstance(value, Tracer):
+            return data, Leaf(jax.typeof(data), value.shape, None, False, dst, src)
+        return data, Leaf(jax.typeof(data), value.shape, value.sharding, value.committed, dst, src)
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
+        raise RedistError(f"x must be an array, got {show(value)}; a dst of None leaves it alone")
+    try:
+        aval = jax.typeof(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RedistError(f"JAX cannot hold x = {show(value)}: {error}") from None
+    if aval.dtype == jax.dtypes.float0:  # the gradient of an integer, which has no data
+        return value, None
+    return value, Leaf(aval, aval.shape, None, False, dst, src)
+
+
+def evaluate(x: Any, *like: Any, request: Request, devices: Any) -> jax.Array:
+    """Fill in what types left open from the arrays themselves, and move `x` eagerly."""
+    own = getattr(x, "sharding", None)
+    dst, aval = request.dst, jax.typeof(x)
+    if request.unknown == "dst" and getattr(like[0], "committed", False):
+        dst = _laid_out_like(like[0].sharding, request, aval.ndim)
+    elif shardings.devices(dst.mesh) is None and isinstance(own, NamedSharding):
+        dst = shardings.on_mesh(dst, arguments.with_devices(dst.mesh, [own.mesh]))
+    if isinstance(own, NamedSharding) and own.mesh == dst.mesh:
+        left = [d for d in request.batch if request.unknown == "src" or d not in request.ties]
+        dst = _keeping(dst, own, left, aval.ndim)
+    leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None)
+    program = eager.prepare((leaf,), request.plan, request.options)
+    result: jax.Array = program.run([x], donate=False)[0]
+    return result
+
+
+def _laid_out_like(sharding: Sharding, request: Request, rank: int) -> NamedSharding:
+    primal = shardings.named(sharding, len(request.ties))
+    axes = list(shardings.entries(request.dst, rank))
+    for d, entry in zip(request.ties, shardings.entries(primal, len(request.ties)), strict=True):
+        axes[d] = entry
+    # A tangent has the primal's unreduced axes and a gradient their duals: `move.dst` knows which.
+    return primal.update(spec=request.dst.spec.update(partitions=tuple(axes)))
+
+
+def _keeping(
+    dst: NamedSharding, src: NamedSharding, dims: Sequence[int], rank: int
+) -> NamedSharding:
+    """`dst`, with `dims` split as in `src` by the axes that it leaves free."""
+    if not dims:
+        return dst
+    axes = list(shardings.entries(dst, rank))
+    taken = {*sum(axes, ()), *dst.spec.unreduced, *dst.spec.reduced}
+    for d in dims:
+        axes[d] = tuple(axis for axis in shardings.entries(src, rank)[d] if axis not in taken)
+    return shardings.with_entries(dst, axes)
+
+
+redistribute_p.def_impl(evaluate)

@@ -1,0 +1,165 @@
+"""Small leaves that go the same way, packed into one array so that they share its collectives.
+
+Along each dimension that either side splits, a leaf falls into blocks that neither side takes
+apart. Leaves whose split dimensions have the same axes have the same grid of blocks, whatever their
+shapes, so their blocks can be flattened and joined. Packing and unpacking are local.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from redist._jax import compiled, primitive, shardings
+from redist._jax.request import Request
+from redist.backends.jax import cpu_xla
+from redist.typesys import dtypes
+from redist.typesys.errors import OverBudget
+
+_LEAF_BYTES = 2**16  # a larger tile takes longer to pack than a collective takes to start
+_BUCKET_BYTES = 2**20
+_BUCKET_LEAVES = 64  # compile time grows with them
+
+Axes = tuple[str, ...]
+
+
+class Member(NamedTuple):
+    aval: ShapedArray
+    request: Request
+
+    @property
+    def tile_bytes(self) -> int:
+        return max(self.request.tile_bytes(self.aval))
+
+    @property
+    def split(self) -> list[tuple[Axes, Axes, int]]:
+        """The source's axes, the target's, and the number of each dimension that has any."""
+        src, dst = (
+            shardings.entries(side, self.aval.ndim) for side in (self.request.src, self.request.dst)
+        )
+        return sorted((a, b, d) for d, (a, b) in enumerate(zip(src, dst, strict=True)) if a or b)
+
+    @property
+    def bucket_request(self) -> Request:
+        """How a bundle with this member moves."""
+        src, dst = ([axes[side] for axes in self.split] for side in range(2))
+        with_entries = shardings.with_entries
+        return replace(
+            self.request,
+            src=with_entries(self.request.src, src),
+            dst=with_entries(self.request.dst, dst),
+        )
+
+
+def _admits(member: Member) -> bool:
+    aval, request = member
+    typed = any(side.spec.unreduced or side.spec.reduced for side in (request.src, request.dst))
+    plain = not (typed or aval.weak_type or request.plan or request.host_kind)
+    return plain and dtypes.bits(aval.dtype) >= 8 and 0 < member.tile_bytes <= _LEAF_BYTES
+
+
+def gather(members: dict[int, Member]) -> Iterator[dict[int, Member]]:
+    """Sort the small leaves, by their places in the tree, into bundles."""
+    filling: dict[object, tuple[dict[int, Member], int]] = {}
+    for place, member in members.items():
+        if not _admits(member):
+            continue
+        kind, budget = (
+            (member.aval.dtype, member.bucket_request),
+            member.request.options.max_temp_bytes,
+        )
+        most = _BUCKET_BYTES if budget is None else min(_BUCKET_BYTES, budget // 5)
+        bucket, size = filling.get(kind, ({}, 0))
+        if bucket and (size + member.tile_bytes > most or len(bucket) == _BUCKET_LEAVES):
+            yield bucket
+            bucket, size = {}, 0
+        bucket[place] = member
+        filling[kind] = bucket, size + member.tile_bytes
+    yield from (bucket for bucket, _ in filling.values())
+
+
+@functools.lru_cache(maxsize=256)
+def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] | None:
+    """One program for all of `members`, or None if they had better go one by one."""
+    if len(members) == 1:
+        return None
+    request, dtype = members[0].bucket_request, members[0].aval.dtype
+    grid = tuple(
+        math.lcm(_parts(request.src, a), _parts(request.dst, b)) for a, b, _ in members[0].split
+    )
+    lengths = [member.aval.size // math.prod(grid) for member in members]
+    try:
+        settled = compiled.settle(request, ShapedArray((*grid, sum(lengths)), dtype))
+    except OverBudget:
+        return None
+    sources = tuple(member.request.src.spec for member in members)
+    targets = tuple(member.request.dst.spec for member in members)
+
+    def pack(*tiles: jax.Array) -> jax.Array:
+        blocks = [
+            _to_blocks(cpu_xla.to_bits(t), m, grid) for t, m in zip(tiles, members, strict=True)
+        ]
+        return cpu_xla.from_bits(jnp.concatenate(blocks, axis=-1), dtype)
+
+    def unpack(tile: jax.Array) -> tuple[jax.Array, ...]:
+        blocks = jnp.split(cpu_xla.to_bits(tile), list(itertools.accumulate(lengths[:-1])), axis=-1)
+        return tuple(
+            cpu_xla.from_bits(_from_blocks(b, m), dtype)
+            for b, m in zip(blocks, members, strict=True)
+        )
+
+    def fun(*arrays: jax.Array) -> Any:
+        bucket = _locally(pack, settled.src.mesh, sources, settled.src.spec)(*arrays)
+        moved = primitive.bind(settled, bucket)
+        return _locally(unpack, settled.dst.mesh, settled.dst.spec, targets)(moved)
+
+    packed = compiled.Compiled(fun, [m.aval for m in members], [m.request for m in members])
+    budget, memory = request.options.max_temp_bytes, packed.program.memory_analysis()
+    fits = budget is None or (memory is not None and memory.temp_size_in_bytes <= budget)
+    return packed if fits else None
+
+
+def _parts(sharding: NamedSharding, axes: Axes) -> int:
+    return math.prod(sharding.mesh.shape[axis] for axis in axes)
+
+
+def _locally(fun: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
+    return jax.shard_map(fun, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def _to_blocks(tile: jax.Array, member: Member, grid: Sequence[int]) -> jax.Array:
+    counts = [
+        n // _parts(member.request.src, a) for n, (a, _, _) in zip(grid, member.split, strict=True)
+    ]
+    shape, order = _blocked(tile.shape, member, counts)
+    return tile.reshape(shape).transpose(order).reshape(*counts, -1)
+
+
+def _from_blocks(blocks: jax.Array, member: Member) -> jax.Array:
+    tile_shape = member.request.dst.shard_shape(member.aval.shape)
+    shape, order = _blocked(tile_shape, member, blocks.shape[:-1])
+    return (
+        blocks.reshape([shape[i] for i in order]).transpose(np.argsort(order)).reshape(tile_shape)
+    )
+
+
+def _blocked(
+    tile_shape: Sequence[int], member: Member, counts: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """A tile's shape as (blocks, length) pairs, and the order that puts the blocks first."""
+    blocks = {d: count for (_, _, d), count in zip(member.split, counts, strict=True)}
+    shape = [
+        n for d, size in enumerate(tile_shape) for n in (blocks.get(d, 1), size // blocks.get(d, 1))
+    ]
+    front = [2 * d for d in blocks]
+    return shape, front + [i for i in range(len(shape)) if i not in front]

@@ -1,0 +1,141 @@
+"""A move between two of JAX's shardings, and its plan."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from redist._jax import shardings
+from redist.backends.jax import compat
+from redist.synthesis import Options, synthesize
+from redist.typesys import Layout, Mesh, Plan, RedistError, bounds, interop
+from redist.typesys.errors import show
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """What is asked for one array; also the primitive's parameter.
+
+    Attributes:
+        plan: the plan to run, if it is settled. It has been checked against `src` and `dst`.
+        unknown: the side that only the compiler or the actual array can tell. Its sharding here is
+            the part that types show.
+        ties: for each dimension of the operand `like`, the dimension that it stands for.
+        batch: dimensions from `vmap` that stay split as they are, as far as `dst` allows.
+    """
+
+    src: NamedSharding
+    dst: NamedSharding
+    options: Options
+    plan: Plan | None = None
+    unknown: Literal["src", "dst"] | None = None
+    ties: tuple[int, ...] = ()
+    batch: tuple[int, ...] = ()
+
+    @property
+    def host_kind(self) -> str | None:
+        """The kind of host memory that either side is in."""
+        sides = filter(shardings.in_host_memory, (self.src, self.dst))
+        return next((side.memory_kind for side in sides), None)
+
+    @property
+    def platform(self) -> str:
+        """That of the source's devices, which must be known."""
+        return str(compat.device_order(self.src)[0].platform)
+
+    @property
+    def budget(self) -> int | None:
+        """What the temporaries may take. A plan in chunks has said so itself."""
+        if self.options.max_temp_bytes is None and self.plan and self.plan.schedule.chunk:
+            return self.plan.temp_bytes
+        return self.options.max_temp_bytes
+
+    def within(self, budget: int | None) -> Request:
+        """The same move with another budget; with none, for those that cut chunks of their own."""
+        return replace(self, options=replace(self.options, max_temp_bytes=budget))
+
+    def in_one_program(self) -> Request:
+        """With both sides on the devices that either names. One program has one device order."""
+        src, dst = shardings.devices(self.src.mesh), shardings.devices(self.dst.mesh)
+        if self.src.mesh.size != self.dst.mesh.size or (src and dst and src != dst):
+            there, here = (interop.mesh_from_jax(side.mesh) for side in (self.src, self.dst))
+            raise RedistError(
+                f"x lies on the mesh {there} and dst on {here}, but inside jit JAX allows only one "
+                "list of devices, in one order; call redistribute outside jit"
+            )
+        if not (order := src or dst):
+            return self
+        sides = (
+            shardings.on_mesh(s, shardings.on_devices(s.mesh, order)) for s in (self.src, self.dst)
+        )
+        return replace(self, src=next(sides), dst=next(sides))
+
+    def plan_for(self, aval: ShapedArray, platform: str) -> Plan:
+        """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
+        if self.plan is not None:
+            return self.plan
+        src, dst = (Layout.from_jax(side, aval.shape) for side in (self.src, self.dst))
+        devices = shardings.devices(self.src.mesh)
+        return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
+
+    def tile_bytes(self, aval: ShapedArray) -> tuple[int, int]:
+        """The sizes of the source's tile and the target's, where both are even."""
+        src, dst = (math.prod(side.shard_shape(aval.shape)) for side in (self.src, self.dst))
+        return src * aval.dtype.itemsize, dst * aval.dtype.itemsize
+
+    def __repr__(self) -> str:
+        src, dst = (
+            "?" if self.unknown == name else getattr(self, name).spec for name in ("src", "dst")
+        )
+        return f"{src}->{dst}"
+
+
+def plan_on(
+    src: Layout,
+    dst: Layout,
+    dtype: Any,
+    options: Options,
+    platform: str,
+    devices: Sequence[Any] | None,
+) -> Plan:
+    return synthesize(src, dst, dtype, options_on(options, src.mesh, platform, devices))
+
+
+def options_on(
+    options: Options, mesh: Mesh, platform: str, devices: Sequence[Any] | None
+) -> Options:
+    """`options` with the default topology of `mesh`, whose `devices` may be unknown."""
+    preset = platform if platform in ("cpu", "tpu") else "gpu"
+    return options.on(preset, mesh, [host(device) for device in devices] if devices else None)
+
+
+def host(device: Any) -> int:
+    """A number shared by the devices that fast links join: a slice, or else a process."""
+    if device.platform == "cpu":
+        return int(device.process_index)
+    return int(
+        getattr(device, "slice_index", 0 if device.platform == "tpu" else device.process_index)
+    )
+
+
+def check_side(plan: Plan, name: str, sharding: NamedSharding, aval: ShapedArray) -> None:
+    """Refuse a plan for another dtype, or whose `src` or `dst` is not `sharding`."""
+    if plan.dtype != aval.dtype:
+        raise RedistError(
+            f"plan is for {plan.dtype}, but x is {aval.dtype}; make one with dtype='{aval.dtype}'"
+        )
+    planned, actual = getattr(plan, name), Layout.from_jax(sharding, aval.shape)
+    if shardings.devices(sharding.mesh) is None and actual.mesh.size == planned.mesh.size:
+        mesh = Mesh(actual.mesh.shape, planned.mesh.order)
+        actual = Layout(mesh, aval.shape, sharding.spec)
+    if planned.mesh.order != actual.mesh.order or not bounds.same_tiles(planned, actual):
+        raise RedistError(
+            f"plan = {show(plan)} has {name} {planned} on {planned.mesh}, but here {name} is "
+            f"{actual} on {actual.mesh}; make a plan for these layouts, or leave it out"
+        )

@@ -1,0 +1,142 @@
+"""Where an operation stands in the user's source, and how often it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from redist._pass import mlir
+from redist._pass.mlir import Module, Op, Value
+from redist._pass.per_op import is_constant
+from redist._pass.sdy import RESHARD, Sharding, sharding_of
+
+_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+_LIBRARY = re.compile(
+    "|".join([".*/(site|dist)-packages/", *(re.escape(f"{f}/") for f in _FOLDERS)])
+)
+
+
+class Site(NamedTuple):
+    location: str | None
+    count: int  # type: ignore[assignment]
+    open_ended: bool  # inside a loop whose trips depend on data, which counts once
+
+    @classmethod
+    def of(cls, op: Op) -> Site:
+        return cls(_line(op), *_runs(op))
+
+
+def called_from(inner: Any, call: Any) -> Any:
+    """The location of an inlined operation: JAX's name for it, over both stacks of frames."""
+    if not isinstance(inner, ir.NameLoc) or not isinstance(call, ir.NameLoc):
+        return call if isinstance(inner, ir.UnknownLoc) else inner
+    stack = call.child_loc
+    if any(_frames(inner)):
+        stack = ir.Location.callsite(inner.child_loc, [stack])
+    return ir.Location.name(f"{call.name_str}/{inner.name_str}", stack)
+
+
+def _frames(location: Any) -> Iterator[tuple[str, int]]:
+    """Files and lines, the innermost first."""
+    if isinstance(location, ir.FileLineColLoc):
+        yield location.filename, location.start_line
+    elif isinstance(location, ir.NameLoc):
+        yield from _frames(location.child_loc)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from _frames(location.callee)
+        yield from _frames(location.caller)
+
+
+def _line(op: Op) -> str | None:
+    """The innermost line outside installed packages, or else the innermost one."""
+    frames = list(_frames(op.location))
+    own = [frame for frame in frames if not _LIBRARY.match(frame[0])]
+    return next((f"{file}:{line}" for file, line in own or frames), None)
+
+
+def _runs(op: Op) -> tuple[int, bool]:
+    *around, function, module = mlir.ancestors(op)
+    trips = [_trips(loop) for loop in around if loop.name == "stablehlo.while"]
+    count, open_ended = 1, None in trips
+    if mlir.symbol(function) != "main":
+        calls = mlir.find(module, "func.call")
+        callers = [_runs(c) for c in calls if mlir.symbol(c, "callee") == mlir.symbol(function)]
+        count = sum(runs for runs, _ in callers) or 1
+        open_ended |= any(unknown for _, unknown in callers)
+    for n in trips:
+        count *= 1 if n is None else n
+    return count, open_ended
+
+
+def _trips(loop: Op) -> int | None:
+    """The trips of a loop that counts from one constant to another, as `scan` does."""
+    tested, carried = (list(mlir.body(loop, region).arguments) for region in (0, 1))
+    test = mlir.made_by(_returned(loop, 0)[0], "stablehlo.compare")
+    if test is None or test.operands[0] not in tested:
+        return None
+    place = tested.index(test.operands[0])
+    advance = mlir.made_by(_returned(loop, 1)[place], "stablehlo.add", "stablehlo.subtract")
+    if advance is None or advance.operands[0] != carried[place]:
+        return None
+    numbers = [
+        mlir.scalar(v) for v in (loop.operands[place], test.operands[1], advance.operands[1])
+    ]
+    if not all(isinstance(n, int) for n in numbers):
+        return None
+    start, limit, step = numbers
+    step *= 1 if advance.name == "stablehlo.add" else -1
+    stops = {"LT": limit, "LE": limit + 1} if step > 0 else {"GT": limit, "GE": limit - 1}
+    stop = stops.get(
+        stablehlo.ComparisonDirectionAttr(test.attributes["comparison_direction"]).value
+    )
+    return len(range(start, stop, step)) if step and stop is not None else None
+
+
+def _returned(loop: Op, region: int) -> list[Value]:
+    return list(mlir.statements(mlir.body(loop, region))[-1].operands)
+
+
+@contextlib.contextmanager
+def locating_reshards(module: Module) -> Iterator[None]:
+    """Locates the reshards that are added to `module` meanwhile."""
+    before = {value: sharding_of(value) for op in mlir.walk(module) for value in op.results}
+    yield
+    for op in mlir.find(module, RESHARD):
+        if op.result not in before:
+            op.location = (_constraint(op.result, before) or _clash(op, before)).location
+
+
+def _constraint(value: Value, before: dict[Value, Sharding]) -> Op | None:
+    """The written reshard that Shardy carried up to `value`, through loops and unary operations."""
+    target, reached = sharding_of(value), [value]
+    for each in reached:
+        for use in each.uses:
+            op = use.owner.operation
+            loop = op.parent if op.name == "stablehlo.return" else op
+            if loop.name == "stablehlo.while":
+                result = mlir.body(loop, 1).arguments[use.operand_number]
+            elif len(op.results) == 1 and all(v == each or is_constant(v) for v in op.operands):
+                result = op.result
+            else:
+                continue
+            if result not in reached and sharding_of(result) == target:
+                if op.name == RESHARD and result in before:
+                    return op
+                reached.append(result)
+    return None
+
+
+def _clash(reshard: Op, before: dict[Value, Sharding]) -> Op:
+    """The operation that wants the reshard: its user, unless it follows its producer's change."""
+    users = mlir.users(reshard.result)
+    restores_result = before.get(reshard.operands[0]) == sharding_of(reshard.result)
+    if restores_result or not users or users[0].name.endswith(".return"):
+        return reshard
+    return users[0]

@@ -1,0 +1,87 @@
+"""What the race needs of a back end, and how a candidate is timed on one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
+
+from redist.synthesis import Options, candidates, ranked_plans
+from redist.typesys import Layout, Plan, RedistError, dtypes
+from redist.typesys.dtypes import DType
+from redist.typesys.plan import check_ends
+
+Run: TypeAlias = Callable[[], object]
+
+_SHORTEST_SAMPLE_SECONDS = 2e-3
+
+
+class Testbed(Protocol):
+    """The candidates for one problem, and the tiles to run them on. Its methods are collective."""
+
+    plans: list[Plan]  # the cost model's choice comes first
+    leads: bool  # true in one process, which shows the progress
+
+    def load(self) -> list[Run]:
+        """For each plan, a function that runs it once, to its end."""
+
+    def slowest(self, seconds: float) -> float:
+        """The largest of all processes' figures. It also lines them up for the next run."""
+
+    def close(self) -> None: ...
+
+
+class Stopwatch:
+    """Times a track's candidates by their index. All processes get the same readings."""
+
+    def __init__(self, testbed: Testbed) -> None:
+        self._testbed = testbed
+        self._repeats: dict[int, int] = {}
+
+    @cached_property
+    def _runs(self) -> list[Run]:
+        runs = self._testbed.load()
+        self._testbed.slowest(0)
+        return runs
+
+    def __call__(self, index: int) -> float:
+        if index in self._repeats:
+            return self._read(index)
+        # The first run pays for cold caches, but is a second chance if the next is disturbed.
+        return min(self._read(index), self._read(index))
+
+    def _read(self, index: int) -> float:
+        run, repeats = self._runs[index], self._repeats.get(index, 1)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        seconds = self._testbed.slowest(time.perf_counter() - start) / repeats
+        self._repeats[index] = max(1, min(int(_SHORTEST_SAMPLE_SECONDS / (seconds + 1e-9)), 200))
+        return seconds
+
+
+def check_problem(src: Any, dst: Any, dtype: Any) -> DType:
+    if dtype is None:
+        raise RedistError("dtype is required, as in redist.tune(src, dst, dtype='float32')")
+    element = dtypes.as_dtype(dtype)
+    check_ends(src, dst, element)
+    return element
+
+
+def candidate_plans(
+    src: Layout, dst: Layout, dtype: DType, options: Options, scratch_sizes: Sequence[int | None]
+) -> list[Plan]:
+    """Distinct plans within the budget, chunked as the planner would for each size of scratch."""
+    planned, budget = ranked_plans(src, dst, dtype, options), options.max_temp_bytes
+    preset = options.machine(src.mesh, dst.mesh).preset
+    resized = [
+        replace(
+            plan, schedule=candidates.schedule(plan.steps, preset._replace(scratch_bytes=n), budget)
+        )
+        for plan in planned
+        for n in scratch_sizes
+    ]
+    distinct = dict.fromkeys([*planned, *resized])
+    return [plan for plan in distinct if budget is None or plan.temp_bytes <= budget]

@@ -1,0 +1,120 @@
+"""Steps under construction."""
+
+from dataclasses import dataclass, replace
+
+from redist.synthesis.problem import Stacks, Transition, parts, prime_subaxes
+from redist.typesys import Layout, Mesh, Partition, Step, SubAxis, bounds, subaxes
+from redist.typesys.dtypes import DType
+from redist.typesys.steps import Kind
+from redist.typesys.subaxes import SubAxes
+
+Steps = tuple[Step, ...]
+
+_PLACEMENTS = 3
+
+
+@dataclass(frozen=True)
+class Builder:
+    """The steps so far and the layout that they reach. Each method returns a longer route."""
+
+    layout: Layout
+    dtype: DType
+    padded: tuple[int | None, ...]  # uneven dimensions are cut as if they had these sizes
+    steps: Steps = ()
+
+    def transition(self, transition: Transition) -> "Builder":
+        lost, gained = sum(transition.lost, ()), sum(transition.gained, ())
+        kind: Kind = "all_to_all" if lost and gained else "all_gather" if lost else "slice"
+        return self._then(
+            kind, self._at(transition.after), lost or gained, transition.lost, transition.gained
+        )
+
+    def split(self, gained: Stacks, *, summing: bool = False) -> "Builder":
+        """A slice or a reduce-scatter, unless there is nothing to gain."""
+        axes = sum(gained, ())
+        if not axes:
+            return self
+        dims = tuple(a + b for a, b in zip(self.layout.dims, gained, strict=True))
+        after = self._at(dims, summed=axes if summing else ())
+        return self._then("reduce_scatter" if summing else "slice", after, axes, (), gained)
+
+    def all_reduce(self, axes: SubAxes) -> "Builder":
+        if not axes:
+            return self
+        return self._then("all_reduce", self._at(self.layout.dims, summed=axes), axes)
+
+    def permute(self, dims: Stacks, mesh: Mesh) -> "Builder":
+        after = self._at(dims, mesh=mesh)
+        return self if bounds.same_tiles(self.layout, after) else self._then("permute", after)
+
+    def finish(self, dst: Layout) -> Steps:
+        """The steps, the last of which ends in `dst` as the user wrote it."""
+        if not self.steps or self.layout == dst or self.layout.mesh.order != dst.mesh.order:
+            return self.steps
+        return (*self.steps[:-1], replace(self.steps[-1], after=dst))
+
+    def deal(self, axes: SubAxes, wanted: Stacks) -> tuple[Stacks, SubAxes]:
+        """Prime digits of `factors` for the dimensions that divide by them, and those left over.
+
+        A dimension that has fewer tiles than in `wanted` is served first.
+        """
+        count, goal = list(parts(self.layout.dims)), parts(wanted)
+        dealt: list[SubAxes] = [()] * len(count)
+        left: SubAxes = ()
+
+        def claim(d: int, subaxis: SubAxis) -> tuple[bool, bool]:
+            named = any(not f.base and subaxes.overlap(f, subaxis) for f in wanted[d])
+            return subaxes.primes(goal[d]).count(subaxis.size) > subaxes.primes(count[d]).count(
+                subaxis.size
+            ), named
+
+        for subaxis in prime_subaxes(axes):
+            fits = [
+                d
+                for d, size in enumerate(self.padded)
+                if size is not None and size % (count[d] * subaxis.size) == 0
+            ]
+            if fits:
+                d = max(fits, key=lambda d: claim(d, subaxis))
+                dealt[d] += (subaxis,)
+                count[d] *= subaxis.size
+            else:
+                left += (subaxis,)
+        return tuple(dealt), left
+
+    def placements(self, axes: SubAxes, wanted: Stacks) -> list[Stacks]:
+        """A few ways to split by `factors`: as `deal` does, or all in one dimension."""
+        rank, ways = len(wanted), subaxes.size(axes)
+        fits = (
+            d
+            for d, size in enumerate(self.padded)
+            if size and size % (self.layout.partitions[d].parts * ways) == 0
+        )
+        alone = [tuple(axes if k == d else () for k in range(rank)) for d in fits][:_PLACEMENTS]
+        return list(filter(any, dict.fromkeys([self.deal(axes, wanted)[0], *alone])))
+
+    def _then(
+        self,
+        kind: Kind,
+        after: Layout,
+        axes: SubAxes = (),
+        lost: Stacks = (),
+        gained: Stacks = (),
+    ) -> "Builder":
+        step = Step(kind, self.layout, after, self.dtype, axes, lost, gained)
+        return Builder(after, self.dtype, self.padded, (*self.steps, step))
+
+    def _at(self, dims: Stacks, *, summed: SubAxes = (), mesh: Mesh | None = None) -> Layout:
+        now = self.layout
+        sums = subaxes.without(now.sums, summed)
+        partitions = list(map(_recut, now.partitions, parts(dims), self.padded))
+        return Layout(mesh or now.mesh, now.shape, dims, unreduced=sums, split=partitions)
+
+
+def _recut(partition: Partition, count: int, padded: int | None) -> Partition:
+    if count == partition.parts:
+        return partition
+    if padded is not None and padded % count == 0 and padded % partition.parts == 0:
+        return Partition.block(partition.size, count, padded // count)
+    ways = count // partition.parts
+    return partition.subdivide(ways, -(-partition.longest // ways))

@@ -1,0 +1,94 @@
+"""What a change of layout must move, whatever the plan: counts of elements.
+
+Even layouts over the same devices have closed forms, whose cost follows the number of factors.
+The others are counted for all devices at once in NumPy.
+"""
+
+import math
+
+import numpy as np
+
+from redist.typesys import subaxes
+from redist.typesys.layout import Layout
+from redist.typesys.mesh import Ints
+from redist.typesys.subaxes import SubAxes
+
+
+def held(layout: Layout) -> Ints:
+    """The size of the tile at each position."""
+    sizes = np.ones(layout.mesh.size, np.int64)
+    for start, stop in layout.box(np.arange(layout.mesh.size)):
+        sizes *= stop - start
+    return sizes
+
+
+def missing(src: Layout, dst: Layout) -> Ints:
+    """For each position of `dst`, how much of its box that device does not hold in `src`."""
+    there = src.mesh.positions(dst.mesh.ids)
+    kept = (there >= 0).astype(np.int64)
+    boxes = zip(src.box(there.clip(0)), dst.box(np.arange(dst.mesh.size)), strict=True)
+    for (start, stop), (new_start, new_stop) in boxes:
+        kept *= (np.minimum(stop, new_stop) - np.maximum(start, new_start)).clip(0)
+    return held(dst) - kept
+
+
+def most_missing(src: Layout, dst: Layout) -> int:
+    if dst.tile_size == 0:
+        return 0
+    if src.even and dst.even and src.mesh.order == dst.mesh.order:
+        shares = [_always_shares(a, b) for a, b in zip(src.dims, dst.dims, strict=True)]
+        if False in shares:
+            return dst.tile_size
+        if None not in shares:
+            return dst.tile_size - math.prod(map(min, src.tile_shape, dst.tile_shape))
+    return int(missing(src, dst).max())
+
+
+def _always_shares(a: SubAxes, b: SubAxes) -> bool | None:
+    """Whether, on every device, the tile under one list lies inside that under the other.
+
+    It does if one list begins with the other. If the first digits to differ are independent, one
+    device has the lowest value of one and the highest of the other, and its tiles do not meet.
+    None is for digits that differ and yet depend on each other.
+    """
+    for x, y in zip(subaxes.refine(a, b), subaxes.refine(b, a), strict=False):
+        if x != y:
+            return None if x.base or y.base or subaxes.overlap(x, y) else False
+    return True
+
+
+def same_tiles(a: Layout, b: Layout) -> bool:
+    """Whether the two layouts give every device the same thing."""
+    if a.partitions != b.partitions or a.sums != b.sums or a.mesh.size != b.mesh.size:
+        return False
+    if a.mesh.order == b.mesh.order:
+        return a.dims == b.dims
+    there, here = a.mesh.positions(b.mesh.ids), np.arange(b.mesh.size)
+    return bool((there >= 0).all()) and all(
+        np.array_equal(subaxes.coordinate(x, there), subaxes.coordinate(y, here))
+        for x, y in zip((*a.dims, a.sums), (*b.dims, b.sums), strict=True)
+    )
+
+
+def lower_bound(src: Layout, dst: Layout) -> int:
+    """The elements that the busiest device receives under any plan at all.
+
+    Without sums, that is what it needs and does not hold. With sums nobody holds a result, so each
+    device receives at least its tile. Also, an element with n addends and r copies takes n - 1
+    messages before any device has its sum and r - 1 after, and some device gets its share of them.
+    """
+    addends = subaxes.size(src.sums) // subaxes.size(dst.sums)
+    if addends == 1:
+        return most_missing(src, dst)
+    same = src.mesh.order == dst.mesh.order
+    devices = src.mesh.size if same else len(np.union1d(src.mesh.ids, dst.mesh.ids))
+    messages = (
+        math.prod(dst.shape) * subaxes.size(dst.sums) * (addends + subaxes.size(dst.free) - 2)
+    )
+    return max(dst.tile_size, -(-messages // devices))
+
+
+def summed(src: Layout, dst: Layout) -> SubAxes | None:
+    """The factors that are unreduced in `src` only, or None if `dst` has any of its own."""
+    before, after = subaxes.refine(src.sums, dst.sums), subaxes.refine(dst.sums, src.sums)
+    return tuple(f for f in before if f not in after) if set(after) <= set(before) else None

@@ -1,0 +1,68 @@
+"""Plans as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from redist.typesys import chunks, dtypes
+from redist.typesys.layout import Layout
+
+if TYPE_CHECKING:
+    from redist.typesys.plan import Plan
+
+
+def format_bytes(count: int) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{count / 1024**power:.2f}".rstrip("0").rstrip(".") + f" {units[power]}"
+
+
+def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """The lines of a table whose columns are aligned as in `align`, such as "<<>"."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{text:{a}{n}}" for text, a, n in zip(row, align, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
+def explain(plan: Plan) -> str:
+    name = dtypes.short_name(plan.dtype)
+
+    def row(title: str, layout: Layout, received: str) -> list[str]:
+        tile = "x".join(map(str, layout.tile_shape)) or "scalar"
+        size = format_bytes(layout.tile_size * plan.dtype.itemsize)
+        return [title, f"{name}{layout}", tile, size, received]
+
+    rows = [["step", "type", "tile", "", "receives"], row("source", plan.src, "")]
+    rows += [row(step.title, step.after, format_bytes(step.traffic_bytes)) for step in plan.steps]
+    meshes = (
+        plan.src.mesh if plan.src.mesh == plan.dst.mesh else f"{plan.src.mesh} -> {plan.dst.mesh}"
+    )
+    totals = [
+        ["traffic", _traffic(plan)],
+        ["peak tile", format_bytes(plan.peak_tile_bytes)],
+        ["temporaries", f"at most {format_bytes(plan.temp_bytes)}{_schedule(plan)}"],
+        ["optimal", _optimality(plan)],
+    ]
+    heading = f"{name}{plan.src} -> {name}{plan.dst}  on {meshes}"
+    return "\n".join([heading, "", *table(rows, "<<<>>"), "", *table(totals, "<<")])
+
+
+def _traffic(plan: Plan) -> str:
+    traffic, bound = plan.traffic_bytes, plan.lower_bound_bytes
+    ratio = f" ({traffic / bound:.2f}x)" if bound else ""
+    return f"{format_bytes(traffic)} a device, lower bound {format_bytes(bound)}{ratio}"
+
+
+def _schedule(plan: Plan) -> str:
+    chunk, method = plan.schedule.chunk, plan.schedule.method
+    count = chunks.count(chunks.block_shape(plan.steps), chunk) if chunk else 1
+    return (f", in {count} chunks" if count > 1 else "") + (f", by {method}" if method else "")
+
+
+def _optimality(plan: Plan) -> str:
+    if plan.traffic_bytes == plan.lower_bound_bytes:
+        return "yes: it meets the lower bound"
+    return "yes: Z3 refutes every cheaper normal-form plan" if plan.optimal else "not proved"

@@ -1,0 +1,199 @@
+"""Any step as a table of messages, each a box copied from one device's tile to another's."""
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redist.typesys import indexing, limits, subaxes
+from redist.typesys.mesh import Ints
+from redist.typesys.partition import Partition
+from redist.typesys.steps import POINT_TO_POINT, Step
+
+
+class Transfers(NamedTuple):
+    """One row a message, none of them empty. What a device keeps is a message to itself.
+
+    `sender` and `receiver` are device ids. `source` and `target` are where the box starts in their
+    tiles; they and `extent` have a column for each dimension. The messages of a summing step that
+    land on one box are added.
+    """
+
+    sender: Ints
+    receiver: Ints
+    source: Ints
+    target: Ints
+    extent: Ints
+
+    def select(self, rows: NDArray[Any]) -> "Transfers":
+        return Transfers(*(column[rows] for column in self))
+
+
+def messages(step: Step, *, equal_blocks: bool = False) -> Transfers:
+    """All messages of `step`, at most one for each pair of devices.
+
+    With `equal_blocks`, an exchange is cut finer, so that its boxes have one length in every
+    dimension that is even on both sides.
+    """
+    exchange = step.kind == "exchange"
+    table = _exchange(step, equal_blocks) if exchange else _between(step, *_everyone(step))
+    return table.select(table.extent.prod(axis=1) > 0)
+
+
+def messages_of(step: Step, device: int) -> Transfers:
+    """The messages that one device sends or receives. For a collective, only they are computed."""
+    if step.kind in POINT_TO_POINT:
+        table = messages(step)
+        return table.select((table.sender == device) | (table.receiver == device))
+    me = step.before.mesh.positions(np.array([device]))
+    me = me[me >= 0]
+    peers = (
+        me
+        if step.kind == "slice"
+        else indexing.member(step, me[:, None], np.arange(step.group_size)).ravel()
+    )
+    others = peers[peers != me.sum()]
+    sender = np.concatenate([peers, np.full_like(others, me.sum())])
+    table = _between(step, sender, np.concatenate([np.full_like(peers, me.sum()), others]))
+    return table.select(table.extent.prod(axis=1) > 0)
+
+
+def _columns(columns: list[Ints], rows: int) -> Ints:
+    return np.stack(columns, axis=1) if columns else np.zeros((rows, 0), np.int64)
+
+
+def _everyone(step: Step) -> tuple[Ints, Ints]:
+    """The positions of the sender and the receiver of every piece."""
+    after = step.after
+    fan_in = 1 if step.kind == "slice" else step.group_size
+    limits.check(after.mesh.size * fan_in, limits.MESSAGES, f"the number of messages in {step}")
+    receiver, place = np.divmod(np.arange(after.mesh.size * fan_in), fan_in)
+    return indexing.sender(step, receiver, place), receiver
+
+
+def _between(step: Step, sender: Ints, receiver: Ints) -> Transfers:
+    before, after = step.before, step.after
+    source, target = indexing.read_offset(step, receiver), indexing.write_offset(step, sender)
+    extent = indexing.message_extent(step, sender, receiver)
+    boxes = (_columns(columns, len(receiver)) for columns in (source, target, extent))
+    return Transfers(before.mesh.ids[sender], after.mesh.ids[receiver], *boxes)
+
+
+def _edges(a: Partition, b: Partition, equal_blocks: bool) -> Ints:
+    """The bounds of the blocks that two cuts have in common."""
+    if equal_blocks and a.even and b.even and a.size:
+        blocks = math.lcm(a.parts, b.parts)
+        limits.check(blocks, limits.MESSAGES, "the number of blocks in an exchange")
+        return np.arange(blocks + 1) * (a.size // blocks)
+    return np.union1d(a.start(np.arange(a.parts + 1)), b.start(np.arange(b.parts + 1)))
+
+
+def _exchange(step: Step, equal_blocks: bool) -> Transfers:
+    before, after = step.before, step.after
+    edges = [
+        _edges(a, b, equal_blocks) for a, b in zip(before.partitions, after.partitions, strict=True)
+    ]
+    count = math.prod(len(e) - 1 for e in edges) * subaxes.size(after.free + after.sums)
+    limits.check(count, limits.MESSAGES, f"the number of messages in {step}")
+
+    # Every block, once for each device that needs it.
+    rest = np.arange(count)
+    start: list[Ints] = []
+    extent: list[Ints] = []
+    for bounds in reversed(edges):
+        rest, block = np.divmod(rest, max(len(bounds) - 1, 1))
+        start.insert(0, bounds[block])
+        extent.insert(0, bounds[block + 1] - bounds[block])
+    new_tiles, target = indexing.locate(after, start)
+    receiver = rest * 0 + indexing.block_receiver(step, new_tiles, rest)
+    tiles, source = indexing.locate(before, start)
+    sender = rest * 0 + indexing.block_sender(
+        step, receiver, tiles, _replicas(step, receiver, tiles)
+    )
+    boxes = (_columns(columns, count) for columns in (source, target, extent))
+    return Transfers(before.mesh.ids[sender], after.mesh.ids[receiver], *boxes)
+
+
+def _replicas(step: Step, receiver: Ints, tiles: list[Ints]) -> Ints:
+    """Which replica sends each message: the receiver itself, else the least loaded near one."""
+    before = step.before
+    free = subaxes.refine(before.free, step.subaxes)
+    near, far = subaxes.within(free, step.subaxes), subaxes.without(free, step.subaxes)
+    home = before.mesh.positions(step.after.mesh.ids)[receiver]
+    local = home >= 0
+    for number, tile in zip(before.dims, tiles, strict=True):
+        local &= subaxes.coordinate(number, home) == tile
+    side = subaxes.coordinate(near, np.where(home >= 0, home, receiver % before.mesh.size))
+
+    # A pool is the replicas among which a message may choose.
+    first = indexing.block_sender(step, receiver, tiles, 0) + receiver * 0
+    pool = np.unique(first * subaxes.size(near) + side, return_inverse=True)[1]
+    choice = subaxes.coordinate(far, home)
+    choice[~local] = _least_loaded(pool, choice, local, subaxes.size(far))
+
+    # Read the chosen digits back as a value of `before.free`.
+    replica = receiver * 0
+    for subaxis in free:
+        number, reading = (near, side) if subaxis in near else (far, choice)
+        weight = subaxes.size(number[number.index(subaxis) + 1 :])
+        replica = replica * subaxis.size + reading // weight % subaxis.size
+    return replica
+
+
+def _least_loaded(pool: Ints, choice: Ints, fixed: NDArray[np.bool], ways: int) -> Ints:
+    """Deal the messages that are not fixed to the `ways` senders of their pools, evenly."""
+    pools = int(pool.max(initial=-1)) + 1
+    load = np.bincount((pool * ways + choice)[fixed], minlength=pools * ways)
+    share = -(-np.bincount(pool, minlength=pools) // ways)
+    room = (share.repeat(ways) - load).clip(0)
+    # One slot for each message that a sender has room for, the emptiest senders' first.
+    owner = np.arange(pools * ways).repeat(room)
+    level = load[owner] + _places(owner)
+    slots = owner[np.lexsort((level, owner // ways))]
+    waiting = pool[~fixed]
+    return np.asarray(slots[np.searchsorted(slots // ways, waiting) + _places(waiting)] % ways)
+
+
+def _places(keys: Ints) -> Ints:
+    """For each key, how many equal keys come before it."""
+    order = np.argsort(keys, kind="stable")
+    places = np.empty_like(keys)
+    places[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return places
+
+
+def rounds(table: Transfers) -> list[Transfers]:
+    """As few rounds as the busiest sender or receiver has messages: König's edge colouring."""
+    senders, receivers = table.sender.tolist(), table.receiver.tolist()
+    # For each device, its message in each round so far.
+    sends: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    gets: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    colour = [0] * len(senders)
+
+    def assign(row: int, turn: int) -> None:
+        colour[row] = turn
+        sends[senders[row]][turn] = gets[receivers[row]][turn] = row
+
+    def first_free(busy: dict[int, int]) -> int:
+        return next(turn for turn in range(len(busy), -1, -1) if turn not in busy)
+
+    # Shifts by one distance are matchings already, so in this order conflicts are rare.
+    ring = int(max(table.sender.max(initial=0), table.receiver.max(initial=0))) + 1
+    for row in np.argsort((table.receiver - table.sender) % ring, kind="stable").tolist():
+        turn, other = first_free(sends[senders[row]]), first_free(gets[receivers[row]])
+        # If the receiver is busy at `turn`, swap the two rounds along the alternating path from it.
+        path, link = [], gets[receivers[row]].get(turn)
+        while link is not None:
+            path.append(link)
+            forward = len(path) % 2
+            link = sends[senders[link]].get(other) if forward else gets[receivers[link]].get(turn)
+        for link in path:
+            del sends[senders[link]][colour[link]], gets[receivers[link]][colour[link]]
+        for link in path:
+            assign(link, turn + other - colour[link])
+        assign(row, turn)
+
+    colours = np.array(colour, np.int64)
+    return [table.select(colours == turn) for turn in np.unique(colours)]
