@@ -1,24 +1,27 @@
-"""Partition a box into pieces, and view them so that NumPy copies them fast. No MPI here.
+"""Copies of strided boxes on the host, bit for bit, for JAX and MPI alike.
 
-The cut depends on the box's shape alone, so its sender and its receiver cut alike whatever the
-strides of their tiles.
+A large box goes in cache-sized *segments*. They depend on the box's shape alone, so its sender and
+its receiver cut alike whatever the strides of their tiles.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import product
-from math import inf, prod
+from math import prod
 from operator import mul
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from redist.typesys.layout import Shape
+from redist.typesys.strides import runs
 
-Array: TypeAlias = NDArray[Any]
+Array = NDArray[Any]
+Pair = tuple[Array, Array]  # a source, and its target
 
 # Half of a core's L2 cache. glibc's memcpy is also a third faster below that cache's size.
 CACHE_BYTES = 512 * 1024
@@ -26,107 +29,121 @@ CACHE_BYTES = 512 * 1024
 _LONG_RUN_BYTES = 2048
 _FEW_ROWS = 512  # and this many loops cost less than making the views that would save them
 
-
-class _Slicing(NamedTuple):
-    """A piece is one index of each dimension before `dim`, `rows` of `dim`, and all of the rest."""
-
-    dim: int
-    rows: int
-    foldable: int  # how many trailing dimensions, all after `dim`, make one short contiguous run
-
-
-def typed(box: Array, limit: int) -> Iterator[Array]:
-    """Views of the fewest equal pieces of at most `limit` bytes, or of one element, in order."""
-    if not box.size:
-        return iter(())
-    return _cut(box, _slicing(box.shape, box.strides, box.itemsize, limit))
-
-
-def opaque(box: Array, limit: int) -> Iterator[Array]:
-    """The same pieces as bytes with no meaning, to be copied to or from contiguous memory."""
-    if not box.size:
-        return iter(())
-    how = _slicing(box.shape, box.strides, box.itemsize, limit)
-    return _cut(_fold(box, how.foldable), how)
-
-
-def paired(source: Array, target: Array, limit: int) -> Iterator[tuple[Array, Array]]:
-    """Matching opaque pieces of two boxes of one shape."""
-    if not source.size:
-        return iter(())
-    how = min(
-        _slicing(source.shape, source.strides, source.itemsize, limit),
-        _slicing(target.shape, target.strides, target.itemsize, limit),
-    )
-    old, new = _fold(source, how.foldable), _fold(target, how.foldable)
-    return zip(_cut(old, how), _cut(new, how), strict=True)
+_THREAD_BYTES = 2**20  # less is copied before another thread has woken
+_THREADS = min(os.cpu_count() or 1, 8)
+_POOL = ThreadPoolExecutor(_THREADS, "redist")  # it starts them on first use
 
 
 def copy(source: Array, target: Array) -> None:
     small = source.nbytes <= CACHE_BYTES and source.size <= _FEW_ROWS * source.shape[-1]
     if small and source.dtype.names is None:  # NumPy would skip a record's padding
         target[...] = source
+    else:
+        _assign(paired(source, target, CACHE_BYTES))
+
+
+def copy_all(pairs: Sequence[Pair], nbytes: int) -> None:
+    """Copy boxes of `nbytes` in all, on as many threads as that repays."""
+    threads = min(_THREADS, nbytes // _THREAD_BYTES)
+    if threads < 2:
+        for source, target in pairs:
+            copy(source, target)
         return
-    for old, new in paired(source, target, CACHE_BYTES):
-        new[...] = old
+    queue = iter([segment for pair in pairs for segment in paired(*pair, CACHE_BYTES)])
+    others: list[Future[None]] = []
+    with contextlib.suppress(RuntimeError):  # Python starts no thread once it is shutting down
+        others += (_POOL.submit(_assign, queue) for _ in range(threads - 1))
+    _assign(queue)
+    for other in others:
+        if not other.cancel():
+            other.result()
 
 
-def spans(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[tuple[int, Shape]]:
-    """The same pieces of a box that need not be in this process: each one's offset and shape."""
-    dim, rows, _ = _slicing(shape, strides, itemsize, limit)
-    rest = shape[dim + 1 :]
-    starts = range(0, shape[dim], rows)
-    full, last = (rows, *rest), (shape[dim] - starts[-1], *rest)
-    for index in product(*map(range, shape[:dim])):
-        offset = sum(map(mul, index, strides))
-        for start in starts[:-1]:
-            yield offset + start * strides[dim], full
-        yield offset + starts[-1] * strides[dim], last
+def _assign(pairs: Iterable[Pair]) -> None:
+    for source, target in pairs:
+        target[...] = source
+
+
+def pack(segment: Array, memory: Array, offset: int) -> Array:
+    packed: Array = np.ndarray(segment.shape, segment.dtype, memory, offset)
+    packed[...] = segment
+    return packed
+
+
+def unpack(segment: Array, memory: Array, offset: int, *, adds: bool = False) -> None:
+    packed = np.ndarray(segment.shape, segment.dtype, memory, offset)
+    if adds:
+        with np.errstate(all="ignore"):  # an overflow must not raise on one rank alone
+            np.add(segment, packed, out=segment)
+    else:
+        segment[...] = packed
 
 
 def run_bytes(box: Array) -> int:
     """The length of the contiguous runs that make up `box`."""
-    return run(box.shape, box.strides, box.itemsize)[0]
+    return runs(box.shape, box.strides, box.itemsize)[0]
 
 
-@lru_cache(maxsize=1024)
-def run(shape: Shape, strides: Shape, itemsize: int, limit: float = inf) -> tuple[int, int]:
-    """The bytes of the longest trailing run within `limit`, and how many dimensions it spans."""
-    length, dims = itemsize, 0
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if (size > 1 and stride != length) or length * size > limit:
-            break
-        length, dims = length * size, dims + 1
-    return length, dims
+def typed(box: Array, limit: int) -> Iterator[Array]:
+    """Views of the fewest equal segments of at most `limit` bytes, or of one element, in order."""
+    if not box.size:
+        return iter(())
+    return _cut(box, _slicing(box.shape, box.strides, box.itemsize, limit))
+
+
+def opaque(box: Array, limit: int) -> Iterator[Array]:
+    """The same segments as bytes with no meaning, to be copied to or from contiguous memory."""
+    if not box.size:
+        return iter(())
+    how = _slicing(box.shape, box.strides, box.itemsize, limit)
+    return _cut(_fold(box, how), how)
+
+
+def paired(source: Array, target: Array, limit: int) -> Iterator[Pair]:
+    """Matching opaque segments of two boxes of one shape."""
+    if not source.size:
+        return iter(())
+    old, new = (_slicing(b.shape, b.strides, b.itemsize, limit) for b in (source, target))
+    how = old if old.folded < new.folded else new
+    return zip(_cut(_fold(source, how), how), _cut(_fold(target, how), how), strict=True)
+
+
+def spans(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[tuple[int, Shape]]:
+    """The same segments of a box that need not be in this process: each one's offset and shape."""
+    dim, rows, *_ = _slicing(shape, strides, itemsize, limit)
+    for index in product(*map(range, shape[:dim])):
+        offset = sum(map(mul, index, strides))
+        for start in range(0, shape[dim], rows):
+            yield offset + start * strides[dim], (min(rows, shape[dim] - start), *shape[dim + 1 :])
+
+
+class _Slicing(NamedTuple):
+    """A segment is one index of each dimension before `dim`, `rows` of `dim`, and all the rest."""
+
+    dim: int
+    rows: int
+    folded: int  # how many trailing dimensions, all after `dim`, make one short contiguous run
+    run: np.dtype[np.void]  # such a run as one element, which copies with its padding
 
 
 @lru_cache(maxsize=1024)
 def _slicing(shape: Shape, strides: Shape, itemsize: int, limit: int) -> _Slicing:
-    dim = 0
-    while dim < len(shape) - 1 and prod(shape[dim + 1 :]) * itemsize > limit:
-        dim += 1
-    most = max(1, limit // (prod(shape[dim + 1 :]) * itemsize))
-    count = -(-shape[dim] // most)
-    _, foldable = run(shape[dim + 1 :], strides[dim + 1 :], itemsize, _LONG_RUN_BYTES)
-    return _Slicing(dim, -(-shape[dim] // count), foldable)
+    rest = [prod(shape[d + 1 :]) * itemsize for d in range(len(shape))]
+    dim = next((d for d, size in enumerate(rest) if size <= limit), len(shape) - 1)
+    count = -(-shape[dim] // max(1, limit // rest[dim]))
+    longest = min(runs(shape, strides, itemsize)[0], max(_LONG_RUN_BYTES, itemsize))
+    last = next(d for d in range(dim, len(shape)) if rest[d] <= longest)
+    run = np.dtype((np.void, rest[last]))
+    return _Slicing(dim, -(-shape[dim] // count), len(shape) - 1 - last, run)
 
 
 def _cut(box: Array, how: _Slicing) -> Iterator[Array]:
     for index in product(*map(range, box.shape[: how.dim])):
-        block = box[index]
-        for start in range(0, len(block), how.rows):
-            yield block[start : start + how.rows]
+        rows = box[index]
+        for start in range(0, len(rows), how.rows):
+            yield rows[start : start + how.rows]
 
 
-def _fold(box: Array, dims: int) -> Array:
+def _fold(box: Array, how: _Slicing) -> Array:
     """Make each run one element. Runs of two floats then copy five times as fast."""
-    if dims == 0:
-        return box.view(_void(box.itemsize))
-    runs = box.reshape(*box.shape[:-dims], -1)
-    return runs.view(_void(runs.shape[-1] * box.itemsize))
-
-
-@lru_cache(maxsize=1024)
-def _void(itemsize: int) -> np.dtype[np.void]:
-    """A dtype that copies bit for bit, padding included, and that any buffer consumer accepts."""
-    return np.dtype((np.void, itemsize))
+    return (box.reshape(*box.shape[: -how.folded], -1) if how.folded else box).view(how.run)

@@ -3,17 +3,17 @@
 A device reads only what a step's messages bring it. The global array is never assembled.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from redist.typesys import Layout, Plan, RedistError, Step, chunks
+from redist.typesys import Layout, Plan, RedistError, chunks
+from redist.typesys.chunks import Box, Chunks, Schedule
 from redist.typesys.errors import show
-from redist.typesys.layout import Shape
-from redist.typesys.steps import SUMMING
-from redist.typesys.transfers import messages
+from redist.typesys.steps import SUMMING, Steps
+from redist.typesys.transfers import Transfers
 
 __all__ = ["run"]
 
@@ -37,21 +37,22 @@ def run(plan: Plan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
 def _run(plan: Plan, source: Tiles) -> Tiles:
     if not plan.steps:
         return {device: source[device].copy() for device in plan.dst.mesh.devices}
-    chunk = plan.schedule.chunk
-    if chunk is None or chunks.lone_exchange(plan.steps):
-        return _run_steps(plan.steps, source)
+    if plan.schedule.chunk is None or chunks.lone_exchange(plan.steps):
+        return _run_steps(plan.steps, plan.schedule, source)
 
-    result, cell = _empty(plan.dst, plan.dtype), chunks.block_shape(plan.steps)
-    shrunk = {s.extent: chunks.shrink(plan.steps, s.extent) for s in chunks.sweeps(cell, chunk)}
-    for start, extent in chunks.windows(cell, chunk):
-        steps = shrunk[extent]
+    def part(tile: NDArray[Any], index: Box) -> NDArray[Any]:
+        return _at(tile.reshape(each.view(tile.shape)), index)
+
+    result, each = _empty(plan.dst, plan.dtype), plan.chunks
+    shrunk = {sweep.extent: chunks.shrink(plan.steps, sweep.extent) for sweep in each.sweeps()}
+    for start, extent in each:
+        steps, index = shrunk[extent], each.index(start, extent)
         parts = {
-            device: _window(tile, cell, start, extent).reshape(steps[0].before.local_shape(device))
-            for device, tile in source.items()
+            d: part(t, index).reshape(steps[0].before.local_shape(d)) for d, t in source.items()
         }
-        for device, part in _run_steps(steps, parts).items():
-            place = _window(result[device], cell, start, extent)
-            place[...] = part.reshape(place.shape)
+        for device, moved in _run_steps(steps, Schedule(), parts).items():
+            place = part(result[device], index)
+            place[...] = moved.reshape(place.shape)
     return result
 
 
@@ -79,28 +80,24 @@ def _empty(layout: Layout, dtype: np.dtype[Any]) -> Tiles:
     return {device: np.zeros(layout.local_shape(device), opaque) for device in layout.mesh.devices}
 
 
-def _window(tile: NDArray[Any], cell: Shape, start: Shape, extent: Shape) -> NDArray[Any]:
-    """A view of one window in each of a tile's cells."""
-    index: list[Any] = []
-    for size, first, length in zip(cell, start, extent, strict=True):
-        index += [slice(None), slice(None) if length == size else slice(first, first + length)]
-    return tile.reshape(chunks.by_cells(tile.shape, cell, extent))[(*index, ...)]
+def _at(tile: NDArray[Any], box: Box) -> NDArray[Any]:
+    """A view, even of a scalar."""
+    return tile[box] if box else tile
 
 
-def _run_steps(steps: Sequence[Step], tiles: Tiles) -> Tiles:
+def _run_steps(steps: Steps, schedule: Schedule, tiles: Tiles) -> Tiles:
     for step in steps:
         new, written = _empty(step.after, step.dtype), set()
-        for sender, receiver, source, target, extent in zip(*messages(step), strict=True):
-            piece, place = tiles[sender][_box(source, extent)], new[receiver][_box(target, extent)]
+        chunk = chunks.message_chunk(step, schedule, steps) if step.kind == "exchange" else None
+        for sender, receiver, source, target, extent in Transfers.of(step).rows():
+            message = _at(tiles[sender], chunks.box(source, extent))
+            place = _at(new[receiver], chunks.box(target, extent))
             # The first addend is copied: adding it to 0.0 would lose the sign of -0.0.
             if step.kind in SUMMING and receiver in written:
-                place.view(step.dtype)[...] += piece.view(step.dtype)
+                place.view(step.dtype)[...] += message.view(step.dtype)
             else:
-                place[...] = piece
+                for start, size in Chunks(message.shape, chunk or message.shape):
+                    _at(place, chunks.box(start, size))[...] = _at(message, chunks.box(start, size))
             written.add(receiver)
         tiles = new
     return tiles
-
-
-def _box(start: Iterable[int], extent: Iterable[int]) -> tuple[Any, ...]:
-    return (*(slice(i, i + n) for i, n in zip(start, extent, strict=True)), ...)

@@ -13,7 +13,7 @@ import redist
 from redist import Layout, Mesh
 from redist._pass.hlo import traffic_bytes
 from redist.backends import reference
-from redist.backends.jax import run_tile
+from redist.backends.jax.program import run_tile
 from redist.testing import problems
 from redist.testing._oracle import example
 from redist.testing._strategies import SPLITS, problems_across
@@ -82,8 +82,8 @@ def test_values_traffic_and_temporaries_are_the_plans(problem, strategy, share, 
 def test_uneven_tiles_sums_and_other_orders(problem, strategy, in_chunks):
     plan = redist.plan(*problem, "float32", strategy=strategy)
     if in_chunks and plan.steps and plan.dst.tile_size:
-        window = chunks.window(plan.steps, math.prod(chunks.block_shape(plan.steps)) // 2)
-        plan = dataclasses.replace(plan, schedule=Schedule(window))
+        chunk = chunks.chunk_shape(plan.steps, math.prod(chunks.block_shape(plan.steps)) // 2)
+        plan = dataclasses.replace(plan, schedule=Schedule(chunk))
     run(plan, example(*problem)[0])
 
 
@@ -134,7 +134,7 @@ def test_narrow_sums_travel_narrow(dst):
         ("[727, 1, 480@x]", "[727, 1, 480]"),
     ],
 )
-def test_dimensions_of_size_one_and_leftover_windows_cost_no_copy(src, dst, strategy):
+def test_dimensions_of_size_one_and_leftover_chunks_cost_no_copy(src, dst, strategy):
     check(parsed(src, dst, strategy=strategy, max_temp_bytes=40_000))
 
 

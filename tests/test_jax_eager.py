@@ -1,6 +1,7 @@
 """`redistribute` on actual arrays: any two meshes, whole trees, donation."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax_helpers import TYPES, assert_holds, grid, noise, numbers, partial_sums, planned, put
 
 from redist import Layout, RedistError, redistribute
-from redist._jax import compiled, cross_mesh, shardings
+from redist._jax import compiled, shardings
 from redist._pass import hlo
+from redist.backends.jax import cross_mesh
+from redist.typesys import Schedule
+from redist.typesys.transfers import Transfers
 
 # CPU devices of one process are served by plain copies. Given a strategy or a topology, they take
 # the way that accelerators take.
@@ -58,7 +62,7 @@ def placements(draw):
     return NamedSharding(grid(draw(st.sampled_from(["auto", "explicit"])), shape, ids=ids), spec)
 
 
-@settings(max_examples=6)
+@settings(max_examples=60)
 @given(placements(), placements(), st.sampled_from(["collectives", "exchange"]))
 def test_any_layout_on_any_devices_reaches_any_other(src, dst, strategy):
     value = numbers(24, 24)
@@ -352,3 +356,28 @@ def test_a_spec_follows_the_context_from_call_to_call():
         with jax.set_mesh(mesh):
             y = redistribute(x, P("y"))
         assert_holds(y, numbers(8, 8), NamedSharding(mesh, P("y")))
+
+
+@pytest.mark.parametrize("host", [False, True], ids=["copied", "from NumPy"])
+def test_the_default_call_runs_its_plans_table(monkeypatch, host):
+    """A table whose boxes are read one row too early shows in the values."""
+    right, value = Transfers.of, numbers(16, 2 + host, 88)
+
+    def shifted(step):
+        table = right(step)
+        return table._replace(source=(table.source - [1, 0, 0]).clip(0))
+
+    monkeypatch.setattr(Transfers, "of", shifted)
+    x = value if host else put(value, grid(), P(None, None, "y"))
+    y = redistribute(x, NamedSharding(grid(), P("x")))
+    np.testing.assert_array_equal(y, value[[0, 1, 2, 3, *range(3, 15)]])
+
+
+def test_a_given_plans_chunks_reach_other_devices(monkeypatch):
+    x = put(numbers(64, 64), grid("auto", (2,), ("x",), [0, 1]), P("x"))
+    dst = NamedSharding(grid("auto", (2,), ("x",), [2, 3]), P(None, "x"))
+    plan = dataclasses.replace(planned(x.shape, x.sharding, dst), schedule=Schedule((4, 32)))
+    write = mock.Mock(wraps=cross_mesh.write)
+    monkeypatch.setattr(cross_mesh, "write", write)
+    assert_holds(redistribute(x, dst, plan=plan), numbers(64, 64), dst)
+    assert [call.args[2].shape for call in write.call_args_list] == [(4, 32)] * 32

@@ -1,6 +1,5 @@
 """`redistribute` inside `jit` and under JAX's transformations."""
 
-import functools
 import itertools
 from contextlib import nullcontext
 
@@ -25,7 +24,6 @@ from jax_helpers import (
 import redist
 from redist import Layout, RedistError, redistribute
 from redist._pass import hlo
-from redist.backends import jax as backend
 from redist.backends.jax import host_offload
 
 # XLA's own reshard gathers the whole array for these.
@@ -333,7 +331,7 @@ def test_gradients_through_unreduced_and_reduced_axes(wrap):
             assert_holds(gradient, a.T @ (a @ b), NamedSharding(mesh, P("x")))
 
 
-@pytest.mark.parametrize(
+memories = pytest.mark.parametrize(
     ("kind", "kinds"),
     [
         ("auto", ("pinned_host", "device")),
@@ -341,7 +339,10 @@ def test_gradients_through_unreduced_and_reduced_axes(wrap):
         ("auto", ("pinned_host", "pinned_host")),
     ],
 )
-def test_host_memory_is_staged_within_the_budget(kind, kinds):
+
+
+@memories
+def test_on_a_cpu_host_memory_is_like_any_other(kind, kinds):
     src, dst = map(NamedSharding.with_memory_kind, problem(kind)[1:], kinds)
     value = noise((64, 128, 101 * 2), jnp.bfloat16)
     x, budget = jax.device_put(value, src), value.nbytes // 8 // 8
@@ -352,21 +353,32 @@ def test_host_memory_is_staged_within_the_budget(kind, kinds):
         assert_holds(y, value, dst)
 
 
+@memories
 @pytest.mark.parametrize("strategy", ["collectives", "exchange"])
-def test_the_staging_of_accelerators_run_on_the_cpu(strategy):
-    _, src, dst = problem("auto")
-    value = numbers(24, 20, 62)
-    plan = planned(value.shape, src, dst, strategy=strategy)
-    on_tile = functools.partial(host_offload.run_tile, space=jax.memory.Space.Host, budget=20000)
-    assert host_offload.window(plan, 20000) != host_offload.window(plan, None)
-    x = jax.device_put(value, src.with_memory_kind("pinned_host"))
-    assert_holds(
-        jax.jit(lambda x: backend.run(plan, x, src, dst, on_tile))(x),
-        value,
-        dst.with_memory_kind("pinned_host"),
-    )
+def test_host_offload_goes_through_device_memory_in_chunks(monkeypatch, kind, kinds, strategy):
+    """An accelerator's way, forced on the CPU."""
+    src, dst = map(NamedSharding.with_memory_kind, problem(kind)[1:], kinds)
+    value, budget, boxes = numbers(24, 20, 62), 20000, []
+    x, put = jax.device_put(value, src), host_offload.put
+
+    def watched(array, space):
+        if jax.typeof(array).memory_space != space:
+            boxes.append(array.size * array.dtype.itemsize)
+        return put(array, space)
+
+    def move(budget):
+        options = {"src": src, "strategy": strategy, "max_temp_bytes": budget}
+        return jax.jit(lambda x: redistribute(x, dst, **options), out_shardings=dst)
+
+    monkeypatch.setattr(host_offload, "has_device_memory", lambda platform: True)
+    monkeypatch.setattr(host_offload, "put", watched)
+    assert_holds(move(budget)(x), value, dst)
+    tile_bytes = value.nbytes // 8
+    if kinds[1] == "pinned_host":
+        boxes.remove(tile_bytes)  # the blank result
+    assert 0 < max(boxes) <= budget // 2 < tile_bytes
     with pytest.raises(RedistError, match="through device memory; the least that can be met"):
-        host_offload.window(plan, 100)
+        move(100)(x)
 
 
 def exported(platform, sizes, src, dst, kind=AxisType.Explicit, **arguments):

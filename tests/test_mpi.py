@@ -5,20 +5,24 @@ one launch runs all of those for its number of ranks, and each test looks up its
 """
 
 import functools
+import re
 
 import pytest
 
 from tests.mpirun import mpirun
 
-ANYWHERE = ["values.random_problems", "values.one_shot_calls"]
+ALONE = ["values.random_problems", "values.one_shot_calls"]
+ANYWHERE = [*ALONE, "values.random_problems:direct"]
 CHECKS = {
-    1: [*ANYWHERE, "values.scalars_and_empty_arrays", "trees.structure_is_kept"],
+    1: [*ALONE, "values.scalars_and_empty_arrays", "trees.structure_is_kept"],
     2: [
         *ANYWHERE,
         "values.every_dtype",
+        "values.every_dtype:direct",
         "values.sums_of_every_dtype",
         "values.equal_dtypes_choose_alike",
         "values.any_views",
+        "values.any_views:direct",
         "values.scalars_and_empty_arrays",
         "values.messages_are_split_at_the_limit",
         "refusals.bad_tiles",
@@ -41,9 +45,13 @@ CHECKS = {
         *ANYWHERE,
         "values.sums_of_every_dtype",
         "values.replicas_of_a_sum_have_the_same_bits",
+        "values.sums_of_every_dtype:direct",
         "values.two_nodes",
-        "values.refused_copies_are_sent_another_way",
+        "values.two_nodes:direct",
+        "values.refused_copies_are_sent_another_way:direct",
         "resources.temporaries_keep_the_budget",
+        "resources.temporaries_keep_the_budget:direct",
+        "resources.a_plans_chunks_are_the_ones_that_run",
         "resources.traffic_is_the_plans",
     ],
     6: ANYWHERE,
@@ -59,6 +67,8 @@ def launch(ranks):
 @pytest.mark.parametrize(("ranks", "check"), [(n, c) for n in CHECKS for c in CHECKS[n]])
 def test_on_ranks(ranks, check):
     output = launch(ranks).stdout
+    if skipped := re.search(f"^skipped {check} as (.*)", output, re.MULTILINE):
+        pytest.skip(skipped[1])
     assert f"passed {check} " in output, output
 
 
@@ -67,7 +77,9 @@ def test_the_job_ends_cleanly_and_in_silence(ranks):
     """MPICH reports handles that are still allocated when it finalises."""
     result = launch(ranks)
     assert result.returncode == 0, result.stdout
-    assert all(line.startswith("passed") for line in result.stdout.splitlines()), result.stdout
+    assert all(re.match("passed|skipped", line) for line in result.stdout.splitlines()), (
+        result.stdout
+    )
 
 
 def test_a_check_that_fails_on_one_rank_is_reported():

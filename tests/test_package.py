@@ -2,10 +2,12 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -51,19 +53,75 @@ def test_the_public_names():
     assert all(callable(getattr(redist, name)) for name in set(redist.__all__) - {"backends"})
 
 
+def nodes(*folders):
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        yield from ((path, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def imports(*folders):
+    """Each file with each dotted name that it imports from redist, and that name's attributes."""
+    bound = {}
+    for path, node in nodes(*folders):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("redist"):
+            for alias in node.names:
+                bound[path, alias.asname or alias.name] = f"{node.module}.{alias.name}"
+                yield path, f"{node.module}.{alias.name}"
+        elif isinstance(node, ast.Import):
+            yield from ((path, a.name) for a in node.names if a.name.startswith("redist."))
+        elif isinstance(node, ast.Attribute) and (path, getattr(node.value, "id", "")) in bound:
+            yield path, f"{bound[path, node.value.id]}.{node.attr}"
+
+
 @pytest.mark.parametrize(
     ("folder", "allowed"),
     [
-        ("typesys", ["redist.typesys"]),
-        ("redist/synthesis", ["redist.typesys", "redist.synthesis"]),
-        ("backends", ["redist.typesys", "redist.backends"]),
+        ("typesys", "typesys"),
+        ("redist/synthesis", "typesys|synthesis"),
+        ("backends", "typesys|backends"),
     ],
 )
 def test_imports_point_one_way(folder, allowed):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("redist"):
-                assert node.module.startswith(tuple(allowed)), f"{path} imports {node.module}"
+    assert [i for i in imports(folder) if not re.match(rf"redist\.({allowed})\b", i[1])] == []
+
+
+FRONT_ENDS = [f"redist/{name}" for name in ("_jax", "_mpi", "_pass", "_tune", "_cli")]
+FOR_MOVING_BYTES = (
+    r"typesys\.(transfers|indexing|strides|chunks\.(Chunks|box|shrink))|backends\.copy"
+    r"|backends\.jax\.(slices|collectives|exchange|compat\.(host_views|from_host))"
+    r"|backends\.mpi\.(datatypes|pipeline|direct|cma|select\.make_stage)"
+)
+
+
+def test_front_ends_have_nothing_to_move_bytes_with():
+    def found(*folders):
+        tools = [i for i in imports(*folders) if re.match(rf"redist\.({FOR_MOVING_BYTES})", i[1])]
+        calls = (
+            r"device_put|ppermute|all_gather|all_to_all|psum.*|dynamic_.*|I?(send|recv)|Alltoall.*"
+        )
+        attributes = [(p, n.attr) for p, n in nodes(*folders) if isinstance(n, ast.Attribute)]
+        return tools, [a for a in attributes if re.fullmatch(calls, a[1], re.IGNORECASE)]
+
+    assert found(*FRONT_ENDS) == ([], [])
+    assert all(found("backends"))
+
+
+def test_back_ends_choose_no_chunks_and_intersect_no_tiles():
+    def found(*folders):
+        chunker = r"redist\.typesys\.(bounds|chunks\.(fit|chunk_shape|least_bytes))"
+        tiles = r"(addressable_)?devices_indices_map|shard_shape|locate|(read|write)_offset"
+        attributes = [(p, n.attr) for p, n in nodes(*folders) if isinstance(n, ast.Attribute)]
+        return [i for i in imports(*folders) if re.match(chunker, i[1])], [
+            a for a in attributes if re.fullmatch(tiles, a[1])
+        ]
+
+    # A native slice finds its offset on the device, by the map that the table is made from.
+    assert found("backends") == ([], [(ROOT / "backends/jax/collectives.py", "read_offset")])
+    assert all(found("typesys"))
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(n.name.lstrip("_") for _, n in nodes(*SOURCES) if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import redist
 from redist._pass import api, hlo, pipeline, wrapper
+from redist.backends.jax import program
 from tests.pass_helpers import (
     BATCHES,
     MESH,
@@ -63,8 +64,8 @@ def test_it_is_silent_and_leaves_jax_jit_of_the_same_function_as_it_was(capfd):
 
 def test_a_call_runs_the_rewritten_program_on_every_path(monkeypatch):
     """Results cannot tell the programs apart, so the plan is made to do something visible."""
-    run_tile = pipeline.lowering.run_tile
-    monkeypatch.setattr(pipeline.lowering, "run_tile", lambda *a, **k: run_tile(*a, **k) + 1)
+    run_tile = program.run_tile
+    monkeypatch.setattr(program, "run_tile", lambda *a, **k: run_tile(*a, **k) + 1)
     x = array(*TILES, shape=(8, 4, 2), dtype="int16")
     fun = lambda x: to_batches(x)  # noqa: E731
     jax.jit(fun)(x)
@@ -72,7 +73,7 @@ def test_a_call_runs_the_rewritten_program_on_every_path(monkeypatch):
     for result in (ours(x), ours(x), ours(x), ours.lower(x).compile()(x)):
         np.testing.assert_array_equal(result, np.asarray(x) + 1)
     np.testing.assert_array_equal(jax.jit(fun)(x), x)
-    pipeline.lowering._tile_program.cache_clear()
+    program._made.cache_clear()
 
 
 def test_a_known_signature_is_neither_compiled_again_nor_dispatched_in_python(

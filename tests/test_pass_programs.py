@@ -26,19 +26,46 @@ def assert_close(ours, theirs):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_agrees_with_one_device(seed):
+    """Under a budget the plans always run, so XLA's own program cannot stand in for them."""
     fun, args, expected = random_program(seed, MESHES[seed % 2])
-    assert_close(redist.jit(fun)(*args), expected)
-    report = redist.audit(fun, *args)
+    ours = redist.jit(fun, max_temp_bytes=2**30)
+    assert_close(ours(*args), expected)
+    report = redist.audit(ours, *args)
+    assert report.reshards and all(reshard.plan for reshard in report.reshards)
     assert report.traffic_bytes <= report.xla_traffic_bytes
 
 
+# The fewest reshards that are planned, and the most traffic as a share of XLA's. The programs that
+# are not listed have nothing to plan.
+PLANNED = {
+    "constraint": (1, 1 / 8),
+    "mixed operands": (1, 1 / 8),
+    "output": (1, 1 / 8),
+    "scan": (3, 1 / 8),
+    "gradient": (2, 1 / 8),
+    "3-D FFT": (1, 1 / 16 if jax.__version_info__ < (0, 11) else 1),
+    "top k": (0, 0),
+    "transformer step": (30, 3 / 4),
+    "mixture of experts": (6, 1 / 4),
+    "batched solver": (2, 1 / 8),
+    "int4": (1, 1 / 5),
+    "stencil + reshard": (1, 1 / 4),
+    "gather + reshard": (1, 0.7),
+}
+
+
 @pytest.mark.parametrize("name", examples(scale=1))
-def test_a_benchmark_program_agrees_with_jax_jit(name):
+def test_a_benchmark_program_agrees_with_jax_jit_and_is_planned(name):
     fun, args, out_shardings, exact = examples(scale=1)[name]()
     ours, theirs = (jit(fun, out_shardings=out_shardings) for jit in (redist.jit, jax.jit))
     (assert_same if exact else assert_close)(ours(*args), theirs(*args))
     report = redist.audit(ours, *args)
-    assert report.traffic_bytes <= report.xla_traffic_bytes
+    if name in PLANNED:
+        count, share = PLANNED[name]
+        assert len(report.reshards) >= count and all(reshard.plan for reshard in report.reshards)
+        assert report.traffic_bytes <= share * report.xla_traffic_bytes
+    else:
+        assert not report.reshards
 
 
 def test_the_example():

@@ -1,4 +1,4 @@
-"""The typing rules refuse what is wrong, and the routes agree with the types."""
+"""The typing rules refuse what is wrong, and the tables of transfers agree with the types."""
 
 import dataclasses
 from collections import Counter
@@ -12,7 +12,7 @@ from redist import Layout, Mesh, Plan, RedistError
 from redist.testing import problems
 from redist.testing._strategies import SPLITS, problems_across
 from redist.typesys import Schedule, Step
-from redist.typesys.transfers import messages, messages_of, rounds
+from redist.typesys.transfers import Transfers
 
 MESH = Mesh({"x": 2, "y": 2})
 X, Y = MESH.subaxis("x"), MESH.subaxis("y")
@@ -27,12 +27,12 @@ def step(kind, before, after, factors=(), lost=(), gained=()):
 @pytest.mark.parametrize(
     ("arguments", "rule"),
     [
-        (("all_gather", "[8@(x,y)]", "[8@y]", (X,), ((X,),)), "by its minor factors alone"),
-        (("slice", "[8@x]", "[8@(y,x)]", (Y,), (), ((Y,),)), "by its minor factors alone"),
-        (("slice", "[8@x]", "[8@(x,y)]", (X,), (), ((Y,),)), "wrong factors arrive"),
+        (("all_gather", "[8@(x,y)]", "[8@y]", (X,), ((X,),)), "by its minor sub-axes alone"),
+        (("slice", "[8@x]", "[8@(y,x)]", (Y,), (), ((Y,),)), "by its minor sub-axes alone"),
+        (("slice", "[8@x]", "[8@(x,y)]", (X,), (), ((Y,),)), "wrong sub-axes arrive"),
         (("slice", "[8]{U:x}", "[8@x]", (X,), (), ((X,),)), "wrong unreduced axes"),
         (("reduce_scatter", "[8]", "[8@x]", (X,), (), ((X,),)), "wrong unreduced axes"),
-        (("all_gather", "[5@(x,y)]", "[5@x]", (Y,), ((Y,),)), "cuts must nest"),
+        (("all_gather", "[5@(x,y)]", "[5@x]", (Y,), ((Y,),)), "partitions must nest"),
         (
             ("all_to_all", "[8@x, 8@y]", "[8@y, 8@x]", (X, Y), ((X,), (Y,)), ((Y,), (X,))),
             "dimension 0 both loses and gains",
@@ -68,11 +68,11 @@ def test_traffic_is_what_the_messages_carry(problem):
     for strategy in ("collectives", "exchange"):
         plan, received = redist.plan(*problem, F32, strategy=strategy), Counter()
         for each in plan.steps:
-            table, device = messages(each), plan.src.mesh.devices[-1]
+            table, device = Transfers.of(each), plan.src.mesh.devices[-1]
             for sender, receiver, _, _, extent in zip(*table, strict=True):
                 received[receiver] += 4 * extent.prod() * (sender != receiver)
             own = table.select((table.sender == device) | (table.receiver == device))
-            assert rows(messages_of(each, device)) == rows(own)
+            assert rows(Transfers.of(each, device)) == rows(own)
         assert max(received.values(), default=0) == plan.traffic_bytes
 
 
@@ -84,11 +84,11 @@ def rows(table):
 def test_an_exchange_shares_the_sending_and_wastes_no_round(problem):
     src, dst = problem
     for exchange in redist.plan(src, dst, F32, strategy="exchange").steps:
-        table = messages(exchange, equal_blocks=True)
+        table = Transfers.of(exchange, equal=True)
         if dst.tile_size:
             blocks = dst.tile_size // table.extent[0].prod()
             assert set(Counter(table.sender).values()) == {blocks}
-            turns = rounds(table)
+            turns = table.rounds()
             assert len(turns) == blocks == exchange.rounds
             for turn in turns:
                 assert sorted(turn.sender) == sorted(turn.receiver) == sorted(src.mesh.devices)

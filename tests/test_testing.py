@@ -52,7 +52,7 @@ def test_problems_keep_their_limits_and_reach_the_corners():
 def test_uneven_and_unreduced_problems_have_every_variety():
     pairs = sample(problems(uneven=True, unreduced=True))
     styles = {cut.style for src, _ in pairs for cut in src.partitions if not cut.even}
-    assert styles == {"block", "balanced", "listed"}
+    assert styles == {"fixed", "balanced", "listed"}
     assert all(set(dst.unreduced) <= set(src.unreduced) for src, dst in pairs)
     assert any(dst.unreduced for _, dst in pairs)
 

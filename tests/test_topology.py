@@ -9,7 +9,7 @@ from redist import Layout, Mesh, RedistError, Topology
 from redist.backends import reference
 from redist.synthesis import Options, synthesize
 from redist.testing import assert_redistributes, problems
-from redist.typesys.transfers import messages
+from redist.typesys.transfers import Transfers
 
 MESH = Mesh({"node": 2, "core": 4})
 SLOW_NODES = Topology({"node": (1e7, 1e-5), "core": (1e11, 1e-6)})
@@ -20,7 +20,7 @@ def crossing(plan):
     """The most elements that one node of four devices receives from the other."""
     received = Counter()
     for step in plan.steps:
-        for sender, receiver, _, _, extent in zip(*messages(step), strict=True):
+        for sender, receiver, _, _, extent in zip(*Transfers.of(step), strict=True):
             received[receiver // 4] += extent.prod() * (sender // 4 != receiver // 4)
     return max(received.values())
 

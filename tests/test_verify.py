@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import math
 import re
 import typing
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +16,16 @@ from hypothesis import strategies as st
 import redist
 from redist import Layout, Mesh, Plan, RedistError
 from redist._verify import lookups, meaning, prover
+from redist._verify.plans import prove
 from redist._verify.prover import Prover
+from redist._verify.transfers import _fault
 from redist.backends import reference
 from redist.testing import _oracle, assert_redistributes, layouts
 from redist.testing._strategies import SPLITS, problems_across
-from redist.typesys import Partition, Schedule, chunks, indexing
+from redist.typesys import Partition, Schedule, Step, chunks, indexing, transfers
+from redist.typesys.chunks import Chunks
 from redist.typesys.steps import Kind
+from redist.typesys.transfers import Transfers
 
 MESH = Mesh({"x": 2, "y": 3, "z": 2})
 
@@ -51,7 +57,7 @@ def refutation(plan):
 def test_every_plan_is_proved(problem, strategy, chunked):
     plan = redist.plan(*problem, "float32", strategy=strategy)
     if chunked and plan.steps and plan.src.tile_size:
-        plan = Plan(*problem, plan.dtype, plan.steps, Schedule(chunks.window(plan.steps, 2)))
+        plan = Plan(*problem, plan.dtype, plan.steps, Schedule(chunks.chunk_shape(plan.steps, 2)))
     redist.verify(plan)
 
 
@@ -217,28 +223,119 @@ def test_one_wrong_entry_in_a_listed_cut_is_found():
 
 
 @pytest.mark.parametrize(
-    ("attribute", "mutate", "message"),
+    ("owner", "attribute", "mutate", "message"),
     [
-        ("sweeps", lambda sweeps, *_: sweeps[:-1], r"\[4, \d\] of a cell of \(5, 2\) lies in 0"),
-        ("sweeps", lambda sweeps, *_: [*sweeps, sweeps[0]], "lies in 2 windows"),
-        ("block_shape", lambda b, *_: (2 * b[0], b[1]), "cells do not make up|cannot lead"),
-        ("by_cells", lambda s, *_: (s[0], s[1] - 1, *s[2:]), "not the same element"),
+        (Chunks, "sweeps", lambda s, *_: s[:-1], r"\[4, \d\] of a block of \(5, 2\) lies in 0"),
+        (Chunks, "sweeps", lambda s, *_: [*s, s[0]], "lies in 2 chunks"),
+        (chunks, "block_shape", lambda b, *_: (2 * b[0], b[1]), "do not make up|cannot lead"),
+        (Chunks, "view", lambda s, *_: (s[0], s[1] - 1, *s[2:]), "not the same element"),
     ],
-)  # fmt: skip
-def test_mutated_chunking_is_refuted(monkeypatch, attribute, mutate, message):
+)
+def test_mutated_chunking_is_refuted(monkeypatch, owner, attribute, mutate, message):
     plan = planned("[30@(x,y), 6]", "[30@x, 6@y]", chunk=(2, 2))
     redist.verify(plan)
-    monkeypatch.setattr(chunks, attribute, after(mutate)(getattr(chunks, attribute)))
+    monkeypatch.setattr(owner, attribute, after(mutate)(getattr(owner, attribute)))
     with pytest.raises(RedistError, match=message):
         redist.verify(plan)
 
 
-def test_the_pieces_of_an_exchange_must_cover_its_messages(monkeypatch):
+def test_the_chunks_of_an_exchange_must_cover_its_messages(monkeypatch):
     plan = planned("[240@x]{U:y}", "[240@z]", strategy="exchange")
     plan = forged(plan, schedule=Schedule(piece=2))
     redist.verify(plan)
-    monkeypatch.setattr(chunks, "sweeps", lambda cell, chunk: [])
-    assert "lies in 0 windows" in refutation(plan)
+    monkeypatch.setattr(Chunks, "sweeps", lambda each: [])
+    assert "lies in 0 chunks" in refutation(plan)
+
+
+def changed(column, change, row=0):
+    def mutate(table):
+        values = getattr(table, column).copy()
+        values[row] = change(values[row])
+        return table._replace(**{column: values})
+
+    return mutate
+
+
+def with_rows(rows):
+    return lambda table: table.select(np.array(rows(list(range(len(table.sender))))))
+
+
+TABLE_MUTATIONS = {
+    "lacks a part of its tile": with_rows(lambda rows: rows[1:]),
+    r"gets element \[[\d, ]+\] twice": with_rows(lambda rows: [*rows, 0]),
+    "outside the mesh": changed("sender", lambda _: 99),
+    "outside the sender's tile": changed("source", lambda start: start - 1),
+    "outside the receiver's tile": changed("target", lambda start: start + 99),
+    "other elements than belong there|outside": changed("sender", lambda device: device + 6),
+}
+
+
+@pytest.mark.parametrize("ends", [GATHER, TRANSPOSE, PERMUTE, SCATTER, EXCHANGE])
+@pytest.mark.parametrize("message", TABLE_MUTATIONS)
+def test_a_mutated_table_is_refuted(monkeypatch, ends, message):
+    plan, right = planned(*ends), Transfers.of
+    monkeypatch.setattr(Transfers, "of", lambda *a, **k: TABLE_MUTATIONS[message](right(*a, **k)))
+    assert re.match(f"the table of step 1 .* is wrong: .*({message})", refutation(plan))
+
+
+@pytest.mark.parametrize(
+    ("ends", "mutate", "message"),
+    [
+        (SCATTER, changed("sender", lambda device: device + 2), "twice"),
+        (("[2]{U:(x,y)}", "[2]{U:x}"), changed("sender", lambda d: d + 6), "belongs elsewhere"),
+    ],
+)
+def test_a_table_with_a_wrong_addend_is_refuted(monkeypatch, ends, mutate, message):
+    plan, right = planned(*ends), Transfers.of
+    monkeypatch.setattr(Transfers, "of", lambda *a, **k: mutate(right(*a, **k)))
+    assert message in refutation(plan)
+
+
+def test_one_devices_own_rows_must_be_the_tables(monkeypatch):
+    plan, right = planned(*TRANSPOSE), transfers._around
+    monkeypatch.setattr(transfers, "_around", lambda *a: [side[:-1] for side in right(*a)])
+    assert "device 11 lists other transfers" in refutation(plan)
+
+
+@settings(max_examples=150)
+@given(problems_across(splits=SPLITS, max_devices=6, max_rank=3), st.data())
+def test_a_table_passes_just_if_it_writes_each_element_once_and_right(problem, data):
+    """Against a run of the table, element by element."""
+    src, dst = problem
+    assume(src.tile_size and src.shape)
+    step = Step("exchange", src, dst, np.dtype("int32"))
+    table = Transfers.of(step)
+    pick, nudge = st.integers(0, len(table.sender) - 1), st.sampled_from([-1, 0, 1])
+    for column in data.draw(st.lists(st.sampled_from(Transfers._fields), max_size=3)):
+        shape = getattr(table, column).shape[1:]
+        by = np.reshape([data.draw(nudge) for _ in range(math.prod(shape))], shape)
+        table = changed(column, lambda values, by=by: values + by, data.draw(pick))(table)
+
+    def elements(layout, device, start, extent):
+        box = _oracle.boxes(layout).get(device)
+        index = [
+            np.arange(i, i + n) + b.start for b, i, n in zip(box or (), start, extent, strict=False)
+        ]
+        inside = box and all(
+            len(i) and b.start <= i[0] <= i[-1] < b.stop for b, i in zip(box, index, strict=True)
+        )
+        return list(itertools.product(*index)) if inside else None
+
+    moved = [(j, elements(src, i, a, n), elements(dst, j, b, n)) for i, j, a, b, n in table.rows()]
+    wanted = [
+        (j, e)
+        for j in dst.mesh.devices
+        for e in elements(dst, j, [0] * 3, dst.local_shape(j)) or ()
+    ]
+    right = all(old and old == new for _, old, new in moved) and sorted(wanted) == sorted(
+        (j, element) for j, _, new in moved for element in new
+    )
+    assert (_fault(step, table) is None) == right
+
+
+def test_a_table_too_long_to_list_is_not_counted_as_checked():
+    assert prove(planned(*TRANSPOSE)).tables == 1
+    assert prove(planned("[512@a, 512]", "[512, 512@a]", Mesh({"a": 512}))).tables == 0
 
 
 def test_unknown_is_not_a_proof(monkeypatch):
@@ -252,7 +349,7 @@ def test_only_a_plan_is_verified():
         redist.verify("plan.json")
 
 
-def test_threads_keep_their_verdicts_apart():
+def test_threads_keep_their_answers_apart():
     right = planned("[6@x]", "[6@y]")
 
     def passes(plan):
@@ -263,8 +360,8 @@ def test_threads_keep_their_verdicts_apart():
         return True
 
     with ThreadPoolExecutor(4) as pool:
-        verdicts = pool.map(passes, [right, forged(right, steps=right.steps[1:])] * 4)
-    assert list(verdicts) == [True, False] * 4
+        answers = pool.map(passes, [right, forged(right, steps=right.steps[1:])] * 4)
+    assert list(answers) == [True, False] * 4
 
 
 @settings(max_examples=40)

@@ -1,6 +1,6 @@
 """What a change of layout must move, whatever the plan: counts of elements.
 
-Even layouts over the same devices have closed forms, whose cost follows the number of factors.
+Even layouts over the same devices have closed forms, whose cost follows the number of sub-axes.
 The others are counted for all devices at once in NumPy.
 """
 
@@ -47,9 +47,9 @@ def most_missing(src: Layout, dst: Layout) -> int:
 def _always_shares(a: SubAxes, b: SubAxes) -> bool | None:
     """Whether, on every device, the tile under one list lies inside that under the other.
 
-    It does if one list begins with the other. If the first digits to differ are independent, one
+    It does if one list begins with the other. If the first sub-axes to differ are independent, one
     device has the lowest value of one and the highest of the other, and its tiles do not meet.
-    None is for digits that differ and yet depend on each other.
+    None is for sub-axes that differ and yet depend on each other.
     """
     for x, y in zip(subaxes.refine(a, b), subaxes.refine(b, a), strict=False):
         if x != y:
@@ -89,6 +89,6 @@ def lower_bound(src: Layout, dst: Layout) -> int:
 
 
 def summed(src: Layout, dst: Layout) -> SubAxes | None:
-    """The factors that are unreduced in `src` only, or None if `dst` has any of its own."""
+    """The sub-axes that are unreduced in `src` only, or None if `dst` has any of its own."""
     before, after = subaxes.refine(src.sums, dst.sums), subaxes.refine(dst.sums, src.sums)
-    return tuple(f for f in before if f not in after) if set(after) <= set(before) else None
+    return tuple(a for a in before if a not in after) if set(after) <= set(before) else None

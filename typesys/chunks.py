@@ -1,29 +1,31 @@
-"""Chunking, for every back end.
+"""Chunks, and the one chunker.
 
-The cuts of a plan's layouts divide the array into *cells*, which no step takes apart. A chunk takes
-the same window out of every cell. Those windows make up a smaller array with the same layouts, so
-the same steps move it, with the same traffic in all, in temporaries of the chunk's size.
+The partitions of a plan's layouts divide the array into *blocks*, which no step takes apart. A
+chunk takes the same box out of every block. Those boxes make up a smaller array with the same
+layouts, so the same steps move it, with the same traffic in all, in temporaries of its size.
 
-A plan that is one exchange needs no such array: each message is a cell, and goes window by window.
+A plan that is one exchange needs no such array: each message is a block, and goes chunk by chunk.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.partition import Partition
-from redist.typesys.steps import Step
+from redist.typesys.steps import Step, Steps
+
+Box = tuple[slice, ...]
 
 
 class Schedule(NamedTuple):
-    """How a plan's steps are run.
+    """How a plan's steps are run. The fields are named as in plan files.
 
     Attributes:
-        chunk: the window's shape, or None to move whole tiles.
+        chunk: the shape of a chunk in one block, or None to move whole tiles.
         method: a back end's own choice, such as MPI's way of sending; None leaves it to choose.
         recast: whether a spare target tile may be spent on building it as plain bits. XLA's CPU
             compiler needs that to write bfloat16 and the like both exactly and quickly.
@@ -37,124 +39,186 @@ class Schedule(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """`counts` windows of one `extent` along each dimension, side by side from `origin`."""
+    """`counts` chunks of one `extent` along each dimension, side by side from `origin`."""
 
     origin: Shape
     extent: Shape
     counts: Shape
 
 
-def lone_exchange(steps: Sequence[Step]) -> bool:
-    return [step.kind for step in steps] == ["exchange"]
+@dataclass(frozen=True)
+class Chunks:
+    """The chunks that cover a `block`. Iterating gives the start and the extent of each.
+
+    In a tile's `view`, each dimension that chunks divide is two: the block, and the index in it.
+    A chunk is then one slice of the second, and a message one of the first.
+    """
+
+    block: Shape
+    chunk: Shape
+
+    @classmethod
+    def of(cls, steps: Steps, chunk: Shape | None) -> "Chunks":
+        block = block_shape(steps)
+        return cls(block, chunk or block)
+
+    def sweeps(self) -> list[Sweep]:
+        """The whole chunks, then what is left over."""
+        if 0 in self.block:
+            return []
+        spans = [
+            [(0, n, size // n)] + [(size - size % n, size % n, 1)] * bool(size % n)
+            for size, n in zip(self.block, map(min, self.block, self.chunk), strict=True)
+        ]
+        return [
+            Sweep(*zip(*span, strict=True)) if span else Sweep((), (), ())
+            for span in itertools.product(*spans)
+        ]
+
+    def __iter__(self) -> Iterator[tuple[Shape, Shape]]:
+        for sweep in self.sweeps():
+            ranges = (range(o, o + n * count, n) for o, n, count in zip(*sweep, strict=True))
+            yield from ((start, sweep.extent) for start in itertools.product(*ranges))
+
+    @property
+    def count(self) -> int:
+        return math.prod(
+            -(-size // max(n, 1)) for size, n in zip(self.block, self.chunk, strict=True)
+        )
+
+    def view(self, shape: Sequence[int], extent: Shape | None = None) -> Shape:
+        """The view of a tile or box of `shape`; with `extent`, of such a chunk's part of it."""
+        return self._in_view(self._in_blocks(shape), extent or self.block)
+
+    def corner(self, start: Sequence[Any]) -> tuple[Any, ...]:
+        """Where the chunk at `start` begins in a view."""
+        return self._in_view([0] * len(start), start)
+
+    def index(self, start: Shape, extent: Shape) -> Box:
+        """The index of a chunk in a view."""
+        return self._in_view([slice(None)] * len(start), box(start, extent))
+
+    def box(self, start: Sequence[int], extent: Sequence[int]) -> Box:
+        """The index of a box of whole blocks in a view, or in any chunk of one."""
+        blocks = box(self._in_blocks(start), self._in_blocks(extent))
+        return self._in_view(blocks, [slice(None)] * len(start))
+
+    def _in_blocks(self, lengths: Sequence[int]) -> list[int]:
+        dims = zip(lengths, self.block, self.chunk, strict=True)
+        return [length // size if n < size else length for length, size, n in dims]
+
+    def _in_view(self, blocks: Iterable[Any], within: Iterable[Any]) -> tuple[Any, ...]:
+        dims = zip(blocks, within, self.block, self.chunk, strict=True)
+        return sum(((a, b) if n < size else (a,) for a, b, size, n in dims), ())
 
 
-def block_shape(steps: Sequence[Step]) -> Shape:
-    """The largest cell. A dimension that is not `divisible` counts as one cell."""
-    return _cells(
-        lone_exchange(steps), steps[0].before.partitions, *(s.after.partitions for s in steps)
-    )[0]
+def box(start: Iterable[int], extent: Iterable[int]) -> Box:
+    return tuple(slice(i, i + n) for i, n in zip(start, extent, strict=True))
 
 
-def divisible(steps: Sequence[Step]) -> tuple[bool, ...]:
-    """The dimensions along which a window may be shorter than a cell."""
-    return _cells(
-        lone_exchange(steps), steps[0].before.partitions, *(s.after.partitions for s in steps)
-    )[1]
+def lone_exchange(steps: Steps) -> bool:
+    return len(steps) == 1 and steps[0].kind == "exchange"
+
+
+def block_shape(steps: Steps) -> Shape:
+    """The largest block. An uneven dimension is one block, unless in a lone exchange."""
+    return _blocks(lone_exchange(steps), *_partitions(steps))
+
+
+def divisible(steps: Steps, *, by_message: bool = True) -> list[bool]:
+    """The dimensions that chunks may divide: the even ones, or `by_message` any."""
+    anywhere = by_message and lone_exchange(steps)
+    return [anywhere or all(p.even for p in dim) for dim in zip(*_partitions(steps), strict=True)]
+
+
+def _partitions(steps: Steps) -> list[tuple[Partition, ...]]:
+    return [steps[0].before.partitions, *(step.after.partitions for step in steps)]
 
 
 @functools.lru_cache(maxsize=256)
-def _cells(by_message: bool, *layouts: tuple[Partition, ...]) -> tuple[Shape, tuple[bool, ...]]:
-    lengths, may = [], []
-    for partitions in zip(*layouts, strict=True):
-        even = all(cut.even for cut in partitions)
-        if even:
-            lengths.append(partitions[0].size // math.lcm(*(cut.parts for cut in partitions)))
-        else:
-            lengths.append(
-                min(cut.longest for cut in partitions) if by_message else partitions[0].size
-            )
-        may.append(even or by_message)
-    return tuple(lengths), tuple(may)
+def _blocks(by_message: bool, *layouts: tuple[Partition, ...]) -> Shape:
+    def length(*dim: Partition) -> int:
+        if all(p.even for p in dim):
+            return dim[0].size // math.lcm(*(p.parts for p in dim))
+        return min(p.longest for p in dim) if by_message else dim[0].size
+
+    return tuple(map(length, *layouts))
 
 
-def window(steps: Sequence[Step], elements: int) -> Shape:
-    """The most contiguous window of at most `elements`, or else the smallest there is."""
-    cell, may = block_shape(steps), divisible(steps)
-    room = elements // math.prod(n for n, cut in zip(cell, may, strict=True) if not cut)
-    shape = list(cell)
-    for d in reversed(range(len(cell))):
+def shrink(steps: Steps, extent: Shape) -> Steps:
+    """The same steps on the array that one chunk of `extent` makes up."""
+    block = block_shape(steps)
+
+    def smaller(layout: Layout) -> Layout:
+        split = [
+            p if n == size else Partition.ceil(p.size // size * n, p.parts)
+            for p, size, n in zip(layout.partitions, block, extent, strict=True)
+        ]
+        shape = [p.size for p in split]
+        return Layout(layout.mesh, shape, layout.axes, unreduced=layout.unreduced, split=split)
+
+    return tuple(replace(s, before=smaller(s.before), after=smaller(s.after)) for s in steps)
+
+
+class Buffers(NamedTuple):
+    """All that the chunker knows of a way of running steps. `memory` has one for each.
+
+    Attributes:
+        temp_bytes: what it needs besides the source and target tiles.
+        good_bytes: the temporaries past which larger chunks gain nothing.
+        by_message: whether it can divide an exchange's messages, and so uneven dimensions.
+    """
+
+    temp_bytes: Callable[[Steps, Schedule], int]
+    good_bytes: float = math.inf
+    by_message: bool = True
+
+
+def fit(steps: Steps, schedule: Schedule, buffers: Buffers, budget: float) -> Schedule:
+    """`schedule` with its chunks cut down until `buffers` fit the budget, or as far as they go."""
+    block, may = block_shape(steps), divisible(steps, by_message=buffers.by_message)
+    if schedule.chunk:
+        dims = zip(schedule.chunk, block, may, strict=True)
+        schedule = schedule._replace(chunk=tuple(n if ok else size for n, size, ok in dims))
+    least = least_bytes(steps, schedule, buffers)
+    goal, elements = max(min(budget, buffers.good_bytes), least), math.prod(schedule.chunk or block)
+    while (needed := buffers.temp_bytes(steps, schedule)) > goal:
+        # Temporaries follow the chunk, but for leftovers and for rounds outside a loop.
+        elements = int(elements * max(min((goal - least) / (needed - least), 0.9), 0.5))
+        schedule = schedule._replace(chunk=chunk_shape(steps, elements, buffers.by_message))
+    return schedule
+
+
+def least_bytes(steps: Steps, schedule: Schedule, buffers: Buffers) -> int:
+    """The least budget that `fit` can meet."""
+    finest = schedule._replace(chunk=chunk_shape(steps, 1, buffers.by_message))
+    return min(buffers.temp_bytes(steps, schedule), buffers.temp_bytes(steps, finest))
+
+
+def chunk_shape(steps: Steps, elements: int, by_message: bool = True) -> Shape:
+    """The most contiguous chunk of at most `elements` in a block, or else the smallest there is."""
+    block, may = block_shape(steps), divisible(steps, by_message=by_message)
+    room = elements // math.prod(n for n, ok in zip(block, may, strict=True) if not ok)
+    shape = list(block)
+    for d in reversed(range(len(block))):
         if may[d]:
-            shape[d] = _even_length(cell[d], max(room, 1))
-            room = room // cell[d]
+            shape[d] = _even_length(block[d], max(room, 1))
+            room = room // block[d]
     return tuple(shape)
 
 
-def piece_window(exchange: Step, piece: int | None) -> Shape | None:
-    """The window of an exchange that keeps to `piece` elements, or None if whole messages do."""
-    if piece is None or math.prod(block_shape([exchange])) <= piece:
+def message_chunk(exchange: Step, schedule: Schedule, steps: Steps) -> Shape | None:
+    """How `schedule` divides the messages of an exchange among `steps`, if it does."""
+    if lone_exchange(steps):
+        return schedule.chunk
+    piece = None if schedule.chunk else schedule.piece
+    if piece is None or math.prod(block_shape((exchange,))) <= piece:
         return None
-    return window([exchange], piece)
+    return chunk_shape((exchange,), piece)
 
 
 def _even_length(size: int, most: int) -> int:
-    """A length of at most `most` that leaves little over; nothing, if a few more windows do it."""
+    """A length of at most `most` that leaves little over; nothing, if a few more chunks do it."""
     fewest = -(-size // most)
     tries = range(fewest, min(fewest + fewest // 2, fewest + 1024) + 1)
     return size // next((count for count in tries if size % count == 0), fewest)
-
-
-def sweeps(cell: Shape, chunk: Shape) -> list[Sweep]:
-    """The windows that cover a cell: whole ones, then what is left over."""
-    if 0 in cell:
-        return []
-    runs = [
-        [(0, length, size // length)]
-        + [(size - size % length, size % length, 1)] * bool(size % length)
-        for size, length in zip(cell, map(min, cell, chunk), strict=True)
-    ]
-    return [
-        Sweep(*zip(*run, strict=True)) if run else Sweep((), (), ())
-        for run in itertools.product(*runs)
-    ]
-
-
-def windows(cell: Shape, chunk: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """The start and the extent of each window."""
-    for origin, extent, counts in sweeps(cell, chunk):
-        ranges = (range(o, o + n * c, n) for o, n, c in zip(origin, extent, counts, strict=True))
-        for start in itertools.product(*ranges):
-            yield start, extent
-
-
-def count(cell: Shape, chunk: Shape) -> int:
-    return math.prod(-(-size // length) for size, length in zip(cell, chunk, strict=True))
-
-
-def by_cells(tile_shape: Shape, cell: Shape, extent: Shape) -> Shape:
-    """A tile's shape with each dimension as (cells, length), so that a window is one slice of it.
-
-    A dimension that `extent` takes whole stays in one piece, as (1, its length).
-    """
-    pairs = (
-        (1, n) if length == size else (n // size, size)
-        for n, size, length in zip(tile_shape, cell, extent, strict=True)
-    )
-    return sum(pairs, ())
-
-
-def shrink(steps: Sequence[Step], extent: Shape) -> tuple[Step, ...]:
-    """The same steps on the array made of one window of `extent` from every cell."""
-    cell = block_shape(steps)
-
-    def smaller(layout: Layout) -> Layout:
-        partitions = [
-            cut if length == size else Partition.ceil(cut.size // size * length, cut.parts)
-            for cut, size, length in zip(layout.partitions, cell, extent, strict=True)
-        ]
-        shape = [cut.size for cut in partitions]
-        return Layout(layout.mesh, shape, layout.axes, unreduced=layout.unreduced, split=partitions)
-
-    return tuple(
-        dataclasses.replace(step, before=smaller(step.before), after=smaller(step.after))
-        for step in steps
-    )

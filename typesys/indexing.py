@@ -1,9 +1,9 @@
-"""The index maps of steps: who talks to whom, and where a piece is read and written.
+"""The index maps of steps: who talks to whom, and where a message is read and written.
 
-Every back end derives its groups, pairs and messages from these maps. They take integers, arrays
-or solver terms, so `redist.verify` proves the very maps that run.
+The tables of `transfers`, and the groups of native collectives, come from these maps. They take
+integers, arrays or solver terms, so `redist.verify` proves the very maps that run.
 
-In a collective, each member sends each other member one piece of `piece_shape`, clipped to the
+In a collective, each member sends each other member one message of `message_shape`, clipped to the
 tiles where those are uneven.
 """
 
@@ -30,7 +30,7 @@ def member(step: Step, position: Number, place: Number) -> Number:
 
 
 def sender(step: Step, receiver: Number, place: Number) -> Number:
-    """The position that the piece at `place` comes from, in any step but an exchange."""
+    """The position that the message at `place` comes from, in any step but an exchange."""
     if step.kind == "slice":
         return receiver
     if step.kind == "permute":
@@ -54,7 +54,7 @@ def message_shape(step: Step) -> Shape:
 
 
 def message_extent(step: Step, sender: Number, receiver: Number) -> list[Number]:
-    """The shape of one piece, clipped to both tiles."""
+    """The shape of one message, clipped to both tiles."""
     boxes = step.before.box(sender), step.after.box(receiver)
     offsets = read_offset(step, receiver), write_offset(step, sender)
     return [
@@ -66,18 +66,18 @@ def message_extent(step: Step, sender: Number, receiver: Number) -> list[Number]
 
 
 def read_offset(step: Step, receiver: Number) -> list[Number]:
-    """Where, in any sender's tile, the piece for the device at position `receiver` starts."""
+    """Where, in any sender's tile, the message for the device at position `receiver` starts."""
     return _offset(step.gained, step.after, receiver)
 
 
 def write_offset(step: Step, sender: Number) -> list[Number]:
-    """Where, in any receiver's tile, the piece from the device at position `sender` lands."""
+    """Where, in any receiver's tile, the message from the device at position `sender` lands."""
     return _offset(step.lost, step.before, sender)
 
 
 def _offset(moved: Sequence[SubAxes], fine: Layout, position: Number) -> list[Number]:
     return [
-        subaxes.coordinate(f, position) * n for f, n in zip(moved, fine.tile_shape, strict=True)
+        subaxes.coordinate(a, position) * n for a, n in zip(moved, fine.tile_shape, strict=True)
     ]
 
 
@@ -97,19 +97,20 @@ def block_sender(step: Step, receiver: Number, tiles: Sequence[Number], replica:
 def permute_source(step: Step, receiver: Number) -> Number:
     """The position in `before` whose tile goes to position `receiver` of `after`.
 
-    Digits that hold replicas on both sides keep their value, so no tile crosses their links. The
-    other replica digits of one side become those of the other, which makes the map a bijection.
+    Sub-axes that hold replicas on both sides keep their coordinate, so no tile crosses their links.
+    The other replica sub-axes of one side become those of the other, which makes the map a
+    bijection.
     """
     before, after = step.before, step.after
     old, new = subaxes.refine(before.free, after.free), subaxes.refine(after.free, before.free)
-    shared = tuple(f for f in old if f in new) + before.sums
-    readings = [
+    shared = tuple(a for a in old if a in new) + before.sums
+    matched = [
         *zip(before.dims, after.dims, strict=True),
         (shared, shared),
-        (tuple(f for f in old if f not in new), tuple(f for f in new if f not in old)),
+        (tuple(a for a in old if a not in new), tuple(a for a in new if a not in old)),
     ]
     source = subaxes.position(
-        (there, subaxes.coordinate(here, receiver)) for there, here in readings
+        (there, subaxes.coordinate(here, receiver)) for there, here in matched
     )
     return source + receiver * 0
 

@@ -46,7 +46,7 @@ class Layout:
     unreduced: Axes
     partitions: tuple[Partition, ...]
     split: Split = field(compare=False)
-    # The canonical factors that split each dimension, that hold addends, and that hold replicas.
+    # The canonical sub-axes that split each dimension, that hold addends, and that hold replicas.
     dims: tuple[SubAxes, ...] = field(compare=False)
     sums: SubAxes = field(compare=False)
     free: SubAxes = field(compare=False)
@@ -130,6 +130,11 @@ class Layout:
     def tile_shape(self) -> Shape:
         """The shape of the largest tile."""
         return tuple(partition.longest for partition in self.partitions)
+
+    @property
+    def padded_shape(self) -> Shape:
+        """The global shape if every tile were the largest."""
+        return tuple(partition.longest * partition.parts for partition in self.partitions)
 
     def index(self, device: Any) -> tuple[slice, ...]:
         """The box of the global array that `device` holds."""

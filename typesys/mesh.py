@@ -65,7 +65,7 @@ class Mesh:
 
     @cached_property
     def subaxes(self) -> dict[str, SubAxis]:
-        """Each axis as a digit of a device's position."""
+        """Each axis as a sub-axis of the whole mesh."""
         axes, stride = {}, self.size
         for name, size in self.axes:
             stride //= size

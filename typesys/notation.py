@@ -1,11 +1,11 @@
-"""The notation for layouts: what `jax.typeof` prints, with sub-axes and uneven cuts added.
+"""The notation for layouts: what `jax.typeof` prints, with sub-axes and uneven partitions added.
 
     layout  = [dtype] "[" [dim {"," dim}] "]" ["{" "U:" axes "}"]
-    dim     = size ["@" axes ["/" cut]]
+    dim     = size ["@" axes ["/" split]]
     axes    = (name | "(" axes {"," axes} ")") [":(" pre_size ")" size]
-    cut     = "ceil" | "balanced" | length | "(" length {"," length} ")"
+    split   = "ceil" | "balanced" | length | "(" length {"," length} ")"
 
-`x:(2)3` is Shardy's sub-axis: the digit of size 3 that follows major digits of size 2 in all.
+`x:(2)3` is Shardy's sub-axis: the part of x of size 3 that follows major parts of size 2 in all.
 A name is quoted, as a JSON string, if it holds a space or any of the punctuation above.
 """
 
@@ -21,16 +21,16 @@ from redist.typesys.partition import Partition
 from redist.typesys.scanner import Scanner
 from redist.typesys.subaxes import SubAxes, SubAxis
 
-Axes = tuple[str | SubAxis, ...]  # whole axes by name, sub-axes as factors
+Axes = tuple[str | SubAxis, ...]  # whole axes by name, and sub-axes
 
 _NAME = r"""[^\s\[\](){},:@/'"]+"""
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*'"""
 
 
 def name_axes(axes: Iterable[SubAxis], mesh: Mesh) -> Axes:
-    """`factors` cut at the mesh's axes, with each whole axis replaced by its name."""
-    names = {subaxis: name for name, subaxis in mesh.subaxes.items()}
-    return tuple(names.get(piece, piece) for piece in subaxes.refine(axes, list(names)))
+    """`axes` split at the mesh's axes, with each whole axis replaced by its name."""
+    names = {axis: name for name, axis in mesh.subaxes.items()}
+    return tuple(names.get(part, part) for part in subaxes.refine(axes, list(names)))
 
 
 def resolve(axes: Axes, mesh: Mesh) -> SubAxes:
@@ -48,7 +48,7 @@ def _format_axis(axis: str | SubAxis, mesh: Mesh) -> str:
         return axis if plain else json.dumps(axis, ensure_ascii=not axis.isprintable())
     number, span = axis.base, axis.span
     if not number:
-        number = tuple(f for f in mesh.subaxes.values() if f.size > 1 and subaxes.overlap(f, axis))
+        number = tuple(a for a in mesh.subaxes.values() if a.size > 1 and subaxes.overlap(a, axis))
         span //= number[-1].stride
     whole = format_axes(name_axes(number, mesh), mesh)
     return f"{whole}:({subaxes.size(number) // span}){axis.size}"
@@ -143,7 +143,7 @@ class _LayoutParser(Scanner):
             return Dim(size, axes, tuple(lengths))
         length = self.number("'ceil', 'balanced' or tile sizes such as (3,7)")
         return Dim(
-            size, axes, Partition.block(size, subaxes.size(resolve(axes, self.mesh)), length)
+            size, axes, Partition.fixed(size, subaxes.size(resolve(axes, self.mesh)), length)
         )
 
     def axes(self, depth: int = 0) -> Axes:
@@ -159,7 +159,7 @@ class _LayoutParser(Scanner):
         if not self.take(":"):
             return axes
         self.expect(r"\(", "'(', as in the sub-axis x:(1)2")
-        before = self.number("the size of the digits before the sub-axis")
+        before = self.number("the size of the parts before the sub-axis")
         self.expect(r"\)", "')'")
         width = self.number("the sub-axis's size")
         number = subaxes.canonical(resolve(axes, self.mesh))

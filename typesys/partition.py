@@ -10,20 +10,20 @@ from redist.typesys.subaxes import Number
 
 
 class Partition(NamedTuple):
-    """`size` indices in `parts` consecutive tiles. The class methods make equal cuts `==`.
+    """`size` indices in `parts` consecutive tiles. The class methods make equal ones `==`.
 
-    A "block" cut has tiles of `longest` until the indices run out. A "balanced" cut is that of
-    `numpy.array_split`. Only a "listed" cut stores anything for each tile.
+    A "fixed" partition has tiles of `longest` until the indices run out. A "balanced" one is that
+    of `numpy.array_split`. Only a "listed" one stores anything for each tile.
     """
 
     size: int
     parts: int
     longest: int
-    style: Literal["block", "balanced", "listed"] = "block"
+    style: Literal["fixed", "balanced", "listed"] = "fixed"
     bounds: tuple[int, ...] = ()
 
     @classmethod
-    def block(cls, size: int, parts: int, length: int) -> "Partition":
+    def fixed(cls, size: int, parts: int, length: int) -> "Partition":
         return cls(size, parts, min(length, size))
 
     @classmethod
@@ -52,7 +52,7 @@ class Partition(NamedTuple):
         """The first index of `tile`; for `parts`, the size."""
         if self.even:
             return tile * self.longest
-        if self.style == "block":
+        if self.style == "fixed":
             return np.minimum(
                 np.minimum(tile, -(-self.size // self.longest)) * self.longest, self.size
             )
@@ -68,22 +68,22 @@ class Partition(NamedTuple):
 
     def tile(self, index: Number) -> Number:
         """The tile that holds `index`."""
-        if self.style == "block":
+        if self.style == "fixed":
             return index // max(self.longest, 1)
         if self.style == "balanced":
             short = (index - self.size % self.parts) // (self.longest - 1)
             return np.maximum(index // self.longest, short)
         return np.searchsorted(self.bounds, index, side="right") - 1
 
-    def subdivide(self, ways: int, length: int) -> "Partition":
-        """Each tile cut into `ways` blocks of `length`, which must be enough to cover it."""
-        if self.style == "block" and self.longest in (ways * length, self.size):
-            return Partition.block(self.size, self.parts * ways, length)
-        rest = np.array(self.lengths())[:, None] - length * np.arange(ways)
+    def subdivide(self, count: int, length: int) -> "Partition":
+        """Each tile cut into `count` tiles of `length`, which must be enough to cover it."""
+        if self.style == "fixed" and self.longest in (count * length, self.size):
+            return Partition.fixed(self.size, self.parts * count, length)
+        rest = np.array(self.lengths())[:, None] - length * np.arange(count)
         return Partition.listed(rest.clip(0, length).ravel().tolist())
 
     def nests(self, finer: "Partition") -> bool:
-        """Whether a collective on tiles padded to one shape can lead from one cut to the other."""
-        ways, rest = divmod(finer.parts, self.parts)
-        covers = not rest and ways * finer.longest >= self.longest
-        return covers and self.subdivide(ways, finer.longest) == finer
+        """Whether a collective on tiles padded to one shape can lead from this to `finer`."""
+        count, rest = divmod(finer.parts, self.parts)
+        covers = not rest and count * finer.longest >= self.longest
+        return covers and self.subdivide(count, finer.longest) == finer

@@ -1,5 +1,6 @@
 """Plans: well-typed sequences of steps, and their figures."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,11 +8,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from redist.typesys import bounds, chunks, dtypes, limits, memory, planfile, printing
-from redist.typesys.chunks import Schedule
+from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Layout
-from redist.typesys.steps import POINT_TO_POINT, Step
+from redist.typesys.steps import POINT_TO_POINT, Step, Steps
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Plan:
     src: Layout
     dst: Layout
     dtype: DType
-    steps: tuple[Step, ...]
+    steps: Steps
     schedule: Schedule = field(default_factory=Schedule)
 
     # Whether no normal-form plan has less traffic. That takes a solver, and this package has none,
@@ -60,12 +61,12 @@ class Plan:
             return
         if not self.steps:
             raise RedistError(f"a plan without steps has no chunks, got {show(chunk)}")
-        cell, divisible = chunks.block_shape(self.steps), chunks.divisible(self.steps)
-        least = tuple(1 if may else size for size, may in zip(cell, divisible, strict=True))
-        if len(chunk) != len(cell) or not all(
-            0 < low <= n <= high for low, n, high in zip(least, chunk, cell, strict=True)
+        block, divisible = chunks.block_shape(self.steps), chunks.divisible(self.steps)
+        least = tuple(1 if may else size for size, may in zip(block, divisible, strict=True))
+        if len(chunk) != len(block) or not all(
+            0 < low <= n <= high for low, n, high in zip(least, chunk, block, strict=True)
         ):
-            raise RedistError(f"the chunk {show(chunk)} must lie between {least} and {cell}")
+            raise RedistError(f"the chunk {show(chunk)} must lie between {least} and {block}")
 
     @cached_property
     def traffic_bytes(self) -> int:
@@ -102,6 +103,22 @@ class Plan:
     def optimal(self) -> bool:
         """True only with a proof: the traffic meets the lower bound, or Z3 refutes any less."""
         return self.traffic_bytes == self.lower_bound_bytes or Plan.refute_cheaper(self)
+
+    @property
+    def chunks(self) -> Chunks:
+        chunk, shape = self.schedule.chunk, self.src.shape
+        return Chunks(shape, shape) if chunk is None else Chunks.of(self.steps, chunk)
+
+    def fitted(self, buffers: Buffers, budget: int | None) -> "Plan":
+        """The plan for a back end that holds `buffers`: its chunks, or smaller ones that fit.
+
+        Chunks only bound buffers, so a back end that holds none for these steps takes them whole.
+        """
+        schedule = Schedule(method=self.schedule.method)
+        if self.steps and buffers.temp_bytes(self.steps, schedule):
+            most = math.inf if budget is None else budget
+            schedule = chunks.fit(self.steps, self.schedule, buffers, most)
+        return self if schedule == self.schedule else replace(self, schedule=schedule)
 
     def batched(self, dim: int, size: int) -> "Plan":
         """The plan for `size` such arrays stacked along `dim`, which moves one at a time."""

@@ -1,4 +1,4 @@
-"""Plan files: JSON, with layouts and factors in the notation. docs/plan-files.md has the format."""
+"""Plan files: JSON, with layouts and axes in the notation. docs/plan-files.md has the format."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def dumps(plan: Plan) -> str:
     def step(step: Step) -> dict[str, object]:
         def axes(axes: SubAxes) -> list[str]:
             mesh = step.before.mesh
-            return [notation.format_axes(notation.name_axes([f], mesh), mesh) for f in axes]
+            return [notation.format_axes(notation.name_axes([a], mesh), mesh) for a in axes]
 
         return {
             "kind": step.kind,

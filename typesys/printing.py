@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from redist.typesys import chunks, dtypes
+from redist.typesys import dtypes
 from redist.typesys.layout import Layout
 
 if TYPE_CHECKING:
@@ -57,8 +57,7 @@ def _traffic(plan: Plan) -> str:
 
 
 def _schedule(plan: Plan) -> str:
-    chunk, method = plan.schedule.chunk, plan.schedule.method
-    count = chunks.count(chunks.block_shape(plan.steps), chunk) if chunk else 1
+    count, method = plan.chunks.count, plan.schedule.method
     return (f", in {count} chunks" if count > 1 else "") + (f", by {method}" if method else "")
 
 

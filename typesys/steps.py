@@ -29,11 +29,11 @@ class Step:
 
     Attributes:
         kind: the collective.
-        factors: the digits in which the members of a group differ; read as a number, they give a
-            member's place in its group. A permute has none. For an exchange, they are the digits
+        subaxes: those on which the members of a group differ; a member's coordinate on them is its
+            place in the group. A permute has none. For an exchange, they are the ones
             that a sender shares with its receiver wherever replicas leave the choice.
-        lost: the minor factors that each dimension gives up.
-        gained: the factors that become the minor ones of each dimension.
+        lost: the minor sub-axes that each dimension gives up.
+        gained: the sub-axes that become the minor ones of each dimension.
     """
 
     kind: Kind
@@ -51,7 +51,7 @@ class Step:
         vars(self).update(lost=self.lost or nothing, gained=self.gained or nothing)
         _require(self, self.before.shape == self.after.shape, "the global shape must stay")
         independent = subaxes.complement(self.subaxes, self.before.mesh.size) is not None
-        _require(self, independent, "its factors overlap")
+        _require(self, independent, "its sub-axes overlap")
         _RULES[self.kind](self)
 
     @property
@@ -115,24 +115,27 @@ class Step:
         return f"<Step {self}>"
 
 
+Steps = tuple[Step, ...]
+
+
 def _require(step: Step, holds: bool, rule: str) -> None:
     if not holds:
         raise RedistError(f"{step.kind} cannot lead from {step.before} to {step.after}: {rule}")
 
 
 def _collective(*, loses: bool, gains: bool, sums: bool) -> Callable[[Step], None]:
-    """The rule of a collective whose factors leave dimensions, join dimensions, or are summed."""
+    """The rule of a collective whose sub-axes leave dimensions, join dimensions, or are summed."""
 
     def rule(step: Step) -> None:
         before, after = step.before, step.after
         _require(step, before.mesh.order == after.mesh.order, "the devices must stay")
-        _require(step, step.group_size > 1, "it has no factors")
+        _require(step, step.group_size > 1, "it has no sub-axes")
         _require(step, len(step.lost) == len(step.gained) == len(before.shape), "wrong rank")
         lost, gained = sum(step.lost, ()), sum(step.gained, ())
-        _require(step, lost == (step.subaxes if loses else ()), "wrong factors leave")
-        # Members are ordered by the factors lost, or else by those gained.
+        _require(step, lost == (step.subaxes if loses else ()), "wrong sub-axes leave")
+        # Members are ordered by the sub-axes lost, or else by those gained.
         arrive = sorted(gained) == sorted(lost) if loses else gained == step.subaxes
-        _require(step, arrive if gains else not gained, "wrong factors arrive")
+        _require(step, arrive if gains else not gained, "wrong sub-axes arrive")
         left = subaxes.canonical_set(after.sums + (step.subaxes if sums else ()))
         _require(step, before.sums == left, "wrong unreduced axes")
         _require(step, not sums or dtypes.summable(step.dtype), f"{step.dtype} cannot be summed")
@@ -141,22 +144,22 @@ def _collective(*, loses: bool, gains: bool, sums: bool) -> Callable[[Step], Non
             _require(step, not (out and into), f"dimension {d} both loses and gains")
             coarse, fine = (after, before) if out else (before, after)
             minor = subaxes.canonical(coarse.dims[d] + out + into) == fine.dims[d]
-            _require(step, minor, f"dimension {d} must change by its minor factors alone")
+            _require(step, minor, f"dimension {d} must change by its minor sub-axes alone")
             _require(
                 step,
                 coarse.partitions[d].nests(fine.partitions[d]),
-                f"dimension {d}'s cuts must nest",
+                f"dimension {d}'s partitions must nest",
             )
             kept += coarse.dims[d]
         independent = subaxes.complement(kept + step.subaxes, before.mesh.size) is not None
-        _require(step, independent, "its factors overlap those that stay")
+        _require(step, independent, "its sub-axes overlap those that stay")
 
     return rule
 
 
 def _exchange(step: Step) -> None:
     before, after = step.before, step.after
-    _require(step, not any(step.lost + step.gained), "it moves no factors")
+    _require(step, not any(step.lost + step.gained), "it moves no sub-axes")
     _require(step, before.sums == after.sums, "the unreduced axes must stay")
     same_devices = before.mesh.order == after.mesh.order
     _require(step, same_devices or not before.sums, "partial sums must stay on their devices")

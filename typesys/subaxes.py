@@ -1,14 +1,14 @@
-"""SubAxes: mesh axes and sub-axes, as digits of a device's position.
+"""Sub-axes: mesh axes and parts of them, as in Shardy.
 
-A device's *position* is its row-major place in the mesh. Every axis is one mixed-radix digit of
-that number, and so is every sub-axis. A list of factors, major to minor, is in turn read as one
-number: that is how a dimension's factors pick its tile.
+A device's *position* is its row-major place in the mesh, and its coordinate on an axis or sub-axis
+is `position // stride % size`. A list of sub-axes, major to minor, gives it one coordinate on all
+of them together, like `lax.axis_index` of a tuple: that is how a dimension's axes pick its tile.
 
-Such a number can be cut into digits at other places than it was joined: (x, y) on x=2, y=3 also
-has a minor digit of size 2. That digit is a factor with a `base`, and a collective over it runs on
-relabelled groups.
+Such a list can be split at other places than it was joined: (x, y) on x=2, y=3 also has a minor
+sub-axis of size 2. That one has the list as its `base`, and a collective over it runs on relabelled
+groups.
 
-`value` and `position` use only +, *, // and %, so they take integers, arrays and solver terms.
+`coordinate` and `position` use only +, *, // and %, so they take integers, arrays and solver terms.
 """
 
 import functools
@@ -20,7 +20,7 @@ Number = Any  # an integer, an integer array or a solver's term
 
 
 class SubAxis(NamedTuple):
-    """The digit `number // stride % size` of the number `base`, or of the position without one."""
+    """A part of the list `base`, or without one, of the whole mesh."""
 
     stride: int
     size: int
@@ -35,7 +35,7 @@ SubAxes = tuple[SubAxis, ...]
 
 
 def size(axes: Iterable[SubAxis]) -> int:
-    return math.prod(subaxis.size for subaxis in axes)
+    return math.prod(axis.size for axis in axes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,141 +48,139 @@ def primes(number: int) -> tuple[int, ...]:
 
 
 def canonical(axes: Iterable[SubAxis]) -> SubAxes:
-    """The shortest list that reads as the same number."""
+    """The shortest list that gives the same coordinates."""
     joined: list[SubAxis] = []
     pending = list(axes)[::-1]
     while pending:
-        subaxis = pending.pop()
-        if subaxis.size == 1:
+        axis = pending.pop()
+        if axis.size == 1:
             continue
-        if subaxis.base and subaxis.size == size(subaxis.base):
-            pending.extend(reversed(subaxis.base))
-        elif joined and (joined[-1].base, joined[-1].stride) == (subaxis.base, subaxis.span):
-            pending.append(SubAxis(subaxis.stride, joined.pop().size * subaxis.size, subaxis.base))
+        if axis.base and axis.size == size(axis.base):
+            pending.extend(reversed(axis.base))
+        elif joined and (joined[-1].base, joined[-1].stride) == (axis.base, axis.span):
+            pending.append(SubAxis(axis.stride, joined.pop().size * axis.size, axis.base))
         else:
-            joined.append(subaxis)
+            joined.append(axis)
     return tuple(joined)
 
 
 def canonical_set(axes: Iterable[SubAxis]) -> SubAxes:
-    """The canonical form of factors whose order means nothing."""
+    """The canonical form of sub-axes whose order means nothing."""
     before, after = None, tuple(axes)
-    while before != after:  # joining a base's digits brings its parts back, out of order
-        before, after = after, canonical(sorted(after, key=lambda f: (f.base, -f.stride)))
+    while before != after:  # joining a base's sub-axes brings its parts back, out of order
+        before, after = after, canonical(sorted(after, key=lambda a: (a.base, -a.stride)))
     return after
 
 
-def part_of(number: SubAxes, stride: int, width: int) -> SubAxis:
-    """The digit of size `width` at `stride` in a canonical `number`."""
-    if len(number) == 1:
-        return SubAxis(number[0].stride * stride, width, number[0].base)
-    return SubAxis(stride, width, number)
+def part_of(axes: SubAxes, stride: int, width: int) -> SubAxis:
+    """The sub-axis of size `width` at `stride` in the canonical list `axes`."""
+    if len(axes) == 1:
+        return SubAxis(axes[0].stride * stride, width, axes[0].base)
+    return SubAxis(stride, width, axes)
 
 
-def split(number: SubAxes, minor_size: int) -> tuple[SubAxes, SubAxes]:
-    """A canonical `number` as a major and a minor part, relabelling as little as it can."""
-    end, rest = len(number), minor_size
-    while end and rest % number[end - 1].size == 0:
+def split(axes: SubAxes, minor_size: int) -> tuple[SubAxes, SubAxes]:
+    """Canonical `axes` as a major and a minor part, relabelling as little as it can."""
+    end, rest = len(axes), minor_size
+    while end and rest % axes[end - 1].size == 0:
         end -= 1
-        rest //= number[end].size
+        rest //= axes[end].size
     if rest == 1:
-        return number[:end], number[end:]
-    start = next(i for i in reversed(range(end)) if size(number[i:end]) % rest == 0)
-    run = number[start:end]
+        return axes[:end], axes[end:]
+    start = next(i for i in reversed(range(end)) if size(axes[i:end]) % rest == 0)
+    run = axes[start:end]
     major, minor = part_of(run, rest, size(run) // rest), part_of(run, 1, rest)
-    return canonical((*number[:start], major)), canonical((minor, *number[end:]))
+    return canonical((*axes[:start], major)), canonical((minor, *axes[end:]))
 
 
 def refine(axes: Iterable[SubAxis], others: Sequence[SubAxis]) -> SubAxes:
-    """Partition `factors` wherever one of `others` begins or ends inside them, if that divides."""
-    pieces = []
-    for subaxis in axes:
-        edges = {e for f in others if f.base == subaxis.base for e in (f.stride, f.span)}
-        top = subaxis.span
+    """Split `axes` wherever one of `others` begins or ends inside them, if that divides."""
+    parts = []
+    for axis in axes:
+        edges = {e for a in others if a.base == axis.base for e in (a.stride, a.span)}
+        top = axis.span
         for edge in sorted(edges, reverse=True):
-            if subaxis.stride < edge < top and top % edge == 0 and edge % subaxis.stride == 0:
-                pieces.append(SubAxis(edge, top // edge, subaxis.base))
+            if axis.stride < edge < top and top % edge == 0 and edge % axis.stride == 0:
+                parts.append(SubAxis(edge, top // edge, axis.base))
                 top = edge
-        pieces.append(SubAxis(subaxis.stride, top // subaxis.stride, subaxis.base))
-    return tuple(pieces)
+        parts.append(SubAxis(axis.stride, top // axis.stride, axis.base))
+    return tuple(parts)
 
 
 def within(axes: Iterable[SubAxis], others: Sequence[SubAxis]) -> SubAxes:
-    """The pieces of `factors` that lie inside one of `others`."""
+    """The parts of `axes` that lie inside one of `others`."""
     return tuple(
-        f
-        for f in refine(axes, others)
-        if any(f.base == o.base and f.stride % o.stride == o.span % f.span == 0 for o in others)
+        a
+        for a in refine(axes, others)
+        if any(a.base == o.base and a.stride % o.stride == o.span % a.span == 0 for o in others)
     )
 
 
 def without(axes: Iterable[SubAxis], others: Sequence[SubAxis]) -> SubAxes:
-    """The pieces of `factors` that lie inside none of `others`."""
-    return tuple(f for f in refine(axes, others) if not within([f], others))
+    """The parts of `axes` that lie inside none of `others`."""
+    return tuple(a for a in refine(axes, others) if not within([a], others))
 
 
 def complement(axes: Iterable[SubAxis], devices: int) -> SubAxes | None:
-    """The digits that `factors` leave free, or None if they overlap or do not nest."""
-    digits: dict[SubAxes, list[SubAxis]] = {(): []}
+    """The sub-axes that `axes` leave free, or None if they overlap or do not nest."""
+    by_base: dict[SubAxes, list[SubAxis]] = {(): []}
     pending = list(axes)
     while pending:
-        subaxis = pending.pop()
-        if subaxis.base not in digits:
-            digits[subaxis.base] = []
-            pending.extend(subaxis.base)
-        digits[subaxis.base].append(subaxis)
+        axis = pending.pop()
+        if axis.base not in by_base:
+            by_base[axis.base] = []
+            pending.extend(axis.base)
+        by_base[axis.base].append(axis)
     free = []
-    for base in sorted(digits):
+    for base in sorted(by_base):
         top = size(base) if base else devices
-        for subaxis in (*sorted(digits[base], reverse=True), SubAxis(1, 1)):
-            if top % subaxis.span:
+        for axis in (*sorted(by_base[base], reverse=True), SubAxis(1, 1)):
+            if top % axis.span:
                 return None
-            if top > subaxis.span:
-                free.append(SubAxis(subaxis.span, top // subaxis.span, base))
-            top = subaxis.stride
+            if top > axis.span:
+                free.append(SubAxis(axis.span, top // axis.span, base))
+            top = axis.stride
     return tuple(free)
 
 
 def roots(axes: Iterable[SubAxis]) -> Iterator[SubAxis]:
-    """The digits of the position itself that `factors` depend on."""
-    for subaxis in axes:
-        yield from roots(subaxis.base) if subaxis.base else (subaxis,)
+    """The sub-axes of the mesh itself that `axes` depend on."""
+    for axis in axes:
+        yield from roots(axis.base) if axis.base else (axis,)
 
 
 def overlap(a: SubAxis, b: SubAxis) -> bool:
-    """Whether two digits of the position depend on each other."""
+    """Whether two sub-axes of the mesh depend on each other."""
     return a.stride % b.span != 0 and b.stride % a.span != 0
 
 
-def coordinate(number: Iterable[SubAxis], position: Number) -> Number:
-    """What `number` reads on the device at `position`."""
+def coordinate(axes: Iterable[SubAxis], position: Number) -> Number:
+    """The coordinate on `axes` of the device at `position`."""
     total = position * 0
-    for subaxis in number:
-        whole = coordinate(subaxis.base, position) if subaxis.base else position
-        total = total * subaxis.size + whole // subaxis.stride % subaxis.size
+    for axis in axes:
+        whole = coordinate(axis.base, position) if axis.base else position
+        total = total * axis.size + whole // axis.stride % axis.size
     return total
 
 
-def position(readings: Iterable[tuple[SubAxes, Number]]) -> Number:
-    """The inverse of `value`: the device on which each number has the given reading.
+def position(coordinates: Iterable[tuple[SubAxes, Number]]) -> Number:
+    """The inverse of `coordinate`: the device that has the given coordinate on each list.
 
-    The numbers must cover the position, as any factors do together with their complement.
+    The lists must cover the mesh, as any sub-axes do together with their complement.
     """
     totals: dict[SubAxes, Number] = {(): 0}
 
-    def spread(number: SubAxes, reading: Number) -> None:
-        for subaxis in reversed(number):
-            totals[subaxis.base] = (
-                totals.get(subaxis.base, 0) + reading % subaxis.size * subaxis.stride
-            )
-            reading = reading // subaxis.size
+    def spread(axes: SubAxes, value: Number) -> None:
+        for axis in reversed(axes):
+            totals[axis.base] = totals.get(axis.base, 0) + value % axis.size * axis.stride
+            value = value // axis.size
 
-    for number, reading in readings:
-        spread(number, reading)
+    for axes, value in coordinates:
+        spread(axes, value)
     while base := max(totals, key=_depth):
         spread(base, totals.pop(base))
     return totals[()]
 
 
-def _depth(number: SubAxes) -> int:
-    return max((1 + _depth(subaxis.base) for subaxis in number), default=0)
+def _depth(axes: SubAxes) -> int:
+    return max((1 + _depth(axis.base) for axis in axes), default=0)

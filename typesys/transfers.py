@@ -1,7 +1,11 @@
-"""Any step as a table of messages, each a box copied from one device's tile to another's."""
+"""Any step as a table of transfers: boxes, each copied from one device's tile to another's.
+
+Back ends take their boxes from here, and `redist.verify` checks these tables.
+"""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +14,7 @@ from numpy.typing import NDArray
 from redist.typesys import indexing, limits, subaxes
 from redist.typesys.mesh import Ints
 from redist.typesys.partition import Partition
-from redist.typesys.steps import POINT_TO_POINT, Step
+from redist.typesys.steps import Step
 
 
 class Transfers(NamedTuple):
@@ -27,37 +31,38 @@ class Transfers(NamedTuple):
     target: Ints
     extent: Ints
 
+    @classmethod
+    def of(cls, step: Step, device: int | None = None, *, equal: bool = False) -> "Transfers":
+        """The messages of `step`: all, or those that one `device` sends or receives.
+
+        A pair of devices has one at most. With `equal`, an exchange may have several: its boxes
+        then have one length in every dimension that is even on both sides.
+        """
+        if step.kind == "exchange":
+            table = _exchange(step, equal)
+        elif device is None or step.kind == "permute":
+            table = _between(step, *_everyone(step))
+        else:
+            table = _between(step, *_around(step, device))
+        wanted = table.extent.prod(axis=1) > 0
+        if device is not None:
+            wanted &= (table.sender == device) | (table.receiver == device)
+        return table.select(wanted)
+
     def select(self, rows: NDArray[Any]) -> "Transfers":
         return Transfers(*(column[rows] for column in self))
 
+    @property
+    def local(self) -> NDArray[np.bool]:
+        return np.equal(self.sender, self.receiver)
 
-def messages(step: Step, *, equal_blocks: bool = False) -> Transfers:
-    """All messages of `step`, at most one for each pair of devices.
+    def rows(self) -> Iterator[tuple[int, int, list[int], list[int], list[int]]]:
+        return zip(*(column.tolist() for column in self), strict=True)
 
-    With `equal_blocks`, an exchange is cut finer, so that its boxes have one length in every
-    dimension that is even on both sides.
-    """
-    exchange = step.kind == "exchange"
-    table = _exchange(step, equal_blocks) if exchange else _between(step, *_everyone(step))
-    return table.select(table.extent.prod(axis=1) > 0)
-
-
-def messages_of(step: Step, device: int) -> Transfers:
-    """The messages that one device sends or receives. For a collective, only they are computed."""
-    if step.kind in POINT_TO_POINT:
-        table = messages(step)
-        return table.select((table.sender == device) | (table.receiver == device))
-    me = step.before.mesh.positions(np.array([device]))
-    me = me[me >= 0]
-    peers = (
-        me
-        if step.kind == "slice"
-        else indexing.member(step, me[:, None], np.arange(step.group_size)).ravel()
-    )
-    others = peers[peers != me.sum()]
-    sender = np.concatenate([peers, np.full_like(others, me.sum())])
-    table = _between(step, sender, np.concatenate([np.full_like(peers, me.sum()), others]))
-    return table.select(table.extent.prod(axis=1) > 0)
+    def rounds(self) -> "list[Transfers]":
+        """As few rounds as can be, in each of which a device sends one and receives one at most."""
+        colours = _edge_colouring(self)
+        return [self.select(colours == colour) for colour in np.unique(colours)]
 
 
 def _columns(columns: list[Ints], rows: int) -> Ints:
@@ -65,12 +70,23 @@ def _columns(columns: list[Ints], rows: int) -> Ints:
 
 
 def _everyone(step: Step) -> tuple[Ints, Ints]:
-    """The positions of the sender and the receiver of every piece."""
+    """The positions of the sender and the receiver of every message."""
     after = step.after
     fan_in = 1 if step.kind == "slice" else step.group_size
     limits.check(after.mesh.size * fan_in, limits.MESSAGES, f"the number of messages in {step}")
     receiver, place = np.divmod(np.arange(after.mesh.size * fan_in), fan_in)
     return indexing.sender(step, receiver, place), receiver
+
+
+def _around(step: Step, device: int) -> tuple[Ints, Ints]:
+    """Those of one device's messages in a collective, found without listing the others."""
+    me = step.before.mesh.positions(np.array([device]))
+    me = me[me >= 0]
+    if step.kind == "slice" or not len(me):
+        return me, me
+    peers = indexing.member(step, me, np.arange(step.group_size))
+    others = peers[peers != me]
+    return np.append(peers, me.repeat(len(others))), np.append(me.repeat(len(peers)), others)
 
 
 def _between(step: Step, sender: Ints, receiver: Ints) -> Transfers:
@@ -81,20 +97,18 @@ def _between(step: Step, sender: Ints, receiver: Ints) -> Transfers:
     return Transfers(before.mesh.ids[sender], after.mesh.ids[receiver], *boxes)
 
 
-def _edges(a: Partition, b: Partition, equal_blocks: bool) -> Ints:
-    """The bounds of the blocks that two cuts have in common."""
-    if equal_blocks and a.even and b.even and a.size:
+def _edges(a: Partition, b: Partition, equal: bool) -> Ints:
+    """The bounds of the blocks that two partitions have in common."""
+    if equal and a.even and b.even and a.size:
         blocks = math.lcm(a.parts, b.parts)
         limits.check(blocks, limits.MESSAGES, "the number of blocks in an exchange")
         return np.arange(blocks + 1) * (a.size // blocks)
     return np.union1d(a.start(np.arange(a.parts + 1)), b.start(np.arange(b.parts + 1)))
 
 
-def _exchange(step: Step, equal_blocks: bool) -> Transfers:
+def _exchange(step: Step, equal: bool) -> Transfers:
     before, after = step.before, step.after
-    edges = [
-        _edges(a, b, equal_blocks) for a, b in zip(before.partitions, after.partitions, strict=True)
-    ]
+    edges = [_edges(a, b, equal) for a, b in zip(before.partitions, after.partitions, strict=True)]
     count = math.prod(len(e) - 1 for e in edges) * subaxes.size(after.free + after.sums)
     limits.check(count, limits.MESSAGES, f"the number of messages in {step}")
 
@@ -133,27 +147,27 @@ def _replicas(step: Step, receiver: Ints, tiles: list[Ints]) -> Ints:
     choice = subaxes.coordinate(far, home)
     choice[~local] = _least_loaded(pool, choice, local, subaxes.size(far))
 
-    # Read the chosen digits back as a value of `before.free`.
+    # Read the chosen sub-axes back as a coordinate on `before.free`.
     replica = receiver * 0
-    for subaxis in free:
-        number, reading = (near, side) if subaxis in near else (far, choice)
-        weight = subaxes.size(number[number.index(subaxis) + 1 :])
-        replica = replica * subaxis.size + reading // weight % subaxis.size
+    for axis in free:
+        number, reading = (near, side) if axis in near else (far, choice)
+        weight = subaxes.size(number[number.index(axis) + 1 :])
+        replica = replica * axis.size + reading // weight % axis.size
     return replica
 
 
-def _least_loaded(pool: Ints, choice: Ints, fixed: NDArray[np.bool], ways: int) -> Ints:
-    """Deal the messages that are not fixed to the `ways` senders of their pools, evenly."""
+def _least_loaded(pool: Ints, choice: Ints, fixed: NDArray[np.bool], count: int) -> Ints:
+    """Deal the messages that are not fixed to the `count` senders of their pools, evenly."""
     pools = int(pool.max(initial=-1)) + 1
-    load = np.bincount((pool * ways + choice)[fixed], minlength=pools * ways)
-    share = -(-np.bincount(pool, minlength=pools) // ways)
-    room = (share.repeat(ways) - load).clip(0)
+    load = np.bincount((pool * count + choice)[fixed], minlength=pools * count)
+    share = -(-np.bincount(pool, minlength=pools) // count)
+    room = (share.repeat(count) - load).clip(0)
     # One slot for each message that a sender has room for, the emptiest senders' first.
-    owner = np.arange(pools * ways).repeat(room)
+    owner = np.arange(pools * count).repeat(room)
     level = load[owner] + _places(owner)
-    slots = owner[np.lexsort((level, owner // ways))]
+    slots = owner[np.lexsort((level, owner // count))]
     waiting = pool[~fixed]
-    return np.asarray(slots[np.searchsorted(slots // ways, waiting) + _places(waiting)] % ways)
+    return np.asarray(slots[np.searchsorted(slots // count, waiting) + _places(waiting)] % count)
 
 
 def _places(keys: Ints) -> Ints:
@@ -164,8 +178,8 @@ def _places(keys: Ints) -> Ints:
     return places
 
 
-def rounds(table: Transfers) -> list[Transfers]:
-    """As few rounds as the busiest sender or receiver has messages: König's edge colouring."""
+def _edge_colouring(table: Transfers) -> Ints:
+    """Each message's round, of as many as the busiest device has messages: König's theorem."""
     senders, receivers = table.sender.tolist(), table.receiver.tolist()
     # For each device, its message in each round so far.
     sends: defaultdict[int, dict[int, int]] = defaultdict(dict)
@@ -195,5 +209,4 @@ def rounds(table: Transfers) -> list[Transfers]:
             assign(link, turn + other - colour[link])
         assign(row, turn)
 
-    colours = np.array(colour, np.int64)
-    return [table.select(colours == turn) for turn in np.unique(colours)]
+    return np.array(colour, np.int64)

@@ -1,5 +1,1 @@
-"""The JAX back end: plans as `shard_map` and `lax` collectives. `redist.redistribute` uses it."""
-
-from redist.backends.jax.program import run, run_tile
-
-__all__ = ["run", "run_tile"]
+"""The JAX back end: plans as `lax` collectives, or as copies that the host drives."""

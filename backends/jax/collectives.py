@@ -1,9 +1,11 @@
-"""The devices of a running `shard_map`, as a plan's meshes see them."""
+"""One rule for each native collective. A rule maps the tile before a step to the tile after it.
+
+Uneven tiles are padded to the largest. Narrow types come and go as bits.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -23,10 +25,11 @@ class Devices:
 
     mesh: Mesh
     axes: tuple[str, ...]
+    _index: Any  # this device's, found once, outside any loop
 
-    @cached_property
-    def _index(self) -> Any:
-        return lax.axis_index(self.axes) if self.mesh.size > 1 else 0
+    @classmethod
+    def of(cls, mesh: Mesh, axes: Sequence[str]) -> "Devices":
+        return cls(mesh, tuple(axes), lax.axis_index(tuple(axes)) if mesh.size > 1 else 0)
 
     def ranks(self, ids: Ints) -> Ints:
         """The numbers that `lax` collectives know the devices by."""
@@ -64,35 +67,35 @@ def _among(step: Step, devices: Devices) -> dict[str, Any]:
 
 
 def _padded(step: Step, tile: jax.Array) -> jax.Array:
-    """The tile, large enough for every receiver to have a whole piece."""
-    pieces = zip(step.gained, step.after.tile_shape, tile.shape, strict=True)
-    return slices.resize(tile, [subaxes.size(f) * new if f else old for f, new, old in pieces])
+    """The tile, large enough for every receiver to have a whole message."""
+    messages = zip(step.gained, step.after.tile_shape, tile.shape, strict=True)
+    return slices.resize(tile, [subaxes.size(f) * new if f else old for f, new, old in messages])
 
 
 def _take_apart(step: Step, tile: jax.Array) -> jax.Array:
-    """The pieces of `tile`, stacked in the order of the members that they go to."""
-    piece = indexing.message_shape(step)
-    labels: list[SubAxis | int] = []  # each dimension as its gained factors, then its piece
+    """The messages of `tile`, stacked in the order of the members that they go to."""
+    message = indexing.message_shape(step)
+    labels: list[SubAxis | int] = []  # each dimension as its gained sub-axes, then its message
     for d, gained in enumerate(step.gained):
         labels += [*gained, d]
-    shape = [piece[x] if isinstance(x, int) else x.size for x in labels]
-    order = [labels.index(x) for x in (*step.subaxes, *range(len(piece)))]
-    return _padded(step, tile).reshape(shape).transpose(order).reshape(step.group_size, *piece)
+    shape = [message[x] if isinstance(x, int) else x.size for x in labels]
+    order = [labels.index(x) for x in (*step.subaxes, *range(len(message)))]
+    return _padded(step, tile).reshape(shape).transpose(order).reshape(step.group_size, *message)
 
 
-def _put_together(step: Step, pieces: jax.Array) -> jax.Array:
-    """The tile made of `pieces`, which are stacked in the order of the members that sent them."""
-    piece, rank = pieces.shape[1:], pieces.ndim - 1
+def _put_together(step: Step, messages: jax.Array) -> jax.Array:
+    """The tile made of `messages`, which are stacked in the order of the members that sent them."""
+    message, rank = messages.shape[1:], messages.ndim - 1
     counts = [subaxes.size(lost) for lost in step.lost]
     order = [axis for d in range(rank) for axis in (d, rank + d)]
-    tile = pieces.reshape((*counts, *piece)).transpose(order)
-    whole = [count * length for count, length in zip(counts, piece, strict=True)]
+    tile = messages.reshape((*counts, *message)).transpose(order)
+    whole = [count * length for count, length in zip(counts, message, strict=True)]
     return slices.resize(tile.reshape(whole), step.after.tile_shape)
 
 
 def _slice(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
     start = indexing.read_offset(step, devices.position(step.after.mesh))
-    return slices.Tile.of(_padded(step, tile)).read(start, step.after.tile_shape)
+    return cpu_xla.FlatTile.of(_padded(step, tile)).read(start, step.after.tile_shape)
 
 
 def _all_gather(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
@@ -109,10 +112,10 @@ def _gathered(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
     return cpu_xla.send(gather, tile, step.dtype, tile.ndim)
 
 
-def _swapped(step: Step, pieces: jax.Array, devices: Devices) -> jax.Array:
-    """The piece that each member had for this device, stacked."""
+def _swapped(step: Step, messages: jax.Array, devices: Devices) -> jax.Array:
+    """The message that each member had for this device, stacked."""
     swap = functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, **_among(step, devices))
-    return cpu_xla.send(swap, pieces, step.dtype, pieces.ndim - 1)
+    return cpu_xla.send(swap, messages, step.dtype, messages.ndim - 1)
 
 
 def _all_to_all(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
@@ -128,34 +131,34 @@ def _permute(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
 
 def _reduce_scatter(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
     native = functools.partial(lax.psum_scatter, **_among(step, devices))
-    return _sum(step, _take_apart(step, tile), native, lambda x: _sum_pieces(step, x, devices))
+    return _sum(step, _take_apart(step, tile), native, lambda x: _sum_messages(step, x, devices))
 
 
 def _all_reduce(step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-    def by_pieces(x: jax.Array) -> jax.Array:
+    def by_messages(x: jax.Array) -> jax.Array:
         n = step.group_size
-        pieces = slices.resize(x.ravel(), [x.size + -x.size % n]).reshape(n, -1)
-        flat = _gathered(step, _sum_pieces(step, pieces, devices), devices).ravel()
+        messages = slices.resize(x.ravel(), [x.size + -x.size % n]).reshape(n, -1)
+        flat = _gathered(step, _sum_messages(step, messages, devices), devices).ravel()
         return flat[: x.size].reshape(x.shape)
 
-    return _sum(step, tile, functools.partial(lax.psum, **_among(step, devices)), by_pieces)
+    return _sum(step, tile, functools.partial(lax.psum, **_among(step, devices)), by_messages)
 
 
-def _sum(step: Step, bits: jax.Array, native: _Map, by_pieces: _Map) -> jax.Array:
+def _sum(step: Step, bits: jax.Array, native: _Map, by_messages: _Map) -> jax.Array:
     """The native sum, except where that would send a narrow type wide."""
 
     def as_numbers(bits: jax.Array) -> jax.Array:
         return cpu_xla.to_bits(native(cpu_xla.from_bits(bits, step.dtype)))
 
     if step.dtype == jnp.bfloat16:
-        summed: jax.Array = lax.platform_dependent(bits, cpu=by_pieces, default=as_numbers)
+        summed: jax.Array = lax.platform_dependent(bits, cpu=by_messages, default=as_numbers)
         return summed
-    return by_pieces(bits) if dtypes.narrow(step.dtype) else native(bits)
+    return by_messages(bits) if dtypes.narrow(step.dtype) else native(bits)
 
 
-def _sum_pieces(step: Step, pieces: jax.Array, devices: Devices) -> jax.Array:
+def _sum_messages(step: Step, messages: jax.Array, devices: Devices) -> jax.Array:
     """A reduce-scatter of a narrow type: the addends travel as bits, and are added up wide."""
-    addends = cpu_xla.from_bits(_swapped(step, pieces, devices), step.dtype)
+    addends = cpu_xla.from_bits(_swapped(step, messages, devices), step.dtype)
     wide = addends.astype(jnp.int32 if jnp.issubdtype(step.dtype, jnp.integer) else jnp.float32)
     return cpu_xla.to_bits(wide.sum(axis=0).astype(step.dtype))
 

@@ -10,7 +10,6 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from itertools import repeat
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 from redist.backends import copy
 from redist.backends.copy import Array
 from redist.typesys.layout import Shape
+from redist.typesys.strides import runs
 
 Vector: TypeAlias = tuple[int, int]  # the address of an array of `struct iovec`, and its length
 
@@ -32,12 +32,12 @@ class Place(NamedTuple):
     strides: Shape
 
     def vectors(self, like: Array, limit: int) -> Iterator[Vector]:
-        """The runs of each piece of a box like `like`. A vector is valid until the next is made."""
+        """The runs of each segment of a box like `like`. Each is valid until the next is made."""
         shape: Shape = ()
         for offset, extent in copy.spans(like.shape, self.strides, like.itemsize, limit):
             if extent != shape:
                 shape = extent
-                starts, length = _runs(shape, self.strides[-len(shape) :], like.itemsize)
+                starts, length = _starts(shape, self.strides[-len(shape) :], like.itemsize)
                 table = np.full((len(starts), 2), length, np.intp)
                 bases, vector = table[:, 0], (table.ctypes.data, len(starts))
             if len(starts) == 1:
@@ -48,18 +48,16 @@ class Place(NamedTuple):
 
 
 def whole(buffer: Array) -> Iterator[Vector]:
-    """All of a contiguous buffer, for every piece. A copy ends with the shorter of its vectors."""
+    """All of a contiguous buffer, for every segment. A copy ends with its shorter vector."""
     entry = np.array((buffer.ctypes.data, buffer.nbytes), np.uintp)
     yield from repeat((entry.ctypes.data, 1))
 
 
-@lru_cache(maxsize=64)
-def _runs(shape: Shape, strides: Shape, itemsize: int) -> tuple[NDArray[np.intp], int]:
+def _starts(shape: Shape, strides: Shape, itemsize: int) -> tuple[NDArray[np.intp], int]:
     """Where the contiguous runs of a box start, in row-major order, and their length."""
-    length, dims = copy.run(shape, strides, itemsize)
-    starts = np.zeros(1, np.intp)
-    for size, stride in zip(shape[: len(shape) - dims], strides, strict=False):
-        starts = (starts[:, None] + stride * np.arange(size)).ravel()
+    starts, (length, loops) = np.zeros(1, np.intp), runs(shape, strides, itemsize)
+    for count, stride in loops:
+        starts = np.add.outer(np.arange(count) * stride, starts).ravel()
     return starts, length
 
 

@@ -70,7 +70,7 @@ class Context:
             _wait_yielding if oversubscribed else MPI.Request.Waitall
         )
         self.memory = NO_MEMORY
-        self.cache: dict[Hashable, Any] = {}  # its values are freed with the link
+        self.cache: dict[Hashable, Any] = {}  # its values are freed with the context
         self._handles = Handles()
         self.comm, request = comm.Idup()
         self.wait([request])
@@ -115,12 +115,12 @@ def _wait_yielding(requests: list[MPI.Request]) -> None:
         os.sched_yield()
 
 
-# The link hangs on the user's communicator as an attribute, so it goes when that is freed.
+# The context hangs on the user's communicator as an attribute, so it goes when that is freed.
 _CONTEXT_KEY = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, context: context.close())
 
 
 def context_of(comm: object) -> Context:
-    """The link of a user's communicator. The first call for a communicator is collective."""
+    """The context of a user's communicator. The first call for a communicator is collective."""
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         shown = "MPI.COMM_NULL" if isinstance(comm, MPI.Comm) and not comm else show(comm)
         raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")

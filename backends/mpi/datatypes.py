@@ -1,12 +1,15 @@
-"""The method "datatypes": MPI moves boxes itself, described by derived datatypes.
+"""The method "datatypes": MPI's own collectives and messages.
 
-A collective is one Alltoallw on its group's communicator; a permute or an exchange is a set of
-non-blocking messages. Nothing is staged.
+A collective that copies is one Alltoallw on its group's communicator, and a permute or an exchange
+a set of non-blocking messages. Derived datatypes describe the boxes, so nothing is packed.
+
+MPI sums only contiguous numbers, so for Allreduce and Reduce_scatter the tile goes through scratch
+memory a segment at a time. That also bounds what the library allocates for itself.
 """
 
 from __future__ import annotations
 
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +19,7 @@ from redist.backends import copy
 from redist.backends.copy import Array
 from redist.backends.mpi.comm import Context, Group, Handles
 from redist.backends.mpi.messages import Message, Messages
+from redist.typesys.strides import runs
 
 MAX_MESSAGE_BYTES = 2**30  # so that every count and size fits an int, as MPI-3 needs
 _KEPT_STRIDES = 8
@@ -29,7 +33,7 @@ class _Described(NamedTuple):
 
 
 class Datatypes:
-    """Runs a route; as a collective if given a `group`, which needs messages within the limit."""
+    """Runs a rank's messages: as a collective if given a `group`, when none is over the limit."""
 
     def __init__(
         self, context: Context, messages: Messages, group: Group | None, owner: Handles
@@ -68,9 +72,9 @@ class Datatypes:
 
     def _side(self, tile: Array, listed: list[Message], handles: Handles) -> _Described:
         messages = [
-            (message.peer, handles.own(_datatype(piece, tile.ctypes.data)))
+            (message.peer, handles.own(_datatype(segment, tile.ctypes.data)))
             for message in listed
-            for piece in copy.typed(tile[message.box], MAX_MESSAGE_BYTES)
+            for segment in copy.typed(tile[message.box], MAX_MESSAGE_BYTES)
         ]
         members, kinds = self._group.ranks if self._group else [], dict(messages)
         counts = [int(rank in kinds) for rank in members]
@@ -91,15 +95,9 @@ def _origin(tile: Array) -> MPI.buffer:
 
 def _datatype(box: Array, origin: int) -> MPI.Datatype:
     """A committed type for the bytes of `box`, in row-major order, counted from `origin`."""
-    levels = [(box.itemsize, 1)]  # (count, stride), from the innermost on, merged where possible
-    for size, stride in zip(reversed(box.shape), reversed(box.strides), strict=True):
-        count, step = levels[-1]
-        if stride == count * step:
-            levels[-1] = (count * size, step)
-        elif size > 1:
-            levels.append((size, stride))
-    layers = [MPI.BYTE.Create_contiguous(levels[0][0])]
-    for count, stride in levels[1:]:
+    length, loops = runs(box.shape, box.strides, box.itemsize)
+    layers = [MPI.BYTE.Create_contiguous(length)]
+    for count, stride in loops:
         layers.append(_repeated(layers[-1], count, stride))
     placed = layers[-1].Create_hindexed_block(1, [box.ctypes.data - origin]).Commit()
     for layer in layers:
@@ -125,43 +123,40 @@ DTYPES = tuple(map(np.dtype, ("i4", "u4", "i8", "u8", "f4", "f8", "c8", "c16")))
 
 
 class AllReduce:
-    """Needs `piece_bytes` of scratch."""
+    """Needs `segment_bytes` of scratch."""
 
-    def __init__(self, context: Context, group: Group, piece_bytes: int) -> None:
-        self._context, self._group, self._piece_bytes = context, group, piece_bytes
+    def __init__(self, context: Context, group: Group, segment_bytes: int) -> None:
+        self._context, self._group, self._segment_bytes = context, group, segment_bytes
 
     def __call__(self, source: Array, target: Array, scratch: Array) -> None:
-        addends, sums = (copy.typed(tile, self._piece_bytes) for tile in (source, target))
+        addends, sums = (copy.typed(tile, self._segment_bytes) for tile in (source, target))
         for addend, total in zip(addends, sums, strict=False):  # none, if the target is empty
-            staged = np.ndarray(addend.shape, addend.dtype, scratch)
-            staged[...] = addend
-            self._context.collective("Allreduce", MPI.IN_PLACE, staged, comm=self._group.comm)
-            total[...] = staged
+            packed = copy.pack(addend, scratch, 0)
+            self._context.collective("Allreduce", MPI.IN_PLACE, packed, comm=self._group.comm)
+            total[...] = packed
 
 
 class ReduceScatter:
-    """Needs `piece_bytes` of scratch for each member of the group."""
+    """Needs `segment_bytes` of scratch for each member of the group."""
 
     def __init__(
-        self, context: Context, group: Group, messages: Messages, piece_bytes: int
+        self, context: Context, group: Group, messages: Messages, segment_bytes: int
     ) -> None:
-        self._context, self._group, self._piece_bytes = context, group, piece_bytes
+        self._context, self._group, self._segment_bytes = context, group, segment_bytes
         boxes = {message.peer: message.box for message in messages.sends}
         if messages.kept:
             boxes[context.rank] = messages.kept[0]
         self._boxes = [boxes.get(rank, (slice(0),)) for rank in group.ranks]
 
     def __call__(self, source: Array, target: Array, scratch: Array) -> None:
-        addends = [copy.typed(source[box], self._piece_bytes) for box in self._boxes]
-        for total, *batch in zip_longest(copy.typed(target, self._piece_bytes), *addends):
+        addends = [copy.typed(source[box], self._segment_bytes) for box in self._boxes]
+        for total, *batch in zip_longest(copy.typed(target, self._segment_bytes), *addends):
             counts = [0 if addend is None else addend.size for addend in batch]
-            staged = np.ndarray(sum(counts), source.dtype, scratch)
-            start = 0
-            for addend, count in zip(batch, counts, strict=True):
-                if count:
-                    staged[start : start + count].reshape(addend.shape)[...] = addend
-                    start += count
+            packed = np.ndarray(sum(counts), source.dtype, scratch)
+            for addend, start in zip(batch, accumulate(counts, initial=0), strict=False):
+                if addend is not None:
+                    copy.pack(addend, scratch, start * addend.itemsize)
             comm = self._group.comm
-            self._context.collective("Reduce_scatter", MPI.IN_PLACE, staged, counts, comm=comm)
+            self._context.collective("Reduce_scatter", MPI.IN_PLACE, packed, counts, comm=comm)
             if total is not None:
-                total[...] = staged[: total.size].reshape(total.shape)
+                copy.unpack(total, scratch, 0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from redist.backends import copy
-from redist.backends.copy import Array
+from redist.backends.copy import Array, pack, unpack
 from redist.backends.mpi import cma
 from redist.backends.mpi.cma import Place, Vector
 from redist.backends.mpi.comm import Context
@@ -26,13 +26,12 @@ from redist.backends.mpi.pipeline import (
     Receives,
     Sends,
     Stream,
-    pack,
     tick,
-    unpack,
 )
+from redist.typesys.strides import runs
 
 # The kernel pins pages anew for each run in the other process, and looks up each run in this one.
-# Runs shorter than these are better packed. They also keep a piece within IOV_MAX runs.
+# Runs shorter than these are better packed. They also keep a segment within IOV_MAX runs.
 REMOTE_RUN_BYTES, LOCAL_RUN_BYTES = 32 * 1024, 4096
 
 
@@ -94,12 +93,12 @@ class _Copies:
         there = {p: self._pushes[p].vectors(box, slot.size) for p in peers if p in self._pushes}
         if not there:
             return
-        staged, here = _own_end(box, slot)
-        for piece, ours in zip(copy.opaque(box, slot.size), here, strict=False):
-            if staged:
-                pack(piece, slot, 0)
+        packs, here = _own_end(box, slot)
+        for segment, ours in zip(copy.opaque(box, slot.size), here, strict=False):
+            if packs:
+                pack(segment, slot, 0)
             for peer, theirs in there.items():
-                if not cma.write(self._context.pids[peer], ours, next(theirs), piece.nbytes):
+                if not cma.write(self._context.pids[peer], ours, next(theirs), segment.nbytes):
                     self._failed.outgoing.add(peer)
             yield
 
@@ -107,13 +106,13 @@ class _Copies:
         """Read `box` from the tile of `peer`, unless that writes it here."""
         if peer not in self._pulls:
             return
-        (staged, here), there = _own_end(box, slot), self._pulls[peer].vectors(box, slot.size)
-        for piece, ours, theirs in zip(copy.opaque(box, slot.size), here, there, strict=False):
+        (packs, here), there = _own_end(box, slot), self._pulls[peer].vectors(box, slot.size)
+        for segment, ours, theirs in zip(copy.opaque(box, slot.size), here, there, strict=False):
             yield
-            if not cma.read(self._context.pids[peer], ours, theirs, piece.nbytes):
+            if not cma.read(self._context.pids[peer], ours, theirs, segment.nbytes):
                 self._failed.incoming.add(peer)
-            elif staged:
-                unpack(piece, slot, 0)
+            elif packs:
+                unpack(segment, slot, 0)
 
     def finish(self) -> Peers:
         """Wait until no peer uses this rank's tiles, and return the messages that failed."""
@@ -149,7 +148,7 @@ def _assign(
     places = {}
     for peer, box in boxes.items():
         place = Place(heard[peer][0], tuple(heard[peer][1:]))
-        ours, theirs = copy.run_bytes(box), copy.run(box.shape, place.strides, box.itemsize)[0]
+        ours, theirs = copy.run_bytes(box), runs(box.shape, place.strides, box.itemsize)[0]
         if box.size and max(ours, theirs) >= REMOTE_RUN_BYTES:
             taken.add(peer)
             if ours < theirs or (ours == theirs and not sending):
@@ -158,7 +157,7 @@ def _assign(
 
 
 def _own_end(box: Array, slot: Array) -> tuple[bool, Iterator[Vector]]:
-    """Whether the pieces of `box` pass through `slot`, and where each lies when it is copied."""
+    """Whether the segments of `box` pass through `slot`, and where each lies when it is copied."""
     if copy.run_bytes(box) < LOCAL_RUN_BYTES:
         return True, cma.whole(slot)
     return False, Place(box.ctypes.data, box.strides).vectors(box, slot.size)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from redist.backends.mpi.frame import Box, Frame
-from redist.typesys import Step, indexing
+from redist.typesys import Layout, Step, indexing
+from redist.typesys.chunks import Box, Chunks
 from redist.typesys.layout import Shape
 from redist.typesys.steps import POINT_TO_POINT
-from redist.typesys.transfers import Transfers, messages, messages_of, rounds
+from redist.typesys.strides import run_length
+from redist.typesys.transfers import Transfers
 
 
 class Message(NamedTuple):
@@ -35,8 +37,8 @@ class Load(NamedTuple):
     """A rank's traffic in a step. Choices rest on the maximum of each figure over all ranks."""
 
     peers: int  # that it sends to, or that it receives from
-    message_bytes: int  # in its largest message, in one window
-    runs: int  # contiguous runs at either end of a message, in one window
+    message_bytes: int  # in its largest message, in one chunk
+    runs: int  # contiguous runs at either end of a message, in one chunk
     near: int  # 1 if a message stays within its node
     far: int  # 1 if a message leaves its node
 
@@ -45,13 +47,31 @@ class Load(NamedTuple):
         return self.message_bytes // max(self.runs, 1)
 
 
-class RankStep:
-    """A step as `rank` sees it. `group` lists the ranks of its collective, if it is in one."""
+@lru_cache(maxsize=256)
+def shape_on(layout: Layout, rank: int) -> Shape | None:
+    """The shape of `rank`'s tile, or None if the rank is outside the mesh."""
+    return layout.local_shape(rank) if rank in layout.mesh.order else None
 
-    def __init__(self, step: Step, frame: Frame, rank: int) -> None:
-        self.step, self._frame, self._rank = step, frame, rank
-        table = messages_of(step, rank)
-        self._remote, self._kept = _remote(table), table.select(table.sender == table.receiver)
+
+def view_on(layout: Layout, rank: int, chunks: Chunks, extent: Shape | None = None) -> Shape:
+    """`chunks.view` of `rank`'s tile; empty if it has none. A scalar is a vector, to be sliced."""
+    held = shape_on(layout, rank)
+    shape = chunks.view((0,) * len(layout.shape) if held is None else held, extent)
+    return shape or (int(held is not None),)
+
+
+class RankStep:
+    """A step as `rank` sees it. `group` lists the ranks of its collective, if it is in one.
+
+    Boxes index a chunk's view, so the same ones serve every chunk, and it is sent from its place.
+    """
+
+    def __init__(self, step: Step, chunks: Chunks, rank: int) -> None:
+        self.step, self._chunks, self._rank = step, chunks, rank
+        table = Transfers.of(step, rank)
+        self._remote = table.select(~table.local)
+        kept = table.select(table.local).rows()
+        self.kept = next(((chunks.box(a, n), chunks.box(b, n)) for _, _, a, b, n in kept), None)
         self.group: list[int] = []
         mesh = step.before.mesh
         if step.kind not in POINT_TO_POINT and rank in mesh.order:
@@ -60,42 +80,42 @@ class RankStep:
 
     def load(self, hosts: Sequence[int], source: Shape, target: Shape) -> Load:
         """The step reads from a row-major array of shape `source` and writes one of `target`."""
-        table, itemsize = self._remote, self.step.dtype.itemsize
+        table, chunks = self._remote, self._chunks
         if not len(table.sender):
             return Load(0, 0, 0, 0, 0)
         sent = (table.sender == self._rank).tolist()
-        extents = [self._frame.in_window(extent) for extent in table.extent.tolist()]
+        extents = [chunks.view(extent, chunks.chunk) or (1,) for extent in table.extent.tolist()]
         arrays = [source if outgoing else target for outgoing in sent]
         near = np.take(hosts, table.sender) == np.take(hosts, table.receiver)
         return Load(
             peers=max(sum(sent), len(sent) - sum(sent)),
-            message_bytes=max(map(prod, extents)) * itemsize,
-            runs=max(map(_runs, extents, arrays)),
+            message_bytes=max(map(prod, extents)) * self.step.dtype.itemsize,
+            runs=max(prod(n) // run_length(n, a) for n, a in zip(extents, arrays, strict=True)),
             near=int(near.any()),
             far=int(not near.all()),
         )
 
     def messages(self, *, in_turns: bool = False) -> Messages:
         """Unless `in_turns`, which takes all ranks' messages, those of an exchange have turn 0."""
-        box, sends, receives = self._frame.box, [], []
-        by_rounds = in_turns and self.step.kind in POINT_TO_POINT
-        tables = rounds(_remote(messages(self.step))) if by_rounds else [self._remote]
+        box, rank, tables = self._chunks.box, self._rank, [self._remote]
+        if in_turns and self.step.kind in POINT_TO_POINT:
+            whole = Transfers.of(self.step)
+            tables = whole.select(~whole.local).rounds()
+        sends, receives = [], []
         for turn, table in enumerate(tables):
-            for _, peer, start, _, extent in _rows(table.select(table.sender == self._rank)):
-                sends.append(Message(self._turn(self._rank, peer, turn), peer, box(start, extent)))
-            for peer, _, _, start, extent in _rows(table.select(table.receiver == self._rank)):
-                receives.append(
-                    Message(self._turn(peer, self._rank, turn), peer, box(start, extent))
-                )
-        kept = [(box(old, n), box(new, n)) for _, _, old, new, n in _rows(self._kept)]
-        return Messages(sends, receives, kept[0] if kept else None)
+            for _, peer, start, _, extent in table.select(table.sender == rank).rows():
+                sends.append(Message(self._turn(rank, peer, turn), peer, box(start, extent)))
+            for peer, _, _, start, extent in table.select(table.receiver == rank).rows():
+                receives.append(Message(self._turn(peer, rank, turn), peer, box(start, extent)))
+        return Messages(sends, receives, self.kept)
 
     def all_reduce_messages(self) -> tuple[Messages, Messages]:
         """Sum one share of the tile on each member, then gather the shares within the target.
 
         Each element is summed once, so all members end with the same bits.
         """
-        rank, shape = self._rank, self._frame.window_shape(self.step.after, self._rank)
+        rank = self._rank
+        shape = view_on(self.step.after, rank, self._chunks, self._chunks.chunk)
         if 0 in shape:
             return Messages([], [], None), Messages([], [], None)
         shares = dict(zip(self.group, _shares(shape, len(self.group)), strict=True))
@@ -118,20 +138,6 @@ class RankStep:
             return otherwise
         shift = bisect_left(self.group, receiver) - bisect_left(self.group, sender)
         return shift % len(self.group) - 1
-
-
-def _remote(table: Transfers) -> Transfers:
-    return table.select(table.sender != table.receiver)
-
-
-def _rows(table: Transfers) -> Iterator[tuple[Any, ...]]:
-    return zip(*(column.tolist() for column in table), strict=True)
-
-
-def _runs(extent: Shape, shape: Shape) -> int:
-    """How many contiguous runs a box of `extent` has in a row-major array of `shape`."""
-    partial = [dim for dim, length in enumerate(extent) if length < shape[dim]]
-    return prod(extent[: max(partial, default=0)])
 
 
 def _shares(shape: Sequence[int], count: int) -> list[Box]:

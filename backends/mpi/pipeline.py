@@ -18,14 +18,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count, cycle, zip_longest
 from typing import NamedTuple
 
-import numpy as np
 from mpi4py import MPI
 
 from redist.backends import copy
-from redist.backends.copy import Array
+from redist.backends.copy import Array, pack, unpack
 from redist.backends.mpi.comm import Context
-from redist.backends.mpi.frame import Box
 from redist.backends.mpi.messages import Messages
+from redist.typesys.chunks import Box
 
 Stream = Iterator[None]
 Sends = list[tuple[Array, list[int]]]
@@ -38,7 +37,7 @@ _NOTHING = (bytearray(), 0, MPI.BYTE)
 
 
 class Streams:
-    """Streams in pieces of `slot_bytes`. With `adds`, what arrives is added to the target.
+    """Streams in segments of `slot_bytes`. With `adds`, what arrives is added to the target.
 
     A ring is the offsets of its slots.
     """
@@ -57,18 +56,18 @@ class Streams:
     def send_packed(self, box: Array, peers: list[int], scratch: Array, ring: range) -> Stream:
         send = self._context.comm.Isend
 
-        def post(piece: Array, slot: int) -> list[MPI.Request]:
-            if not piece.flags.c_contiguous:
-                piece = pack(piece, scratch, slot)
-            return [send((piece, MPI.BYTE), peer, DATA) for peer in peers]
+        def post(segment: Array, slot: int) -> list[MPI.Request]:
+            if not segment.flags.c_contiguous:
+                segment = pack(segment, scratch, slot)
+            return [send((segment, MPI.BYTE), peer, DATA) for peer in peers]
 
         return self._send(box, ring, post)
 
     def send_shared(self, box: Array, peers: list[int], ring: range) -> Stream:
         comm, memory = self._context.comm, self._context.memory.bytes
 
-        def post(piece: Array, slot: int) -> list[MPI.Request]:
-            pack(piece, memory, slot)
+        def post(segment: Array, slot: int) -> list[MPI.Request]:
+            pack(segment, memory, slot)
             address = array("q", (slot,))
             requests: list[MPI.Request] = []
             for peer in peers:
@@ -80,30 +79,30 @@ class Streams:
     def _send(
         self, box: Array, ring: range, post: Callable[[Array, int], list[MPI.Request]]
     ) -> Stream:
-        """`post` sends a piece through a slot, and returns the requests that free the slot."""
+        """`post` sends a segment through a slot, and returns the requests that free the slot."""
         busy: deque[list[MPI.Request]] = deque()
-        for piece, slot in zip(copy.opaque(box, self._slot_bytes), cycle(ring)):
+        for segment, slot in zip(copy.opaque(box, self._slot_bytes), cycle(ring)):
             if len(busy) == DEPTH:
                 self._context.wait(busy.popleft())
-            busy.append(post(piece, slot))
+            busy.append(post(segment, slot))
             yield
-        yield  # the receivers are one piece behind
+        yield  # the receivers are one segment behind
         self._context.wait([request for requests in busy for request in requests])
 
     def receive_packed(self, box: Array, peer: int, scratch: Array, ring: range) -> Stream:
-        def finish(request: MPI.Request, piece: Array, slot: int | None) -> None:
+        def finish(request: MPI.Request, segment: Array, slot: int | None) -> None:
             self._context.wait([request])
             if slot is not None:
-                unpack(piece, scratch, slot, adds=self._adds)
+                unpack(segment, scratch, slot, adds=self._adds)
 
         previous = None
-        for piece, slot in zip(self._target_pieces(box), cycle(ring)):
-            in_place = piece.flags.c_contiguous and not self._adds
-            buffer = piece if in_place else scratch[slot : slot + piece.nbytes]
+        for segment, slot in zip(self._target_segments(box), cycle(ring)):
+            in_place = segment.flags.c_contiguous and not self._adds
+            buffer = segment if in_place else scratch[slot : slot + segment.nbytes]
             request = self._context.comm.Irecv((buffer, MPI.BYTE), peer, DATA)
             if previous:
                 finish(*previous)
-            previous = request, piece, None if in_place else slot
+            previous = request, segment, None if in_place else slot
             yield
         if previous:
             finish(*previous)
@@ -111,33 +110,18 @@ class Streams:
     def receive_shared(self, box: Array, peer: int) -> Stream:
         comm, wait, memory = self._context.comm, self._context.wait, self._context.memory.bytes
         address = array("q", (0,))
-        for piece in self._target_pieces(box):
+        for segment in self._target_segments(box):
             yield
             wait([comm.Irecv(address, peer, READY)])
-            unpack(piece, memory, address[0], adds=self._adds)
+            unpack(segment, memory, address[0], adds=self._adds)
             comm.Send(_NOTHING, peer, DONE)  # its receive was posted first, so this returns
 
-    def _target_pieces(self, box: Array) -> Iterator[Array]:
+    def _target_segments(self, box: Array) -> Iterator[Array]:
         return (copy.typed if self._adds else copy.opaque)(box, self._slot_bytes)
 
 
-def pack(piece: Array, memory: Array, slot: int) -> Array:
-    staged: Array = np.ndarray(piece.shape, piece.dtype, memory, slot)
-    staged[...] = piece
-    return staged
-
-
-def unpack(piece: Array, memory: Array, slot: int, *, adds: bool = False) -> None:
-    staged = np.ndarray(piece.shape, piece.dtype, memory, slot)
-    if adds:
-        with np.errstate(all="ignore"):  # an overflow must not raise on one rank alone
-            np.add(piece, staged, out=piece)
-    else:
-        piece[...] = staged
-
-
 class Rings(NamedTuple):
-    """A rank sends and receives at most `lanes` messages at a time, in pieces of `slot_bytes`."""
+    """A rank sends and receives at most `lanes` messages at a time, in segments of `slot_bytes`."""
 
     lanes: int
     slot_bytes: int

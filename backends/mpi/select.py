@@ -1,4 +1,4 @@
-"""Which method suits a step, and in what pieces. All ranks choose alike, from their common `Load`.
+"""Selects a method for each step and sets it up. All ranks select alike, from their common `Load`.
 
 The figures are rounded from `python -m benchmarks.mpi methods --verbose`.
 """
@@ -33,18 +33,18 @@ class _Library(NamedTuple):
 
 _OPEN_MPI, _MPICH = _Library(2**12, 8e-9, 0.15e-9, 0), _Library(2**14, 150e-9, 0.15e-9, 5e-9)
 _LIBRARY = _OPEN_MPI if MPI.get_vendor()[0] == "Open MPI" else _MPICH
-_STREAM_SECONDS, _PIECE_SECONDS = 140e-6, 10e-6  # of Python
+_STREAM_SECONDS, _SEGMENT_SECONDS = 140e-6, 10e-6  # of Python
 _DIRECT_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 
 _MAX_LANES = 8
 _RING_BYTES = 6 * CACHE_BYTES  # all of a rank's outgoing slots
-_MIN_SLOT_BYTES = 64 * 1024  # rather fewer messages at a time than smaller pieces
+_MIN_SLOT_BYTES = 64 * 1024  # rather fewer messages at a time than smaller segments
 
 
 def _method(asked: str | None, step: Step, load: Load, room: int, context: Context) -> str:
-    """`asked`, or else the quickest method; in either case one that `link` and `room` allow."""
+    """`asked`, or else the quickest method; in either case one that `context` and `room` allow."""
     if room <= min(load.message_bytes // 64, 4096):
-        return "datatypes"  # the plan's bound leaves nothing to stage in
+        return "datatypes"  # the plan's bound leaves nothing to pack into
     allowed = "packed" if not load.near else "direct" if context.pids else "shared"
     if asked is not None:
         return _at_most(allowed, asked)
@@ -61,8 +61,8 @@ def _method(asked: str | None, step: Step, load: Load, room: int, context: Conte
         else _LIBRARY.byte_seconds
     )
     by_datatypes = load.runs * _LIBRARY.run_seconds + load.message_bytes * byte_seconds
-    pieces = load.message_bytes / _rings(streamed, step, load, room).slot_bytes
-    return "datatypes" if by_datatypes < _STREAM_SECONDS + pieces * _PIECE_SECONDS else streamed
+    segments = load.message_bytes / _rings(streamed, step, load, room).slot_bytes
+    return "datatypes" if by_datatypes < _STREAM_SECONDS + segments * _SEGMENT_SECONDS else streamed
 
 
 def _at_most(allowed: str, wanted: str) -> str:
@@ -119,7 +119,7 @@ def make_stage(
 
 
 def _local(view: RankStep) -> Stage:
-    kept = view.messages().kept
+    kept = view.kept
 
     def run(source: Array, target: Array, scratch: Array) -> None:
         if kept:
@@ -155,8 +155,8 @@ def _reduction(context: Context, view: RankStep, group: Group | None, room: int)
     step = view.step
     room = min(room // 4, _REDUCTION_BYTES)  # MPI takes a few times as much again
     if step.kind == "all_reduce":
-        piece_bytes = max(room, step.dtype.itemsize)
-        return Stage(datatypes.AllReduce(context, group, piece_bytes), piece_bytes)
-    piece_bytes = max(room // step.group_size, step.dtype.itemsize)
-    run = datatypes.ReduceScatter(context, group, view.messages(), piece_bytes)
-    return Stage(run, piece_bytes * step.group_size)
+        segment_bytes = max(room, step.dtype.itemsize)
+        return Stage(datatypes.AllReduce(context, group, segment_bytes), segment_bytes)
+    segment_bytes = max(room // step.group_size, step.dtype.itemsize)
+    run = datatypes.ReduceScatter(context, group, view.messages(), segment_bytes)
+    return Stage(run, segment_bytes * step.group_size)

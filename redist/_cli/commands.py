@@ -54,12 +54,13 @@ def verify(arguments: Namespace) -> int:
     except RedistError as error:
         raise RedistError(f"{name}: {error}") from None
     try:
-        claims = prove(found)
+        claims, tables = prove(found)
     except RedistError as error:
         complain(f"{name}: {error}")
         return 1
     print(found, end="\n\n")
     print(f"proved ({claims} claims): every element arrives, and no tile breaks the bound")
+    print(f"tables of transfers checked: {tables} of {len(found.steps)}")
     return 0
 
 

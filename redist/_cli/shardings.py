@@ -3,7 +3,7 @@
     {devices=[2,1,4]<=[4,2]T(1,0) last_tile_dim_replicate}    a grid of tiles, and its devices
     {mesh['x'=4,'y'=2], [{'y'}, {}, {'x':(1)2}]}              axes and sub-axes, by name
 
-Both are read as factors of a device's position, so that either can be put on any mesh that fits.
+Both are read as sub-axes of a mesh, so that either can be put on any mesh that fits.
 """
 
 import itertools
@@ -40,10 +40,10 @@ def parse(text: str) -> HloSharding:
 
 
 def invent_mesh(like: Mesh, axes: SubAxes) -> Mesh:
-    """Axes a, b, c... on the same devices, which end where the factors do, if those nest."""
+    """Axes a, b, c... on the same devices, which end where the sub-axes do, if those nest."""
     edges = [like.size, 1]
-    for subaxis in subaxes.roots(axes):
-        for edge in (subaxis.stride, subaxis.span):
+    for axis in subaxes.roots(axes):
+        for edge in (axis.stride, axis.span):
             if edge not in edges and all(max(edge, e) % min(edge, e) == 0 for e in edges):
                 edges.append(edge)
     sizes = [a // b for a, b in itertools.pairwise(sorted(edges, reverse=True))]
@@ -157,7 +157,7 @@ class _ShardingParser(Scanner):
         start, axis = self.at, mesh.subaxis(self.name())
         if not self.take(r":\s*\("):
             return axis
-        before = self.number("the size of the digits before the sub-axis")
+        before = self.number("the size of the parts before the sub-axis")
         self.expect(r"\)", "')'")
         width = self.number("the sub-axis's size")
         if not before * width or axis.size % (before * width):
@@ -166,7 +166,7 @@ class _ShardingParser(Scanner):
 
 
 def _as_iota(ids: list[int]) -> SubAxes | None:
-    """The minor digit of an iota shows as a run 0, s, 2s...; every size-th id shows the rest."""
+    """The minor sub-axis of an iota shows as a run 0, s, 2s...; every size-th id shows the rest."""
     number: list[SubAxis] = []
     rest = ids
     while len(rest) > 1 and rest[0] == 0:

@@ -14,6 +14,7 @@ from jax.tree_util import keystr
 from redist._jax import shardings
 from redist._jax.shardings import AnyMesh
 from redist.backends.jax import compat
+from redist.backends.jax.program import Spec
 from redist.typesys import Layout, RedistError, SubAxis, interop
 from redist.typesys.errors import show
 from redist.typesys.layout import Shape
@@ -87,7 +88,7 @@ def resolve(name: str, value: Any, shape: Shape, meshes: Sequence[AnyMesh]) -> N
                 )
             return _from_spec(value, shape, meshes[0])
         if isinstance(value, jax.Device):
-            value = shardings.single(value)
+            value = jax.sharding.make_single_device_sharding(value)
         sharding = shardings.named(value, len(shape))
         mesh = with_devices(sharding.mesh, meshes)
         return _from_spec(sharding.spec, shape, mesh, sharding.memory_kind)
@@ -115,9 +116,7 @@ def _from_layout(layout: Layout, shape: Shape, meshes: Sequence[AnyMesh]) -> Nam
     twin = next((mesh for mesh in meshes if mesh.shape_tuple == layout.mesh.axes), None)
     if twin is not None and twin.size > jax.device_count() and _has_spec(layout):
         # A program is being lowered for devices that are not here.
-        return _from_spec(
-            shardings.Spec(*layout.spec, unreduced=set(layout.unreduced)), shape, twin
-        )
+        return _from_spec(Spec(*layout.spec, unreduced=set(layout.unreduced)), shape, twin)
     sharding = layout.to_jax()
     mesh = sharding.mesh
     if twin is not None:

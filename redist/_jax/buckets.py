@@ -7,7 +7,6 @@ shapes, so their blocks can be flattened and joined. Packing and unpacking are l
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,7 @@ from jax.sharding import NamedSharding
 
 from redist._jax import compiled, primitive, shardings
 from redist._jax.request import Request
-from redist.backends.jax import cpu_xla
+from redist.backends.jax import cpu_xla, program
 from redist.typesys import dtypes
 from redist.typesys.errors import OverBudget
 
@@ -51,7 +50,7 @@ class Member(NamedTuple):
 
     @property
     def bucket_request(self) -> Request:
-        """How a bundle with this member moves."""
+        """How a bucket with this member moves."""
         src, dst = ([axes[side] for axes in self.split] for side in range(2))
         with_entries = shardings.with_entries
         return replace(
@@ -69,7 +68,7 @@ def _admits(member: Member) -> bool:
 
 
 def gather(members: dict[int, Member]) -> Iterator[dict[int, Member]]:
-    """Sort the small leaves, by their places in the tree, into bundles."""
+    """Sort the small leaves, by their places in the tree, into buckets."""
     filling: dict[object, tuple[dict[int, Member], int]] = {}
     for place, member in members.items():
         if not _admits(member):
@@ -88,7 +87,7 @@ def gather(members: dict[int, Member]) -> Iterator[dict[int, Member]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-@functools.lru_cache(maxsize=256)
+@program.cached
 def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] | None:
     """One program for all of `members`, or None if they had better go one by one."""
     if len(members) == 1:
@@ -119,9 +118,9 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
         )
 
     def fun(*arrays: jax.Array) -> Any:
-        bucket = _locally(pack, settled.src.mesh, sources, settled.src.spec)(*arrays)
+        bucket = program.on_tiles(pack, settled.src.mesh, sources, settled.src.spec)(*arrays)
         moved = primitive.bind(settled, bucket)
-        return _locally(unpack, settled.dst.mesh, settled.dst.spec, targets)(moved)
+        return program.on_tiles(unpack, settled.dst.mesh, settled.dst.spec, targets)(moved)
 
     packed = compiled.Compiled(fun, [m.aval for m in members], [m.request for m in members])
     budget, memory = request.options.max_temp_bytes, packed.program.memory_analysis()
@@ -131,10 +130,6 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
 
 def _parts(sharding: NamedSharding, axes: Axes) -> int:
     return math.prod(sharding.mesh.shape[axis] for axis in axes)
-
-
-def _locally(fun: Callable[..., Any], mesh: Any, in_specs: Any, out_specs: Any) -> Any:
-    return jax.shard_map(fun, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def _to_blocks(tile: jax.Array, member: Member, grid: Sequence[int]) -> jax.Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from jax.sharding import NamedSharding
 from redist._jax import primitive, shardings
 from redist._jax.request import Request
 from redist.backends.jax import compat
+from redist.backends.jax.program import cached
 
 Arrays = Sequence[jax.Array]
 
@@ -53,7 +53,7 @@ class Compiled:
         return results
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def single(aval: ShapedArray, request: Request) -> Callable[[jax.Array], jax.Array]:
     settled = settle(request, aval)
     program = Compiled(lambda x: [primitive.bind(settled, x)], [aval], [request])

@@ -1,4 +1,8 @@
-"""An eager call as a list of jobs, and the order of running and deleting that keeps memory low."""
+"""`redistribute` outside any transformation: a job for each leaf, and their order.
+
+Making the jobs checks, plans and compiles everything, and is cached. Running them can no longer
+refuse, so no source is deleted by a call that is refused.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,15 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from redist._jax import arguments, buckets, compiled, cpu_memcpy, cross_mesh, shardings
+from redist._jax import arguments, buckets, compiled, shardings
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, check_side
-from redist.backends.jax import compat
-from redist.synthesis import Options
-from redist.typesys import Layout, Plan, RedistError, bounds
+from redist.backends.jax import compat, host_offload, program
+from redist.backends.jax.cpu_memcpy import HostCopy
+from redist.backends.jax.cross_mesh import CrossMesh
+from redist.backends.jax.program import Spec
+from redist.synthesis import Options, synthesize
+from redist.typesys import Layout, Plan, RedistError, bounds, dtypes, memory
 from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_ends
 
@@ -113,7 +120,7 @@ def _prepare(
 
 
 def _compiled(leaves: dict[int, tuple[Leaf, Request]]) -> Iterator[Job]:
-    """Jobs for leaves that stay on their devices: a program for each, or for a bundle of them."""
+    """Jobs for leaves that stay on their devices: a program for each, or for a bucket of them."""
     members = {
         i: buckets.Member(leaf.aval, request)
         for i, (leaf, request) in leaves.items()
@@ -139,7 +146,7 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     dst = arguments.resolve("dst", leaf.dst, leaf.shape, meshes)
     arguments.check_array("dst", dst, shape)
     if leaf.sharding is None:
-        src = NamedSharding(dst.mesh, shardings.Spec())
+        src = NamedSharding(dst.mesh, Spec())
     else:
         src = shardings.named(leaf.sharding, aval.ndim, dst.mesh)
     if not compat.is_sum(src.spec):
@@ -174,57 +181,64 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
     aval, src, dst = leaf.aval, request.src, request.dst
     if leaf.committed and leaf.sharding == _label(leaf, request):
         return Job.of(i, lambda x: x, reuses=True)
-    if leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable):
-        return _job(i, leaf, request, _from_whole(aval, dst))
-    if not aval.size and not dst.spec.unreduced:
-        empty = _from_whole(aval, dst)
-        return _job(i, leaf, request, lambda _: empty(np.empty(aval.shape, aval.dtype)))
-    if _in_place(aval, request):
+    on_host = leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable)
+    if on_host or not (aval.size or dst.spec.unreduced):
+        plan = _exchange(aval, NamedSharding(dst.mesh, Spec()), dst)
+        return _job(i, leaf, request, host_offload.from_numpy(plan, aval, dst))
+    if _in_place(aval, src, dst):
         reuse = functools.partial(compat.relabel, like=aval, sharding=_label(leaf, request))
         return Job.of(i, reuse, reuses=True)
-    if cpu_memcpy.serve(aval, request):
-        if (
-            request.budget is not None
-        ):  # they need none, but a call is refused alike on any platform
+    if _copies_serve(aval, request):
+        if request.budget is not None:  # they need none, but every platform refuses alike
             request.plan_for(aval, request.platform)
-        return _job(i, leaf, request, cpu_memcpy.HostCopy(aval, leaf.sharding, dst))
+        return _job(i, leaf, request, _host_copy(aval, src, dst, leaf.sharding or src))
     if src.device_set != dst.device_set:
-        return _job(i, leaf, request, cross_mesh.CrossMesh(aval, request))
+        return _job(i, leaf, request, _cross_mesh(aval, request))
     return None
 
 
-def _from_whole(aval: Any, dst: NamedSharding) -> Run:
-    """From a value that every process has whole, send each local device its own tile."""
-    boxes = dst.addressable_devices_indices_map(aval.shape)
-    devices, result = list(boxes), compat.array_type(aval, dst)
-
-    def run(value: Any) -> Any:
-        whole = np.asarray(value)
-        tiles = [np.asarray(whole[box], aval.dtype) for box in boxes.values()]
-        return compat.from_host(result, dst, tiles, devices)
-
-    return run
+def _exchange(aval: Any, src: NamedSharding, dst: NamedSharding) -> Plan:
+    old, new = (Layout.from_jax(side, aval.shape) for side in (src, dst))
+    return synthesize(old, new, aval.dtype, Options(strategy="exchange"))
 
 
-def _in_place(aval: Any, request: Request) -> bool:
-    """Whether every device of the target holds its tile already."""
-    if (
-        request.src.memory_kind != request.dst.memory_kind
-        or request.dst.device_set - request.src.device_set
-    ):
+@program.cached
+def _host_copy(aval: Any, src: NamedSharding, dst: NamedSharding, own: Sharding) -> Run:
+    return HostCopy(_exchange(aval, src, dst), aval, own, dst)
+
+
+@program.cached
+def _cross_mesh(aval: Any, request: Request) -> Run:
+    plan = request.fitted_plan(aval, request.platform, memory.CROSS_MESH, "on other devices")
+    return CrossMesh(plan, aval, request.src, request.dst)
+
+
+def _copies_serve(aval: Any, request: Request) -> bool:
+    """Whether plain copies can make a move, and the caller has not asked for another way."""
+    chosen = request.plan or request.options.strategy != "auto" or request.options.topology
+    if chosen or request.host_kind or request.src.spec.unreduced or dtypes.bits(aval.dtype) < 8:
         return False
-    src, dst = (Layout.from_jax(side, aval.shape) for side in (request.src, request.dst))
-    if request.src.spec.unreduced:
-        return (
-            bounds.same_tiles(src, dst) and request.src.spec.unreduced == request.dst.spec.unreduced
-        )
-    return src.tile_shape == dst.tile_shape and not bounds.most_missing(src, dst)
+    return all(
+        side.is_fully_addressable and compat.device_order(side)[0].platform == "cpu"
+        for side in (request.src, request.dst)
+    )
+
+
+def _in_place(aval: Any, src: NamedSharding, dst: NamedSharding) -> bool:
+    """Whether every device of the target holds its tile already."""
+    if src.memory_kind != dst.memory_kind or dst.device_set - src.device_set:
+        return False
+    old, new = (Layout.from_jax(side, aval.shape) for side in (src, dst))
+    if src.spec.unreduced:
+        return bounds.same_tiles(old, new) and src.spec.unreduced == dst.spec.unreduced
+    return old.tile_shape == new.tile_shape and not bounds.most_missing(old, new)
 
 
 def _label(leaf: Leaf, request: Request) -> Sharding:
     """The sharding that the result carries: `dst` itself, if that is one with devices."""
     if isinstance(leaf.dst, jax.Device):
-        return shardings.single(leaf.dst)
+        single: Sharding = jax.sharding.make_single_device_sharding(leaf.dst)
+        return single
     return request.dst if isinstance(leaf.dst, NamedSharding | PartitionSpec | Layout) else leaf.dst
 
 

@@ -18,9 +18,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from redist._jax import shardings
 from redist._jax.request import Request, plan_on
-from redist.backends import jax as backend
-from redist.backends.jax import compat, host_offload
-from redist.typesys import Layout, RedistError
+from redist.backends.jax import compat, host_offload, program
+from redist.backends.jax.program import Spec
+from redist.typesys import Layout, RedistError, memory
 
 Space = jax.memory.Space
 
@@ -48,7 +48,7 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
         # A type with no mesh says replicated, even of an argument that `in_shardings` splits.
         if not task and (shardings.hides_axes(side.mesh) or aval.sharding.mesh.empty):
             return _lower_unknown(platform, ctx, operands, request)
-    if platform == "cpu":  # all kinds of memory are one, and the result's type tells its kind
+    if not host_offload.has_device_memory(platform):  # the result's type still tells its kind
         request = replace(
             request,
             src=request.src.update(memory_kind=None),
@@ -63,7 +63,7 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
 
 def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
     def untyped(side: NamedSharding) -> NamedSharding:
-        spec = shardings.Spec(*side.spec.partitions)
+        spec = Spec(*side.spec.partitions)
         return NamedSharding(shardings.all_auto(side.mesh), spec, memory_kind=side.memory_kind)
 
     return shardings.on_common_mesh(untyped(request.src), untyped(request.dst))
@@ -71,11 +71,11 @@ def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
 
 def _run(request: Request, aval: ShapedArray, platform: str) -> Callable[..., jax.Array]:
     if request.host_kind is None:
-        return functools.partial(backend.run, request.plan_for(aval, platform))
-    space = Space.Host if shardings.in_host_memory(request.dst) else Space.Device
-    on_tile = functools.partial(host_offload.run_tile, space=space, budget=request.budget)
-    plan = request.within(None).plan_for(aval, platform)
-    return functools.partial(backend.run, plan, on_tile=on_tile)
+        return functools.partial(program.run, request.plan_for(aval, platform))
+    space = Space.Host if host_offload.in_host_memory(request.dst) else Space.Device
+    plan = request.fitted_plan(aval, platform, memory.HOST_OFFLOAD, "through device memory")
+    on_tile = functools.partial(host_offload.run_tile, space=space)
+    return functools.partial(program.run, plan, on_tile=on_tile)
 
 
 def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> Any:
@@ -96,7 +96,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
         def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
             # The caller's mesh is still set, and Explicit axes would leave their annotations here.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return backend.run_tile(plan, tile, mesh.axis_names)
+                return program.run_tile(plan, tile, mesh.axis_names)
 
         return mesh, on_tile, result.sharding, tuple(operand.sharding for operand in given)
 
@@ -110,7 +110,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             y = found(host_offload.put(x, Space.Device), *like)
             if request.unknown == "src":
-                y = jax.lax.with_sharding_constraint(y, shardings.Spec(*axes))
+                y = jax.lax.with_sharding_constraint(y, Spec(*axes))
             return host_offload.put(y, ctx.avals_out[0].memory_space)
 
     bare = [ShapedArray(a.shape, a.dtype, memory_space=a.memory_space) for a in avals]
@@ -121,8 +121,9 @@ def _beyond_partitioner(request: Request, platform: str, exporting: bool) -> str
     """What is asked that cannot be done from within XLA's partitioner."""
     if request.src.spec.unreduced or request.dst.spec.unreduced:
         return "to sum over unreduced axes"
-    if request.host_kind and request.options.max_temp_bytes is not None and platform != "cpu":
-        return "to stage host memory within max_temp_bytes"
+    offloads = request.host_kind and host_offload.has_device_memory(platform)
+    if offloads and request.options.max_temp_bytes is not None:
+        return "to offload to or from host memory within max_temp_bytes"
     if exporting:
         return "to export the program"
     if shardings.devices(request.dst.mesh) is None and request.dst.mesh.size > jax.device_count():

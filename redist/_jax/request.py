@@ -1,4 +1,4 @@
-"""A move between two of JAX's shardings, and its plan."""
+"""A request to move one array between two of JAX's shardings, and its plan."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist._jax import shardings
-from redist.backends.jax import compat
+from redist.backends.jax import compat, host_offload
 from redist.synthesis import Options, synthesize
 from redist.typesys import Layout, Mesh, Plan, RedistError, bounds, interop
-from redist.typesys.errors import show
+from redist.typesys.chunks import Buffers, Schedule
+from redist.typesys.errors import OverBudget, show
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +42,7 @@ class Request:
     @property
     def host_kind(self) -> str | None:
         """The kind of host memory that either side is in."""
-        sides = filter(shardings.in_host_memory, (self.src, self.dst))
+        sides = filter(host_offload.in_host_memory, (self.src, self.dst))
         return next((side.memory_kind for side in sides), None)
 
     @property
@@ -57,7 +58,7 @@ class Request:
         return self.options.max_temp_bytes
 
     def within(self, budget: int | None) -> Request:
-        """The same move with another budget; with none, for those that cut chunks of their own."""
+        """The same with another budget."""
         return replace(self, options=replace(self.options, max_temp_bytes=budget))
 
     def in_one_program(self) -> Request:
@@ -83,6 +84,16 @@ class Request:
         src, dst = (Layout.from_jax(side, aval.shape) for side in (self.src, self.dst))
         devices = shardings.devices(self.src.mesh)
         return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
+
+    def fitted_plan(self, aval: ShapedArray, platform: str, buffers: Buffers, path: str) -> Plan:
+        """The plan for a `path` that holds other `buffers` than the planner allows for."""
+        plan, budget = self.plan, self.budget
+        plan = plan or replace(self.within(None).plan_for(aval, platform), schedule=Schedule())
+        plan = plan.fitted(buffers, budget)
+        least = buffers.temp_bytes(plan.steps, plan.schedule) if plan.steps else 0
+        if budget is not None and least > budget:
+            raise OverBudget(budget, f"{plan.src} -> {plan.dst} {path}", least)
+        return plan
 
     def tile_bytes(self, aval: ShapedArray) -> tuple[int, int]:
         """The sizes of the source's tile and the target's, where both are even."""

@@ -7,18 +7,16 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 from redist.backends.jax import compat
+from redist.backends.jax.program import Spec, line
 from redist.typesys.mesh import Ints
 
 AnyMesh = Mesh | AbstractMesh
 Devices = tuple[Any, ...]
-Run = tuple[int, int]  # a digit of a device's position: its stride, and that of the next
-
-Spec: Any = PartitionSpec  # JAX leaves its constructor unannotated
+Span = tuple[int, int]  # a sub-axis: its stride, and that of the next
 
 
 def entries(sharding: NamedSharding, rank: int) -> tuple[tuple[str, ...], ...]:
@@ -47,16 +45,6 @@ def on_devices(mesh: AnyMesh, order: Sequence[Any]) -> Mesh:
     return Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
 
 
-def line(order: Sequence[Any]) -> Mesh:
-    """A mesh of one axis."""
-    return Mesh(np.array(order, dtype=object), ("devices",))
-
-
-def single(device: Any, memory_kind: str | None = None) -> Sharding:
-    sharding: Sharding = jax.sharding.make_single_device_sharding(device, memory_kind=memory_kind)
-    return sharding
-
-
 def all_auto(mesh: AnyMesh) -> AbstractMesh:
     """The abstract mesh on which a value's type says nothing of where it lies."""
     auto = dict.fromkeys(mesh.axis_names, AxisType.Auto)
@@ -67,10 +55,6 @@ def all_auto(mesh: AnyMesh) -> AbstractMesh:
 def hides_axes(mesh: AnyMesh) -> bool:
     """Whether a value on `mesh` may be split in a way that its type does not show."""
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-
-
-def in_host_memory(sharding: Sharding) -> bool:
-    return sharding.memory_kind not in (None, "device")
 
 
 def cotangent(sharding: NamedSharding) -> NamedSharding:
@@ -84,7 +68,7 @@ def named(sharding: Sharding, rank: int, hint: AnyMesh | None = None) -> NamedSh
         return sharding
     order, tiling = compat.device_order(sharding), compat.hlo_sharding(sharding, rank)
     if tiling.is_replicated() or len(order) == 1:
-        return NamedSharding(line(order), Spec(), memory_kind=sharding.memory_kind)
+        return NamedSharding(line(order).mesh, Spec(), memory_kind=sharding.memory_kind)
     grid = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())
     strides = [
         _strides(np.moveaxis(grid, d, 0).reshape(n, -1)[:, 0]) for d, n in enumerate(grid.shape)
@@ -105,7 +89,7 @@ def _numbered(sizes: Sequence[int]) -> AbstractMesh:
     return AbstractMesh(tuple(sizes), names, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def _strides(places: Ints) -> list[Run]:
+def _strides(places: Ints) -> list[Span]:
     """The runs, major to minor, in which a row of mesh positions counts up."""
     if len(places) == 1:
         return []
@@ -115,7 +99,7 @@ def _strides(places: Ints) -> list[Run]:
     return [*_strides(places[::length]), (stride, stride * length)]
 
 
-def _axes_within(runs: list[Run], mesh: AnyMesh) -> tuple[str, ...]:
+def _axes_within(runs: list[Span], mesh: AnyMesh) -> tuple[str, ...]:
     spans = _spans(mesh).items()
     return tuple(name for low, high in runs for name, (a, b) in spans if low <= a < b <= high)
 
@@ -138,14 +122,14 @@ def on_common_mesh(src: NamedSharding, dst: NamedSharding) -> tuple[NamedShardin
     return sides[0], sides[1]
 
 
-def _spans(mesh: AnyMesh) -> dict[str, Run]:
+def _spans(mesh: AnyMesh) -> dict[str, Span]:
     sizes = mesh.axis_sizes
     return {
         a: (math.prod(sizes[i + 1 :]), math.prod(sizes[i:])) for i, a in enumerate(mesh.axis_names)
     }
 
 
-def _cut_at(runs: Iterable[Run], size: int) -> AbstractMesh:
+def _cut_at(runs: Iterable[Span], size: int) -> AbstractMesh:
     """The coarsest mesh in which each run is made of whole axes; too small, if there is none."""
     edges = sorted({1, size, *itertools.chain(*runs)}, reverse=True)
     return _numbered([high // low for high, low in itertools.pairwise(edges)] or [1])

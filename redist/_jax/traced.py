@@ -12,6 +12,7 @@ from redist._jax import arguments, primitive, shardings
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, check_side
 from redist.backends.jax import compat
+from redist.backends.jax.program import Spec
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, bounds
 from redist.typesys.errors import OverBudget
@@ -95,7 +96,7 @@ def _typed(aval: Any, meshes: list[shardings.AnyMesh], dst: NamedSharding) -> Na
     kind = "pinned_host" if aval.memory_space == jax.memory.Space.Host else None
     own = aval.sharding.mesh
     if own.empty:
-        return NamedSharding(dst.mesh, shardings.Spec(), memory_kind=kind)
+        return NamedSharding(dst.mesh, Spec(), memory_kind=kind)
     return NamedSharding(arguments.with_devices(own, meshes), aval.sharding.spec, memory_kind=kind)
 
 

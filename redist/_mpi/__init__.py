@@ -11,7 +11,7 @@ from redist._mpi.trees import Tree, TreeLeaf
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, context_of
-from redist.backends.mpi.frame import shape_on
+from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
 from redist.synthesis import Options, synthesize
 from redist.synthesis.options import checked_options
@@ -144,7 +144,7 @@ def _plan(job: _Task, key: object, options: Options, context: Context) -> Plan:
 
 
 def _program(key: object, plan: Plan, context: Context) -> RankProgram:
-    """The program for `key`, from the link's cache of the most recently used ones."""
+    """The program for `key`, from the context's cache of the most recently used ones."""
     program: RankProgram | None = context.cache.pop(key, None)
     if program is None:
         with Agreement(context) as agreement:  # ranks with other versions of Z3 might plan apart

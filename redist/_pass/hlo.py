@@ -61,13 +61,13 @@ def traffic_bytes(hlo_text: str) -> int:
 
 def received_bytes(hlo_text: str) -> tuple[int, ...]:
     """The bytes that each device receives, in the order of the program's devices."""
-    program = _Program(hlo_text)
+    program = _HloModule(hlo_text)
     return tuple(program.received(program.entry).tolist())
 
 
 def collectives(hlo_text: str) -> list[Collective]:
     """The collectives of a compiled program in order, those of every branch included."""
-    program = _Program(hlo_text)
+    program = _HloModule(hlo_text)
     return list(program.collectives(program.entry, 1))
 
 
@@ -100,7 +100,7 @@ class _Instruction:
                 yield name.strip(" %"), runs
 
 
-class _Program:
+class _HloModule:
     def __init__(self, text: str) -> None:
         header = text.lstrip().partition("\n")[0]
         sizes = dict(re.findall(r"(num_partitions|replica_count)=(\d+)", header))

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-
 import jax
 import numpy as np
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters.mlir import module_to_bytecode
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from redist._jax import shardings
 from redist._pass import mlir, propagation
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
 from redist._pass.sdy import RESHARD, Axis, Sharding, annotate, on_tiles
-from redist.backends.jax import compat, run_tile
+from redist.backends.jax import compat, program
+from redist.backends.jax.program import Spec
 from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.layout import Shape
 
@@ -35,8 +34,8 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
             axes = tuple(planner.axes(mesh).items())
             code = _tile_program(plan, axes, platforms)
             callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
-        if (window := mlir.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
-            _clamp_starts(window)
+        if (sliced := mlir.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
+            _clamp_starts(sliced)
         with ir.InsertionPoint(op), op.location:
             mlir.replace(op, [_run(plan, callees[key], spec, op.operands[0])])
     propagation.conceal(module)
@@ -46,12 +45,10 @@ def _run(plan: Plan, callee: str, spec: ReshardSpec, value: Value) -> Value:
     src, dst = spec.ends
 
     def call(tile: Value) -> list[Value]:
-        result = mlir.tensor(plan.dst.tile_shape, tile)
-        target = {"callee": ir.FlatSymbolRefAttr.get(callee)}
-        return [mlir.create("func.call", [tile], [result], target).result]
+        return [func.CallOp([mlir.tensor(plan.dst.tile_shape, tile)], callee, [tile]).result]
 
-    source = (_resize(value, _padded(plan.src), src), src, plan.src.tile_shape)
-    target = (mlir.tensor(_padded(plan.dst), value), dst)
+    source = (_resize(value, plan.src.padded_shape, src), src, plan.src.tile_shape)
+    target = (mlir.tensor(plan.dst.padded_shape, value), dst)
     if src.mesh == dst.mesh:
         [moved] = on_tiles(call, [source], [target], plan.src.mesh.shape)
         return _resize(moved, spec.shape, dst)
@@ -68,21 +65,16 @@ def _run(plan: Plan, callee: str, spec: ReshardSpec, value: Value) -> Value:
     return _resize(moved, spec.shape, dst)
 
 
-def _clamp_starts(window: Op) -> None:
+def _clamp_starts(sliced: Op) -> None:
     """XLA merges a dynamic slice with the plan's own, and in JAX 0.10 then lets a start that is
     out of range slide further than the slice allows. This can go with that version."""
-    whole, *starts = window.operands
-    with ir.InsertionPoint(window), window.location:
+    whole, *starts = sliced.operands
+    with ir.InsertionPoint(sliced), sliced.location:
         for d, start in enumerate(starts):
             if mlir.scalar(start) != 0:
-                last = mlir.shape(whole)[d] - mlir.shape(window.result)[d]
+                last = mlir.shape(whole)[d] - mlir.shape(sliced.result)[d]
                 limit = _scalar(min(last, np.iinfo(mlir.dtype(start)).max), start)
-                clamped = mlir.create("stablehlo.minimum", [start, limit], [start.type])
-                window.operands[1 + d] = clamped.result
-
-
-def _padded(layout: Layout) -> Shape:
-    return tuple(partition.parts * partition.longest for partition in layout.partitions)
+                sliced.operands[1 + d] = stablehlo.minimum(start, limit)
 
 
 def _stacked(tile: Shape, devices: int) -> Shape:
@@ -96,33 +88,22 @@ def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
         return value
     if (dtype := mlir.dtype(value)).name.startswith(("bfloat16", "float8")):
         # XLA would widen a narrow float to pad it, and so change the bits of a NaN.
-        bits = _bitcast(value, ir.IntegerType.get_unsigned(dtypes.bits(dtype)), sharding)
-        return _bitcast(_resize(bits, shape, sharding), value.type.element_type, sharding)
-    zeros, result = [0] * len(shape), [mlir.tensor(shape, value)]
+        raw = ir.IntegerType.get_unsigned(dtypes.bits(dtype))
+        bits = stablehlo.BitcastConvertOp(ir.RankedTensorType.get(value.type.shape, raw), value)
+        resized = _resize(annotate(bits, sharding), shape, sharding)
+        return annotate(stablehlo.BitcastConvertOp(mlir.tensor(shape, value), resized), sharding)
+    zeros = [0] * len(shape)
     if max(growth) > 0:
-        filler = _scalar(0, value)
-        sizes = _arrays(edge_padding_low=zeros, edge_padding_high=growth, interior_padding=zeros)
-        return annotate(mlir.create("stablehlo.pad", [value, filler], result, sizes), sharding)
-    sizes = _arrays(start_indices=zeros, limit_indices=shape, strides=[1] * len(shape))
-    return annotate(mlir.create("stablehlo.slice", [value], result, sizes), sharding)
-
-
-def _bitcast(value: Value, element: ir.Type, sharding: Sharding) -> Value:
-    result = ir.RankedTensorType.get(list(mlir.shape(value)), element)
-    return annotate(mlir.create("stablehlo.bitcast_convert", [value], [result]), sharding)
-
-
-def _arrays(**lists: Sequence[int]) -> dict[str, object]:
-    return {name: ir.DenseI64ArrayAttr.get(list(values)) for name, values in lists.items()}
+        return annotate(stablehlo.PadOp(value, _scalar(0, value), zeros, growth, zeros), sharding)
+    return annotate(stablehlo.SliceOp(value, zeros, shape, [1] * len(shape)), sharding)
 
 
 def _scalar(number: int, like: Value) -> Value:
-    dense = ir.Attribute.parse(f"dense<{number}> : tensor<i64>")
-    constant = mlir.create("stablehlo.constant", [], [dense.type], {"value": dense})
-    return mlir.create("stablehlo.convert", constant.results, [mlir.tensor((), like)]).result
+    constant = stablehlo.constant(ir.DenseElementsAttr.get(np.array(number, np.int64)))
+    return stablehlo.convert(mlir.tensor((), like), constant)
 
 
-@functools.lru_cache(maxsize=256)
+@program.cached
 def _tile_program(
     plan: Plan, axes: tuple[tuple[str, int], ...], platforms: tuple[str, ...]
 ) -> bytes:
@@ -130,18 +111,18 @@ def _tile_program(
 
     @jax.jit
     def redistribute(tile: jax.Array) -> jax.Array:
-        return run_tile(plan, tile, tuple(plan.src.mesh.shape))
+        return program.run_tile(plan, tile, tuple(plan.src.mesh.shape))
 
     names, sizes = zip(*axes, strict=True)
     mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))
-    spec = shardings.Spec(names)
-    main = jax.shard_map(redistribute, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    spec = Spec(names)
+    main = program.on_tiles(redistribute, mesh, spec, spec)
     # The caller's mesh and precision have no say in how a plan is written down.
     with compat.no_context(), jax.enable_x64(plan.dtype.itemsize > 4):
         shape = _stacked(plan.src.tile_shape, mesh.size)
         tiles = jax.ShapeDtypeStruct(shape, plan.dtype, sharding=NamedSharding(mesh, spec))
         lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=platforms)
-    return mlir.bytecode(lowered.compiler_ir())
+    return module_to_bytecode(lowered.compiler_ir())
 
 
 def _link(module: Module, code: bytes, prefix: str, mesh: str) -> str:

@@ -1,12 +1,12 @@
-"""Small helpers over MLIR's Python bindings. They know nothing of shardings."""
+"""Walking and querying MLIR. Nothing here knows of shardings, and jaxlib has the builders."""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jax.extend.mlir import ir, passmanager
+from jax.interpreters.mlir import module_to_bytecode
 
 from redist.typesys.dtypes import DType, from_xla
 
@@ -62,27 +62,13 @@ def users(value: Value) -> list[Op]:
     return [use.owner.operation for use in value.uses]
 
 
-def create(
-    name: str,
-    operands: Sequence[Value],
-    results: Sequence[Any],
-    attributes: Mapping[str, Any] | None = None,
-    regions: int = 0,
-) -> Op:
-    """A new operation, at the current insertion point and location."""
-    op = ir.Operation.create(
-        name, list(results), list(operands), dict(attributes or {}), regions=regions
-    )
-    return op.operation
-
-
-def clone(op: Op, operands: Sequence[Value], result: Any = None) -> Op:
-    """A copy of `op` at the current insertion point, on other operands, with another type."""
+def clone(op: Op, operands: Sequence[Value], types: Sequence[Any] = ()) -> Op:
+    """A copy of `op` at the current insertion point, on other operands, with other `types`."""
     copy = op.clone().operation
     for place, operand in enumerate(operands):
         copy.operands[place] = operand
-    if result is not None:
-        copy.result.set_type(result)
+    for result, kind in zip(copy.results, types, strict=False):
+        result.set_type(kind)
     return copy
 
 
@@ -93,13 +79,7 @@ def replace(op: Op, others: Sequence[Value]) -> None:
 
 
 def copy_module(module: Module, context: Any = None) -> Module:
-    return ir.Module.parse(bytecode(module), context or module.context)
-
-
-def bytecode(module: Module) -> bytes:
-    stream = io.BytesIO()
-    module.operation.write_bytecode(stream)
-    return stream.getvalue()
+    return ir.Module.parse(module_to_bytecode(module), context or module.context)
 
 
 def run_passes(module: Module, pipeline: str) -> None:

@@ -1,9 +1,9 @@
 """Decides, by measuring, how each operation whose shardings clash is to be partitioned.
 
-There are three ways. Shardy's makes the operation local by resharding its operands and results.
-XLA's own often knows something cheaper, such as a halo exchange or a masked gather. The third plans
-the reshard of the operands to the result's sharding, and leaves the rest to XLA. No list of cases
-would hold for long, so the operation is compiled alone, each way, and the least traffic wins.
+Shardy makes the operation local by resharding its operands and results. XLA often knows something
+cheaper, such as a halo exchange or a masked gather. The third partitioning aligns the operands with
+the result, and leaves the rest to XLA. The operation is compiled alone under each, and the least
+traffic wins, so nothing here depends on which cases a version of XLA handles well.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 
 from redist._pass import mlir, propagation
 from redist._pass.mlir import Module, Op, Value
@@ -34,7 +35,7 @@ _REORDERING = tuple(
     for name in ("broadcast_in_dim", "convolution", "dot_general", "gather", "reshape", "transpose")
 )
 _HEAVY = ("stablehlo.convolution", "stablehlo.dot_general")
-# The arithmetic that is worth doing to receive a byte less. On CPU, 30 paid and 96 did not.
+# The arithmetic that is worth doing to receive a byte less: a CPU breaks even between 30 and 96.
 # An accelerator could afford more, so there this errs toward XLA.
 _FLOPS_A_BYTE = 50
 
@@ -51,9 +52,9 @@ class Decision(NamedTuple):
 
 
 def decide(module: Module, finish: Callable[[Module], None], probe: Probe) -> dict[Op, Decision]:
-    """A verdict for each sharded operation. `finish` lowers a module with explicit reshards."""
+    """A decision for each sharded operation. `finish` lowers a module with explicit reshards."""
     decisions: dict[Op, Decision] = {}
-    tried: dict[str, Decision] = {}
+    measured: dict[str, Decision] = {}
     for op in mlir.walk(module):
         if op.name.startswith(_STRUCTURE) or not is_sharded(op):
             continue
@@ -64,19 +65,21 @@ def decide(module: Module, finish: Callable[[Module], None], probe: Probe) -> di
             decisions[op] = Decision(Partitioning.SHARDY)
             continue
         alone = isolate(op, module)
-        if (key := str(alone)) not in tried:
+        if (key := str(alone)) not in measured:
             try:
-                tried[key] = _try(alone, finish, probe)
+                measured[key] = _measure(alone, finish, probe)
             except (ir.MLIRError, jax.errors.JaxRuntimeError):
-                tried[key] = Decision(Partitioning.XLA, "it cannot be compiled alone, to compare")
+                measured[key] = Decision(
+                    Partitioning.XLA, "it cannot be compiled alone, to compare"
+                )
             except RedistError:  # a budget that is too small: refuse it later, with the line
-                tried[key] = Decision(Partitioning.SHARDY)
-        decisions[op] = tried[key]
+                measured[key] = Decision(Partitioning.SHARDY)
+        decisions[op] = measured[key]
     return decisions
 
 
 def apply(module: Module, partitionings: dict[Op, Partitioning]) -> None:
-    """Make the reshards explicit that come with the way of each operation."""
+    """Make the reshards explicit that come with the partitioning of each operation."""
     for op, partitioning in partitionings.items():
         if partitioning is Partitioning.ALIGNED:
             with ir.InsertionPoint(op), op.location:
@@ -92,7 +95,7 @@ def apply(module: Module, partitionings: dict[Op, Partitioning]) -> None:
     )
 
 
-def _try(alone: Module, finish: Callable[[Module], None], probe: Probe) -> Decision:
+def _measure(alone: Module, finish: Callable[[Module], None], probe: Probe) -> Decision:
     alone.operation.verify()
     variants: dict[str, tuple[Partitioning, Module]] = {}
     alignable = bool(_misaligned(subject(alone)))
@@ -175,27 +178,22 @@ def isolate(op: Op, module: Module) -> Module:
         return ir.DictAttr.get({ANNOTATION: on_mesh.write()} if mlir.is_array(value) else {})
 
     types = [value.type for value in inputs]
-    signature = ir.FunctionType.get(types, [value.type for value in op.results])
-    attributes = {
-        "sym_name": ir.StringAttr.get("main"),
-        "function_type": ir.TypeAttr.get(signature),
-        "arg_attrs": ir.ArrayAttr.get([annotation(value) for value in inputs]),
-        "res_attrs": ir.ArrayAttr.get([annotation(value) for value in op.results]),
-    }
     alone = ir.Module.create()
     for name in module.operation.attributes:
         alone.operation.attributes[name] = module.operation.attributes[name]
     with ir.InsertionPoint(alone.body):
         for declaration in mlir.meshes(module):
             declaration.clone()
-        main = mlir.create("func.func", [], [], attributes, regions=1)
-    block = main.regions[0].blocks.append(*types)
+        main = func.FuncOp("main", (types, list(op.results.types)))
+    main.arg_attrs = [annotation(value) for value in inputs]
+    main.result_attrs = ir.ArrayAttr.get([annotation(value) for value in op.results])
+    block = main.add_entry_block()
     copies = dict(zip(inputs, block.arguments, strict=True))
     with ir.InsertionPoint(block):
         for member in group:
             copy = mlir.clone(member, [copies[value] for value in member.operands])
             copies.update(zip(member.results, copy.results, strict=True))
-        mlir.create("func.return", [copies[value] for value in op.results], [])
+        func.ReturnOp([copies[value] for value in op.results])
     return alone
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.mlir import ir
+from jax.interpreters.mlir import module_to_bytecode
 
 from redist._pass import hlo, mlir
 from redist._pass.mlir import Module
@@ -67,7 +68,7 @@ class Probe:
         }
         child = subprocess.run(
             [sys.executable, "-c", f"from {__name__} import _compile_input; _compile_input()"],
-            input=mlir.bytecode(self.program),
+            input=module_to_bytecode(self.program),
             env=environment,
             capture_output=True,
             check=False,

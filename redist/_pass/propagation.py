@@ -1,6 +1,7 @@
-"""Gives each value the sharding that XLA would give it.
+"""Shardy's own passes: they give each value its sharding, and make each reshard an operation.
 
-Shardy does that, but XLA shows it a simpler program than JAX wrote: one without calls, and without
+The shardings must be those that XLA would give, but
+XLA shows Shardy a simpler program than JAX wrote: one without calls, and without
 CHLO, the dialect of such operations as `square`, `erf` and `top_k`. Shardy carries no sharding
 past an operation that it does not know, so all that follows one would be computed on every device.
 """
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from redist._pass import locations, mlir
 from redist._pass.mlir import Module, Op, Value
@@ -124,7 +125,9 @@ def conceal(module: Module) -> None:
             _pin_expansion(op)
         if op.name in _NOTES:
             with ir.InsertionPoint(op), op.location:
-                mlir.replace(op, [_constrain(op.operands[0], sharding_of(op.result)).result])
+                mlir.replace(
+                    op, [sdy.sharding_constraint(op.operands[0], sharding_of(op.result).write())]
+                )
     for loop in mlir.find(module, "stablehlo.while"):
         if ANNOTATION in loop.attributes:
             _pin_state(loop)
@@ -172,13 +175,8 @@ def _pin(value: Value, place: Any, location: Any, spared: Sequence[Op] = ()) -> 
     """Give the users of `value`, but for those `spared`, a constraint to the sharding it has."""
     if (sharding := sharding_of(value)).mesh and sharding.dims:
         with place, location:
-            pin = _constrain(value, sharding)
+            pin = sdy.ShardingConstraintOp(value, sharding.write()).operation
         value.replace_all_uses_except(pin.result, [pin, *spared])
-
-
-def _constrain(value: Value, sharding: Sharding) -> Op:
-    attributes = {"sharding": sharding.write()}
-    return mlir.create("sdy.sharding_constraint", [value], [value.type], attributes)
 
 
 @contextlib.contextmanager
@@ -186,12 +184,11 @@ def _hidden(hide: Sequence[Op]) -> Iterator[None]:
     """Swap operations for stand-ins that Shardy has no rule for, and so leaves as they are."""
     stand_ins = []
     for op in hide:
-        attributes = {"call_target_name": ir.StringAttr.get("redist.hidden")}
-        if ANNOTATION in op.attributes:
-            attributes[ANNOTATION] = op.attributes[ANNOTATION]
         with ir.InsertionPoint(op), op.location:
-            types = [result.type for result in op.results]
-            stand_ins.append(mlir.create("stablehlo.custom_call", op.operands, types, attributes))
+            call = stablehlo.CustomCallOp(op.results.types, list(op.operands), "redist.hidden")
+        stand_ins.append(call.operation)
+        if ANNOTATION in op.attributes:
+            call.attributes[ANNOTATION] = op.attributes[ANNOTATION]
         for result, stand_in in zip(op.results, stand_ins[-1].results, strict=True):
             result.replace_all_uses_with(stand_in)
         op.detach_from_parent()

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import mlir
-from redist._pass.local_ops import Contraction
+from redist._pass import local_ops, mlir
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import Planner, ReshardSpec
 from redist._pass.sdy import ALL_REDUCE, RESHARD, annotate, reshard, sharding_of
@@ -113,15 +112,15 @@ def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value |
 @rule(ALL_REDUCE, RESHARD)
 def fuse_sum(planner: Planner, all_reduce: Op, op: Op) -> Value | None:
     """A sum of which each device keeps a part is planned whole, as a reduce-scatter."""
-    contraction = Contraction.behind(all_reduce, planner)
+    contraction = local_ops.contraction(all_reduce, planner)
     if contraction is None or len(mlir.users(all_reduce.result)) > 1:
         return None
     spec = ReshardSpec.of(op)
-    summing = spec._replace(src=contraction.sharding, dst=spec.src)
-    fused = planner.cost(spec._replace(src=contraction.sharding))
+    summing = spec._replace(src=contraction.shardings[-1], dst=spec.src)
+    fused = planner.cost(spec._replace(src=contraction.shardings[-1]))
     if fused >= planner.cost(summing) + planner.cost(spec):
         return None
-    return reshard(contraction.addends(), spec.dst)
+    return reshard(local_ops.addends(contraction), spec.dst)
 
 
 def _narrower(planner: Planner, spec: ReshardSpec, other: Value) -> bool:

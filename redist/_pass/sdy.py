@@ -20,7 +20,7 @@ ADDENDS = "redist.addends"
 
 
 class Axis(NamedTuple):
-    """A mesh axis, or the sub-axis of `size` that follows its first `before` ways."""
+    """A mesh axis, or the sub-axis of `size` that follows major sub-axes of size `before`."""
 
     name: str
     before: int = 1
@@ -49,7 +49,7 @@ class Sharding(NamedTuple):
     """How a value lies. One that the program does not annotate is replicated, on the mesh "".
 
     `unreduced` are the axes of JAX's unreduced types. Over `addends`, too, the devices hold partial
-    sums, but only the pass knows: see `sums`.
+    sums, but only the pass knows: see `local_ops`.
     """
 
     mesh: str
@@ -119,8 +119,8 @@ def is_sharded(op: Op) -> bool:
 def manual_axes(value: Value) -> frozenset[str]:
     """The axes of the `shard_map`s around the place where `value` is defined."""
     producer = mlir.producer(value)
-    holder = value.owner.owner.operation if producer is None else producer.parent
-    around = [op for op in (holder, *mlir.ancestors(holder)) if op.name == MANUAL]
+    owner = value.owner.owner.operation if producer is None else producer.parent
+    around = [op for op in (owner, *mlir.ancestors(owner)) if op.name == MANUAL]
     return frozenset(name for op in around for name in _names(op.attributes["manual_axes"]))
 
 
@@ -138,7 +138,7 @@ def reshard(value: Value, target: Sharding) -> Value:
     target = target._replace(mesh=target.mesh or sharding_of(value).mesh)
     if not target.mesh:
         return value
-    return mlir.create(RESHARD, [value], [value.type], {"sharding": target.write()}).result
+    return sdy.reshard(value, target.write())
 
 
 def on_tiles(
@@ -153,15 +153,16 @@ def on_tiles(
     its type and sharding.
     """
     values, shardings, tiles = zip(*operands, strict=True)
-    attributes = {
-        "in_shardings": per_value(shardings),
-        "out_shardings": per_value(sharding for _, sharding in results),
-        "manual_axes": sdy.ManualAxesAttr.get([ir.StringAttr.get(axis) for axis in axes]),
-    }
-    op = mlir.create(MANUAL, values, [kind for kind, _ in results], attributes, regions=1)
+    op = sdy.ManualComputationOp(
+        [kind for kind, _ in results],
+        values,
+        per_value(shardings),
+        per_value(sharding for _, sharding in results),
+        sdy.ManualAxesAttr.get([ir.StringAttr.get(axis) for axis in axes]),
+    )
     block = op.regions[0].blocks.append(*map(mlir.tensor, tiles, values))
     with ir.InsertionPoint(block):
-        mlir.create("sdy.return", compute(*block.arguments), [])
+        sdy.ReturnOp(compute(*block.arguments))
     return list(op.results)
 
 
@@ -172,13 +173,13 @@ def _annotation(value: Value) -> Any:
             if name in op.attributes:
                 return op.attributes[name]
         return _entry(op, "out_shardings" if op.name == MANUAL else ANNOTATION, value.result_number)
-    holder = value.owner.owner.operation
-    if holder.name == "func.func" and "arg_attrs" in holder.attributes:
-        attributes = holder.attributes["arg_attrs"][value.arg_number]
+    owner = value.owner.owner.operation
+    if owner.name == "func.func" and "arg_attrs" in owner.attributes:
+        attributes = owner.attributes["arg_attrs"][value.arg_number]
         return next((entry.attr for entry in attributes if entry.name == ANNOTATION), None)
-    if holder.name == "stablehlo.while":
-        return _entry(holder, ANNOTATION, value.arg_number)
-    return _entry(holder, "in_shardings", value.arg_number)
+    if owner.name == "stablehlo.while":
+        return _entry(owner, ANNOTATION, value.arg_number)
+    return _entry(owner, "in_shardings", value.arg_number)
 
 
 def _entry(op: Op, name: str, place: int) -> Any:

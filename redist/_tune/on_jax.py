@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding
 
 from redist._api import redistribute
-from redist._jax import request, shardings
+from redist._jax import request
 from redist._tune.testbed import Run, candidate_plans, check_problem
-from redist.backends.jax import compat, run_tile
+from redist.backends.jax import compat, program
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
@@ -45,7 +44,7 @@ class JaxTestbed:
         )
         self._stacked = set(src.mesh.order) == set(dst.mesh.order)
         if self._stacked:
-            source = NamedSharding(shardings.line(devices), shardings.Spec("devices"))
+            source = program.line(devices)
         shape = _stack_shape(src) if self._stacked else src.shape
         with compat.no_context():
             self._x = jax.jit(lambda: jnp.zeros(shape, element), out_shardings=source)()
@@ -93,13 +92,6 @@ def _stack_shape(layout: Layout) -> tuple[int, ...]:
     return (layout.mesh.size * math.prod(layout.tile_shape[:1]), *layout.tile_shape[1:])
 
 
-def _lower(plan: Plan, stack: jax.Array) -> jax.stages.Lowered:
-    def move(tile: jax.Array) -> jax.Array:
-        return jnp.atleast_1d(run_tile(plan, tile.reshape(plan.src.tile_shape), ("devices",)))
-
-    line: Any = stack.sharding
+def _lower(plan: Plan, stack: Any) -> jax.stages.Lowered:
     with compat.no_context():
-        mapped = jax.shard_map(
-            move, mesh=line.mesh, in_specs=line.spec, out_specs=line.spec, check_vma=False
-        )
-        return jax.jit(mapped).lower(stack)
+        return jax.jit(lambda x: program.run_stack(plan, x, stack.sharding)).lower(stack)

@@ -12,11 +12,10 @@ from mpi4py import MPI
 
 from redist._mpi import options_on
 from redist._tune.testbed import Run, candidate_plans, check_problem
-from redist.backends.copy import Array
 from redist.backends.mpi import checks
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Handles, context_of
-from redist.backends.mpi.frame import shape_on
+from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
 from redist.backends.mpi.select import METHODS
 from redist.synthesis import Options
@@ -61,7 +60,7 @@ class MpiTestbed:
         self._context.close()
 
 
-def _tile(layout: Layout, dtype: DType, rank: int) -> Array | None:
+def _tile(layout: Layout, dtype: DType, rank: int) -> Any:
     """Zeros that are written: untouched pages would all be one page, and always in cache."""
     shape = shape_on(layout, rank)
     if shape is None:
@@ -74,13 +73,13 @@ def _tile(layout: Layout, dtype: DType, rank: int) -> Array | None:
 def _with_methods(plans: list[Plan]) -> list[Plan]:
     """The first plan as it is, and each plan by each method that makes a difference to it.
 
-    Datatypes stage nothing, so a lone step's chunks do not matter to them.
+    Datatypes pack nothing, so a lone step's chunks do not matter to them.
     """
     entries: dict[object, Plan] = {}
     for plan in plans:
         for method in (*[None] * (plan is plans[0]), *METHODS):
             entry = replace(plan, schedule=plan.schedule._replace(method=method))
-            staged = method != "datatypes" or len(plan.steps) > 1
-            key = (plan.steps, method, staged and plan.temp_bytes) if plan.traffic_bytes else ()
+            packs = method != "datatypes" or len(plan.steps) > 1
+            key = (plan.steps, method, packs and plan.temp_bytes) if plan.traffic_bytes else ()
             entries.setdefault(key, entry)
     return list(entries.values())

@@ -79,10 +79,10 @@ def _is_due(candidate: Candidate, round_: int) -> bool:
 
 
 def _sort(candidates: list[Candidate]) -> Candidate:
-    """Give each runner its standing, and return the leader.
+    """Give each candidate its standing, and return the leader.
 
     Poor means: unlikely to beat the leader by more than the tolerance. That is decided afresh in
-    each round, so a runner that lost to a leader's lucky sample comes back.
+    each round, so a candidate that lost to a leader's lucky sample comes back.
     """
     leader = min(candidates, key=lambda candidate: candidate.estimate)
     noise = _noise(candidates)

@@ -34,7 +34,7 @@ class Testbed(Protocol):
 
 
 class Stopwatch:
-    """Times a track's candidates by their index. All processes get the same readings."""
+    """Times a testbed's candidates by their index. All processes get the same readings."""
 
     def __init__(self, testbed: Testbed) -> None:
         self._testbed = testbed

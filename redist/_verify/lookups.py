@@ -1,4 +1,4 @@
-"""Looking up a term in the bounds of a listed cut, without Z3 trying each entry in turn."""
+"""Looking up a term in the bounds of a listed partition, without Z3 trying each entry in turn."""
 
 import copy
 import itertools
@@ -52,8 +52,8 @@ class Lookup(tuple[int, ...]):
     def _says(self, place: Term, entry: Term) -> Claim:
         """That `entry` is at `place`: by a shorter table, or by the runs of equal tiles."""
         if self._coarser:
-            ways, coarser = self._coarser
-            block, within = divmod(place, ways)
+            each, coarser = self._coarser
+            block, within = divmod(place, each)
             start, stop = coarser._entry(block), coarser._entry(block + 1)
             return entry == place.algebra.minimum(start + within * self._longest, stop)
         lengths = np.diff(self._array)
@@ -79,11 +79,11 @@ class Lookup(tuple[int, ...]):
     def _coarser(self) -> "tuple[int, Lookup] | None":
         """A shorter table and the blocks that its tiles are cut into, as by a reduce-scatter."""
         tiles, bounds = len(self) - 1, self._array
-        for ways in (n for n in range(tiles, 1, -1) if tiles % n == 0):
-            start, stop = bounds[:-1:ways, None], bounds[ways::ways, None]
-            blocks = np.minimum(start + np.arange(ways) * self._longest, stop)
+        for each in (n for n in range(tiles, 1, -1) if tiles % n == 0):
+            start, stop = bounds[:-1:each, None], bounds[each::each, None]
+            blocks = np.minimum(start + np.arange(each) * self._longest, stop)
             if np.array_equal(blocks.ravel(), bounds[:-1]):
-                return ways, Lookup(self[::ways])
+                return each, Lookup(self[::each])
         return None
 
 

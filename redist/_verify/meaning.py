@@ -1,7 +1,7 @@
 """What a layout means. This is the specification, so it uses none of the arithmetic it checks.
 
-A device's coordinates are the row-major digits of its position in the mesh. Its coordinates on a
-dimension's axes, read major to minor, number its tile; those on the unreduced axes number its
+A device's coordinates are its position in the mesh, unravelled in row-major order. Its coordinates
+on a dimension's axes, read major to minor, number its tile; those on the unreduced axes number its
 addend. The device holds that box of that addend, and the array is the sum of all addends.
 """
 
@@ -26,7 +26,7 @@ class Holding(NamedTuple):
 
 
 def holding(layout: Layout, position: Number) -> Holding:
-    tiles = [_number(_digits(axes, layout.mesh), position) for axes in layout.axes]
+    tiles = [_coordinate(_subaxes(axes, layout.mesh), position) for axes in layout.axes]
     starts = [
         edge(partition, tile) for partition, tile in zip(layout.partitions, tiles, strict=True)
     ]
@@ -34,11 +34,11 @@ def holding(layout: Layout, position: Number) -> Holding:
         edge(partition, tile + 1) for partition, tile in zip(layout.partitions, tiles, strict=True)
     ]
     lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
-    return Holding(tiles, starts, lengths, _number(_unreduced(layout), position))
+    return Holding(tiles, starts, lengths, _coordinate(_unreduced(layout), position))
 
 
 def addends(layout: Layout) -> int:
-    return math.prod(digit.size for digit in _unreduced(layout))
+    return math.prod(axis.size for axis in _unreduced(layout))
 
 
 def edge(partition: Partition, tile: Number) -> Number:
@@ -62,8 +62,8 @@ def largest(layout: Layout) -> list[int]:
     ]
 
 
-def _digits(axes: Iterable[str | SubAxis], mesh: Mesh) -> list[SubAxis]:
-    """An axis is a digit of the position, as a sub-axis is."""
+def _subaxes(axes: Iterable[str | SubAxis], mesh: Mesh) -> list[SubAxis]:
+    """Each whole axis as a sub-axis of the mesh."""
     names, sizes = list(mesh.shape), list(mesh.shape.values())
     return [
         SubAxis(math.prod(sizes[names.index(a) + 1 :]), mesh.shape[a]) if isinstance(a, str) else a
@@ -72,11 +72,13 @@ def _digits(axes: Iterable[str | SubAxis], mesh: Mesh) -> list[SubAxis]:
 
 
 def _unreduced(layout: Layout) -> list[SubAxis]:
-    return sorted(_digits(layout.unreduced, layout.mesh), key=lambda f: (f.base, -f.stride))
+    return sorted(_subaxes(layout.unreduced, layout.mesh), key=lambda a: (a.base, -a.stride))
 
 
-def _number(digits: Iterable[SubAxis], position: Number) -> Number:
+def _coordinate(axes: Iterable[SubAxis], position: Number) -> Number:
     number = 0 * position
-    for stride, size, base in digits:
-        number = number * size + (_number(base, position) if base else position) // stride % size
+    for stride, size, base in axes:
+        number = (
+            number * size + (_coordinate(base, position) if base else position) // stride % size
+        )
     return number

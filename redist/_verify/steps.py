@@ -1,6 +1,6 @@
 """The claims about one step: if the tiles are as `before` means, they end as `after` means.
 
-The index maps come from `routes`, as the back ends' do. No typing rule is consulted.
+The index maps come from `indexing`, as the back ends' do. No typing rule is consulted.
 """
 
 import copy
@@ -27,7 +27,7 @@ def prove_step(prover: Prover, step: Step, subject: str) -> None:
         return
     place = prover.algebra.variable(1 if step.kind == "slice" else step.group_size)
     sender = indexing.sender(step, slot.position, place)
-    _pieces(slot, step, sender, place)
+    _messages(slot, step, sender, place)
     if step.kind in SUMMING:
         _sums(slot, step, sender, place)
     else:
@@ -88,8 +88,8 @@ def _count_addends(slot: Slot, before: Layout, summed: int) -> None:
     )
 
 
-def _pieces(slot: Slot, step: Step, sender: Term, place: Term) -> None:
-    """Each piece brings the right elements, and the pieces fill the tile in their group's order."""
+def _messages(slot: Slot, step: Step, sender: Term, place: Term) -> None:
+    """Each message brings the right elements, and they fill the tile in their group's order."""
     term = slot.prover.algebra.term
     read = [*map(term, indexing.read_offset(step, slot.position))]
     write = [*map(term, indexing.write_offset(step, sender))]
@@ -120,11 +120,11 @@ def _turns(slot: Slot, step: Step, place: Term) -> list[Claim]:
     members = 1 if step.kind in SUMMING else place.high + 1
     slot.prove(
         known(math.prod(counts) == members),
-        lambda at: f"is in a tile made of {math.prod(counts)} pieces, but {members} arrive",
+        lambda at: f"is in a tile made of {math.prod(counts)} messages, but {members} arrive",
     )
     turns = []
     for d, (count, length) in enumerate(zip(counts, meaning.largest(step.before), strict=True)):
-        slot.prove(slot.index[d] < count * length, lambda at: "lies beyond the last piece")
+        slot.prove(slot.index[d] < count * length, lambda at: "lies beyond the last message")
         number = place // math.prod(counts[d + 1 :]) % count
         turns.append((slot.index[d] - number * length).below(length))
     return turns
@@ -194,7 +194,7 @@ def _pairs(slot: Slot, step: Step, sender: Term) -> None:
 
 
 def _exchange(slot: Slot, step: Step) -> None:
-    """An element is found in both layouts, and goes from any holder to all who need it."""
+    """An element is found in both layouts, and goes from any replica to each receiver."""
     before, after, variable = step.before, step.after, slot.prover.algebra.variable
     _locates(slot, after, slot.holding.tile, slot.index, known(True))
     number = after.sums + after.free

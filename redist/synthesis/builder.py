@@ -5,17 +5,15 @@ from dataclasses import dataclass, replace
 from redist.synthesis.problem import Stacks, Transition, parts, prime_subaxes
 from redist.typesys import Layout, Mesh, Partition, Step, SubAxis, bounds, subaxes
 from redist.typesys.dtypes import DType
-from redist.typesys.steps import Kind
+from redist.typesys.steps import Kind, Steps
 from redist.typesys.subaxes import SubAxes
-
-Steps = tuple[Step, ...]
 
 _PLACEMENTS = 3
 
 
 @dataclass(frozen=True)
 class Builder:
-    """The steps so far and the layout that they reach. Each method returns a longer route."""
+    """The steps so far and the layout that they reach. Each method returns a longer one."""
 
     layout: Layout
     dtype: DType
@@ -54,7 +52,7 @@ class Builder:
         return (*self.steps[:-1], replace(self.steps[-1], after=dst))
 
     def deal(self, axes: SubAxes, wanted: Stacks) -> tuple[Stacks, SubAxes]:
-        """Prime digits of `factors` for the dimensions that divide by them, and those left over.
+        """Prime sub-axes of `axes` for the dimensions that divide by them, and those left over.
 
         A dimension that has fewer tiles than in `wanted` is served first.
         """
@@ -62,33 +60,33 @@ class Builder:
         dealt: list[SubAxes] = [()] * len(count)
         left: SubAxes = ()
 
-        def claim(d: int, subaxis: SubAxis) -> tuple[bool, bool]:
-            named = any(not f.base and subaxes.overlap(f, subaxis) for f in wanted[d])
-            return subaxes.primes(goal[d]).count(subaxis.size) > subaxes.primes(count[d]).count(
-                subaxis.size
+        def claim(d: int, axis: SubAxis) -> tuple[bool, bool]:
+            named = any(not a.base and subaxes.overlap(a, axis) for a in wanted[d])
+            return subaxes.primes(goal[d]).count(axis.size) > subaxes.primes(count[d]).count(
+                axis.size
             ), named
 
-        for subaxis in prime_subaxes(axes):
+        for axis in prime_subaxes(axes):
             fits = [
                 d
                 for d, size in enumerate(self.padded)
-                if size is not None and size % (count[d] * subaxis.size) == 0
+                if size is not None and size % (count[d] * axis.size) == 0
             ]
             if fits:
-                d = max(fits, key=lambda d: claim(d, subaxis))
-                dealt[d] += (subaxis,)
-                count[d] *= subaxis.size
+                d = max(fits, key=lambda d: claim(d, axis))
+                dealt[d] += (axis,)
+                count[d] *= axis.size
             else:
-                left += (subaxis,)
+                left += (axis,)
         return tuple(dealt), left
 
     def placements(self, axes: SubAxes, wanted: Stacks) -> list[Stacks]:
-        """A few ways to split by `factors`: as `deal` does, or all in one dimension."""
-        rank, ways = len(wanted), subaxes.size(axes)
+        """A few ways to split by `axes`: as `deal` does, or all in one dimension."""
+        rank, each = len(wanted), subaxes.size(axes)
         fits = (
             d
             for d, size in enumerate(self.padded)
-            if size and size % (self.layout.partitions[d].parts * ways) == 0
+            if size and size % (self.layout.partitions[d].parts * each) == 0
         )
         alone = [tuple(axes if k == d else () for k in range(rank)) for d in fits][:_PLACEMENTS]
         return list(filter(any, dict.fromkeys([self.deal(axes, wanted)[0], *alone])))
@@ -107,14 +105,14 @@ class Builder:
     def _at(self, dims: Stacks, *, summed: SubAxes = (), mesh: Mesh | None = None) -> Layout:
         now = self.layout
         sums = subaxes.without(now.sums, summed)
-        partitions = list(map(_recut, now.partitions, parts(dims), self.padded))
+        partitions = list(map(_repartitioned, now.partitions, parts(dims), self.padded))
         return Layout(mesh or now.mesh, now.shape, dims, unreduced=sums, split=partitions)
 
 
-def _recut(partition: Partition, count: int, padded: int | None) -> Partition:
+def _repartitioned(partition: Partition, count: int, padded: int | None) -> Partition:
     if count == partition.parts:
         return partition
     if padded is not None and padded % count == 0 and padded % partition.parts == 0:
-        return Partition.block(partition.size, count, padded // count)
-    ways = count // partition.parts
-    return partition.subdivide(ways, -(-partition.longest // ways))
+        return Partition.fixed(partition.size, count, padded // count)
+    each = count // partition.parts
+    return partition.subdivide(each, -(-partition.longest // each))

@@ -1,19 +1,21 @@
-"""The sequences of steps that are worth costing for one problem."""
+"""The plans that are worth costing for one problem: sequences of steps, and their schedules."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from redist.synthesis import reductions, search
-from redist.synthesis.builder import Builder, Steps
-from redist.synthesis.problem import Problem, Stacks, padded_shape, prime_subaxes
+from redist.synthesis import cpu_tuning, reductions, search
+from redist.synthesis.builder import Builder
+from redist.synthesis.problem import Problem, padded_shape
 from redist.synthesis.topology import Machine, Preset
 from redist.typesys import Layout, Schedule, Step, bounds, chunks, dtypes, memory, subaxes
 from redist.typesys.dtypes import DType
+from redist.typesys.steps import Steps
 from redist.typesys.subaxes import SubAxes
 
 _DETOUR = Fraction(4, 3)  # the most traffic, over the bound, that is spent to save local copies
+_SLACK = 2**16
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Candidates:
     def exchange(self, src: Layout, dst: Layout) -> Steps:
         slow = self.machine.slower_than_fastest()
         near = subaxes.canonical_set(slow[-1]) if slow else ()
-        if subaxes.complement(near, src.mesh.size) is None:  # digits of two unlike meshes
+        if subaxes.complement(near, src.mesh.size) is None:  # sub-axes of two unlike meshes
             near = ()
         return (Step("exchange", src, dst, self.dtype, near),)
 
@@ -74,7 +76,7 @@ class Candidates:
             found.append(
                 search.steps_along(problem, search.weak_path(problem, thrifty=True), self.dtype)
             )
-        # The search sees factors only. It misses that padding can make a tile too large, and that
+        # The search sees sub-axes only. It misses that padding can make a tile too large, and that
         # uneven tiles or another device order can leave nothing to send.
         bound = max(src.tile_size, dst.tile_size)
         return [
@@ -85,16 +87,15 @@ class Candidates:
         ]
 
     def _fast(self) -> list[SubAxes]:
-        """For each speed of link but the lowest, the digits at least as fast; else no digits."""
-        every = [subaxis for subaxis, _ in self.machine.links]
+        """For each speed of link but the lowest, the sub-axes at least as fast; else none."""
+        every = [axis for axis, _ in self.machine.links]
         slow = self.machine.slower_than_fastest()
-        return [tuple(f for f in every if f not in some) for some in slow] or [()]
+        return [tuple(a for a in every if a not in some) for some in slow] or [()]
 
     def _relays(self, src: Layout, dst: Layout) -> Iterator[Step]:
         """Last gathers, before which each replica of the target fetches only its share.
 
-        One over quick links spares the slow ones. One along the leading dimensions writes straight
-        into the result, which spares XLA's CPU compiler two passes over it.
+        One over quick links spares the slow ones, and on a CPU one may spare local copies.
         """
         if src.mesh.order != dst.mesh.order or not dst.free:
             return
@@ -105,7 +106,7 @@ class Candidates:
             for gained in end.placements(subaxes.within(dst.free, fast), src.dims)
         ]
         if self.strategy == "auto" and self.machine.preset.xla_cpu and dst.even:
-            choices.append(_leading(dst))
+            choices.append(cpu_tuning.leading(dst))
         for gained in filter(any, dict.fromkeys(choices)):
             middle = end.split(gained).layout
             yield Step("all_gather", middle, dst, self.dtype, sum(gained, ()), gained)
@@ -113,25 +114,6 @@ class Candidates:
 
 def _received(steps: Steps) -> int:
     return sum(step.most_received for step in steps)
-
-
-def _leading(layout: Layout) -> Stacks:
-    """Free factors that cut the tile into runs of memory: they use up one dimension at a time."""
-    spare, gained = list(prime_subaxes(layout.free)), []
-    for length in layout.tile_shape:
-        taken = []
-        for subaxis in list(spare):
-            if length % subaxis.size == 0:
-                length //= subaxis.size
-                taken.append(subaxis)
-                spare.remove(subaxis)
-        gained.append(tuple(taken))
-        if length > 1:
-            spare = []
-    return tuple(gained)
-
-
-_SLACK = 2**16
 
 
 def schedules(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
@@ -142,21 +124,11 @@ def schedules(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule
     one_tile = max(_larger_tile(steps), preset.scratch_bytes)
     found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), budget)]
     piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
-    exchanges = [step for step in steps if step.kind == "exchange"]
-    if steps[1:] and any(chunks.piece_window(step, piece) for step in exchanges):
-        pieced = Schedule(recast=cached.recast, piece=piece)
-        if memory.temp_bytes(steps, pieced) <= _limit(steps, budget):
-            found.append(pieced)
+    pieced = Schedule(recast=cached.recast, piece=piece)
+    divides = any(chunks.message_chunk(s, pieced, steps) for s in steps if s.kind == "exchange")
+    if divides and memory.temp_bytes(steps, pieced) <= _limit(steps, budget):
+        found.append(pieced)
     return list(dict.fromkeys(found))
-
-
-def _larger_tile(steps: Steps) -> int:
-    return max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
-
-
-def _limit(steps: Steps, budget: int | None) -> int:
-    usual = 2 * _larger_tile(steps) + _SLACK
-    return usual if budget is None else min(usual, budget)
 
 
 def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
@@ -166,30 +138,21 @@ def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
     """
     if not steps or not steps[0].before.tile_size:
         return Schedule()
-    dtype, limit = steps[0].dtype, _limit(steps, budget)
-    wish = preset.scratch_bytes or _limit(steps, None)
-    for recast in (True, False) if preset.xla_cpu and dtypes.narrow(dtype) else (False,):
-        if memory.temp_bytes(steps, Schedule(recast=recast)) <= min(wish, limit):
-            return Schedule(recast=recast)
-        least = _least(steps, recast)
-        if least < limit:
-            return within(steps, min(least + wish, limit), recast=recast)
-    recast = budget is None and preset.xla_cpu and dtypes.narrow(dtype)
-    return within(steps, min(least + wish, math.inf if budget is None else budget), recast=recast)
+    limit, wish = _limit(steps, budget), preset.scratch_bytes or _limit(steps, None)
+    may_recast = preset.xla_cpu and dtypes.narrow(steps[0].dtype)
+    for whole in [Schedule(recast=True)] * may_recast + [Schedule()]:
+        if memory.temp_bytes(steps, whole) <= min(wish, limit):
+            return whole
+        if (least := chunks.least_bytes(steps, whole, memory.XLA)) < limit:
+            return chunks.fit(steps, whole, memory.XLA, min(least + wish, limit))
+    whole, limit = Schedule(recast=may_recast and budget is None), least + wish
+    return chunks.fit(steps, whole, memory.XLA, limit if budget is None else min(limit, budget))
 
 
-def within(steps: Steps, budget: float, *, recast: bool = False) -> Schedule:
-    """The schedule with the largest chunks whose temporaries fit, else the one that needs least."""
-    least = _least(steps, recast)
-    goal, elements = max(budget, least), math.prod(chunks.block_shape(steps))
-    found = Schedule(recast=recast)
-    while (needed := memory.temp_bytes(steps, found)) > goal:
-        # Temporaries follow the window, but for leftovers and for rounds outside a loop.
-        elements = int(elements * max(min((goal - least) / (needed - least), 0.9), 0.5))
-        found = Schedule(chunks.window(steps, elements), recast=recast)
-    return found
+def _larger_tile(steps: Steps) -> int:
+    return max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
 
 
-def _least(steps: Steps, recast: bool) -> int:
-    ends = (Schedule(recast=recast), Schedule(chunks.window(steps, 1), recast=recast))
-    return min(memory.temp_bytes(steps, one) for one in ends)
+def _limit(steps: Steps, budget: int | None) -> int:
+    usual = 2 * _larger_tile(steps) + _SLACK
+    return usual if budget is None else min(usual, budget)

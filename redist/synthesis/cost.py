@@ -1,24 +1,20 @@
 """The cost model: the seconds that a plan takes on a machine."""
 
-import math
-
 import numpy as np
 
+from redist.synthesis import cpu_tuning
 from redist.synthesis.topology import Link, Machine
 from redist.typesys import Plan, Step, chunks, dtypes, indexing, memory, subaxes
+from redist.typesys.chunks import Chunks
 from redist.typesys.mesh import Ints
 from redist.typesys.steps import POINT_TO_POINT
-from redist.typesys.transfers import messages
+from redist.typesys.transfers import Transfers
 
 # The cost of a byte, in local copies from memory to memory, as measured on a CPU.
-_CLEARED = 0.6  # a result is filled before pieces are written into it
+_CLEARED = 0.6  # a result is filled before messages are written into it
 _HALF_CACHED = 0.7  # from memory into a temporary in cache, or back
 _CACHED = 0.3
 _FRESH = 1.1  # into a large temporary
-_MAPPED = 3.0  # on top of that, where its pages are faulted in on every call
-_MAPPED_BYTES = 2**25  # from this size on, malloc gives memory back to the system when it is freed
-_SCATTERED = 1.0  # a round that writes short runs draws in what lies between them too
-_SHORT_RUN_BYTES = 256
 
 
 def seconds(plan: Plan, machine: Machine) -> float:
@@ -27,7 +23,7 @@ def seconds(plan: Plan, machine: Machine) -> float:
         return 0.0
     copied = _copies(plan, machine.preset.scratch_bytes) * plan.dtype.itemsize
     if machine.preset.xla_cpu:
-        copied += _memory_penalty(plan)
+        copied += cpu_tuning.memory_penalty(plan)
     total = copied / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
@@ -38,10 +34,10 @@ def seconds(plan: Plan, machine: Machine) -> float:
 
 
 def _waits(plan: Plan, step: Step) -> int:
-    steps, window = plan.steps, plan.schedule.chunk
-    if window is None and step.kind == "exchange":
-        steps, window = (step,), chunks.piece_window(step, plan.schedule.piece)
-    return step.rounds * (chunks.count(chunks.block_shape(steps), window) if window else 1)
+    if step.kind != "exchange" or plan.schedule.chunk:
+        return step.rounds * plan.chunks.count
+    chunk = chunks.message_chunk(step, plan.schedule, plan.steps)
+    return step.rounds * Chunks.of((step,), chunk).count
 
 
 def _copies(plan: Plan, cache_bytes: int | None) -> float:
@@ -51,17 +47,17 @@ def _copies(plan: Plan, cache_bytes: int | None) -> float:
     cached = cache_bytes is not None and scratch_bytes <= 1.25 * cache_bytes
     if chunks.lone_exchange(steps):
         return _exchange_copies(steps[0], cached)
-    total, staged = 0.0, []
+    total, buffers = 0.0, []
     for step in steps:
         if step.kind == "exchange":
             total += _exchange_copies(step, cached or schedule.piece is not None)
         else:
-            staged += memory.copies(step)
+            buffers += memory.copies(step)
     edge, inner = (_HALF_CACHED, _CACHED) if cached else (1.0, _FRESH)
     if schedule.chunk is None:
-        return total + inner * sum(staged[:-1]) + edge * sum(staged[-1:])
+        return total + inner * sum(buffers[:-1]) + edge * sum(buffers[-1:])
     taken = min(plan.src.tile_size, steps[0].after.tile_size)
-    return total + edge * taken + inner * sum(staged) + (_CLEARED + edge) * plan.dst.tile_size
+    return total + edge * taken + inner * sum(buffers) + (_CLEARED + edge) * plan.dst.tile_size
 
 
 def _exchange_copies(step: Step, cached: bool) -> float:
@@ -69,25 +65,6 @@ def _exchange_copies(step: Step, cached: bool) -> float:
     tile, sent = step.after.tile_size, step.most_received
     trip = 2 * _HALF_CACHED + _CACHED if cached else 2 * _FRESH + 1
     return _CLEARED * tile + trip * sent + (tile - sent)
-
-
-def _memory_penalty(plan: Plan) -> float:
-    """What a CPU spends besides the copies, on page faults and idle cache lines, in bytes."""
-    penalty = _MAPPED * plan.temp_bytes if plan.temp_bytes >= _MAPPED_BYTES else 0.0
-    size = plan.dtype.itemsize
-    if chunks.lone_exchange(plan.steps) and _written_run(plan.steps[0]) * size <= _SHORT_RUN_BYTES:
-        penalty += _SCATTERED * plan.dst.tile_size * size
-    return penalty
-
-
-def _written_run(exchange: Step) -> float:
-    """The elements of a message that lie side by side in the new tile, unless they all do."""
-    run, cell = 1, chunks.block_shape([exchange])
-    for length, whole in zip(cell[::-1], exchange.after.tile_shape[::-1], strict=True):
-        run *= length
-        if length < whole:
-            break
-    return run if run < math.prod(cell) else math.inf
 
 
 def _loads(step: Step, machine: Machine) -> dict[Link, float]:
@@ -98,7 +75,7 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
     if machine.uniform:  # with fewer senders than receivers, the senders are the busiest
         return {machine.slowest: step.traffic_bytes * max(after.mesh.size / before.mesh.size, 1)}
     if step.kind in POINT_TO_POINT:
-        table = messages(step)
+        table = Transfers.of(step)
         sender, receiver = table.sender, table.receiver
         size = table.extent.prod(axis=1) * (dtypes.bits(step.dtype) / 8)
     else:  # all members of a collective fare alike, so one of them stands for all
@@ -109,7 +86,7 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
     loads: dict[Link, float] = {}
     waiting = sender != receiver
     for link in dict.fromkeys(link for _, link in machine.links):
-        number = [subaxis for subaxis, its in machine.links if its == link]
+        number = [axis for axis, its in machine.links if its == link]
         crossing = waiting & (
             (subaxes.coordinate(number, there) != subaxes.coordinate(number, here))
             | (here < 0)

@@ -45,7 +45,7 @@ def cheaper_than(cost: Fraction) -> str:
 def _cost(
     problem: Problem, rounds: int, permute: bool, at_least: Callable[[int, int, int], str]
 ) -> Iterator[str]:
-    """Define `cost`. `at_least(stage, p, k)` says that k factors of size p move to reach `stage`.
+    """Define `cost`. `at_least(stage, p, k)` says that k sub-axes of size p move to reach `stage`.
 
     An all-to-all over n devices receives the tile less the 1/n that stays, and the gather receives
     the target tile less the tile. Dividing by one constant power at a time keeps this linear.
@@ -72,7 +72,7 @@ def _cost(
 
 
 def _useful_dims(problem: Problem) -> list[int]:
-    """The dimensions with any room. Of interchangeable empty ones, one for each factor will do."""
+    """The dimensions with any room. Of interchangeable empty ones, one for each prime will do."""
     seen: Counter[int] = Counter()
     useful = []
     for d, room in enumerate(problem.room):
@@ -84,7 +84,7 @@ def _useful_dims(problem: Problem) -> list[int]:
 
 
 class WithPermute:
-    """Paths of weak types: `count_s_d_p` factors of size p split dimension d at stage s."""
+    """Paths of weak types: `count_s_d_p` sub-axes of size p split dimension d at stage s."""
 
     def __init__(self, problem: Problem, rounds: int) -> None:
         self.problem, self.rounds = problem, rounds
@@ -143,7 +143,7 @@ class WithPermute:
 
 
 class _Token(NamedTuple):
-    """One prime factor of a segment. Which digit of the segment it is, the solver decides."""
+    """One prime-sized part of a segment. Which part it is, the solver decides."""
 
     name: int
     prime: int
@@ -153,12 +153,12 @@ class _Token(NamedTuple):
 
 
 class WithoutPermute:
-    """Plans in which every factor reaches its own place.
+    """Plans in which every sub-axis reaches its own place.
 
-    `dim_s_f` is the dimension that factor f splits at stage s, or `FREE`. `moves_s_f` says that it
-    changed to get there. `rank_f` orders the factors of one segment from major to minor. Heights in
-    a stack need no variables: factors that arrive together may take any order, so all that counts
-    is that none is taken from under one that came later.
+    `dim_s_f` is the dimension that sub-axis f splits at stage s, or `FREE`. `moves_s_f` says that
+    it changed to get there. `rank_f` orders the sub-axes of one segment from major to minor.
+    Heights in a stack need no variables: sub-axes that arrive together may take any order, so all
+    that counts is that none is taken from under one that came later.
     """
 
     FREE = 63
@@ -215,7 +215,7 @@ class WithoutPermute:
 
     def _ends(self) -> Iterator[str]:
         for f in self.tokens:
-            if f.src:  # only free factors are sliced
+            if f.src:  # only free sub-axes are sliced
                 yield _not(self._moves(1, f))
             if f.dst:
                 yield self._on(self.last, f, f.dst[0])
@@ -224,7 +224,7 @@ class WithoutPermute:
                 yield _term("=", self._on(s, f, self.FREE), self._on(1, f, self.FREE))
 
     def _room(self) -> Iterator[str]:
-        """A dimension's factors divide its size."""
+        """A dimension's sub-axes divide its size."""
         for prime, d in itertools.product(sorted({f.prime for f in self.tokens}), self.dims):
             alike = [f for f in self.tokens if f.prime == prime]
             most = subaxes.primes(self.problem.room[d]).count(prime)
@@ -295,16 +295,16 @@ class WithoutPermute:
                 return (0, 0, *f.src, rank(f))
             return (came, -leaves, *(f.dst or (0, -f.segment.stride)), rank(f))
 
-        factor: dict[_Token, SubAxis] = {}
+        subaxis: dict[_Token, SubAxis] = {}
         for segment, group in itertools.groupby(self.tokens, lambda f: f.segment):
             ordered = sorted(group, key=rank)
-            cut = prime_subaxes([segment], [f.prime for f in ordered])
-            factor.update(zip(ordered, cut, strict=True))
+            primes = prime_subaxes([segment], [f.prime for f in ordered])
+            subaxis.update(zip(ordered, primes, strict=True))
 
         def stacks(stage: int) -> Stacks:
             ordered = sorted(self.tokens, key=lambda f: height(stage, f))
             return tuple(
-                tuple(factor[f] for f in ordered if dim(stage, f) == d)
+                tuple(subaxis[f] for f in ordered if dim(stage, f) == d)
                 for d in range(len(self.problem.room))
             )
 

@@ -23,7 +23,7 @@ class Options:
     max_temp_bytes: int | None = None
     topology: str | Topology | None = None
     platform: str = "cpu"
-    remote: tuple[SubAxis, ...] = ()  # the digits of the source's mesh that lead to another host
+    remote: tuple[SubAxis, ...] = ()  # the sub-axes of the source's mesh that lead to another host
 
     @classmethod
     def parse(cls, **options: Any) -> "Options":

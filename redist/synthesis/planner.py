@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from redist.synthesis import candidates, cost
-from redist.synthesis.builder import Steps
 from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
 from redist.synthesis.topology import Machine
@@ -13,6 +12,7 @@ from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_ends
+from redist.typesys.steps import Steps
 
 _WASTEFUL = 3  # the traffic, over the bound, that `auto` spends only where it has no choice
 
@@ -34,10 +34,10 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
     machine = options.machine(src.mesh, dst.mesh)
     found = list(dict.fromkeys(Candidates(dtype, options.strategy, machine).between(src, dst)))
 
-    def ranked(ways: Iterable[Steps], budget: int | None) -> list[Plan]:
+    def ranked(sequences: Iterable[Steps], budget: int | None) -> list[Plan]:
         plans = [
             Plan(src, dst, dtype, steps, schedule)
-            for steps in ways
+            for steps in sequences
             for schedule in candidates.schedules(steps, machine.preset, budget)
         ]
         return sorted(plans, key=lambda p: _rank(p, options, machine)) if plans[1:] else plans

@@ -1,4 +1,4 @@
-"""A redistribution as the search sees it: stacks of prime factors, and what each move costs.
+"""A redistribution as the search sees it: stacks of prime-sized sub-axes, and what each step costs.
 
 Costs are fractions of the global array, so the search never looks at a size or at a device.
 """
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from redist.typesys import Layout, SubAxis, subaxes
 from redist.typesys.subaxes import SubAxes
 
-Stacks = tuple[SubAxes, ...]  # for each dimension its factors, major to minor
+Stacks = tuple[SubAxes, ...]  # for each dimension its sub-axes, major to minor
 Parts = tuple[int, ...]  # a weak type: for each dimension only the number of its tiles
 
 
@@ -31,13 +31,13 @@ class Transition(NamedTuple):
 
 
 def transitions(stages: Iterable[Stacks]) -> list[Transition]:
-    """The moves between consecutive stages that differ."""
+    """The transitions between consecutive stages that differ."""
     pairs = ((a, b) for a, b in itertools.pairwise(stages) if a != b)
     return [Transition(a, b, *tails(a, b)) for a, b in pairs]
 
 
 def tails(a: Stacks, b: Stacks) -> tuple[Stacks, Stacks]:
-    """What each side has, in each dimension, above the factors that both begin with."""
+    """What each side has, in each dimension, above the sub-axes that both begin with."""
     shared = [
         sum(
             1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(x, y, strict=False))
@@ -55,13 +55,13 @@ def parts(stacks: Stacks) -> Parts:
 
 
 def prime_subaxes(axes: Iterable[SubAxis], order: Sequence[int] | None = None) -> SubAxes:
-    """Each factor as digits of prime size: ascending, or in `order` from major to minor."""
+    """Each sub-axis as sub-axes of prime size: ascending, or in `order` from major to minor."""
     found = []
-    for subaxis in axes:
-        stride = subaxis.span
-        for prime in order or subaxes.primes(subaxis.size):
+    for axis in axes:
+        stride = axis.span
+        for prime in order or subaxes.primes(axis.size):
             stride //= prime
-            found.append(SubAxis(stride, prime, subaxis.base))
+            found.append(SubAxis(stride, prime, axis.base))
     return tuple(found)
 
 
@@ -76,19 +76,19 @@ def traffic(path: Iterable[Parts], *, permute: bool) -> Fraction:
 
 
 def padded_shape(src: Layout, dst: Layout) -> tuple[int | None, ...]:
-    """For each dimension, a size under which both of its cuts are even, if there is one."""
+    """For each dimension, a size under which both of its partitions are even, if there is one."""
     shape: list[int | None] = []
     for partitions in zip(src.partitions, dst.partitions, strict=True):
         sizes = {
             partition.longest * partition.parts for partition in partitions if partition.parts > 1
         } or {partitions[0].size}
-        regular = len(sizes) == 1 and all(partition.style == "block" for partition in partitions)
+        regular = len(sizes) == 1 and all(partition.style == "fixed" for partition in partitions)
         shape.append(sizes.pop() if regular else None)
     return tuple(shape)
 
 
 class Segments(NamedTuple):
-    """Both ends in terms of the same pieces of axes, each of which they use whole or not at all."""
+    """Both ends in terms of the same parts of axes, each of which they use whole or not at all."""
 
     src: Stacks
     dst: Stacks
@@ -129,10 +129,10 @@ class Problem:
 
     @cached_property
     def segments(self) -> Segments | None:
-        """None where the two ends cut the devices differently, which takes a permute."""
+        """None where the two ends split the devices differently, which takes a permute."""
         src, dst = self.src, self.dst
         ends = sum(src.dims + dst.dims, src.sums)
-        if src.mesh.order != dst.mesh.order or any(subaxis.base for subaxis in ends):
+        if src.mesh.order != dst.mesh.order or any(axis.base for axis in ends):
             return None
         edges = (*ends, *src.mesh.subaxes.values())
         a, b = (tuple(subaxes.refine(dim, edges) for dim in end.dims) for end in (src, dst))

@@ -14,7 +14,7 @@ from redist.typesys.subaxes import SubAxes
 
 
 def reductions(src: Layout, dst: Layout, dtype: DType, fast: SubAxes) -> Iterator[Builder]:
-    """Routes from `src` to layouts with no more to sum. `fast` are the digits with quick links."""
+    """Steps from `src` to layouts with no more to sum. `fast` are the sub-axes with quick links."""
     start = Builder(src, dtype, padded_shape(src, dst))
     wanted = tuple(subaxes.roots(sum(dst.dims, ())))
     slices = [(), subaxes.within(src.free, wanted)]
@@ -36,7 +36,7 @@ def _pending(builder: Builder, dst: Layout) -> SubAxes:
 
 
 def _align(builder: Builder, dst: Layout, *, summing: bool) -> Builder:
-    """Slice, and if `summing` reduce-scatter, for as long as that puts factors in their places."""
+    """Slice, and if `summing` reduce-scatter, for as long as that puts sub-axes in their places."""
     while True:
         gained = _next_in_place(builder, dst, builder.layout.free)
         if any(gained):
@@ -48,7 +48,7 @@ def _align(builder: Builder, dst: Layout, *, summing: bool) -> Builder:
 
 
 def _next_in_place(builder: Builder, dst: Layout, available: SubAxes) -> Stacks:
-    """The factors that the target has next in each dimension, as far as they are `available`."""
+    """The sub-axes that the target has next in each dimension, as far as they are `available`."""
     now = builder.layout
     if now.mesh.order != dst.mesh.order:
         return ()
@@ -57,8 +57,8 @@ def _next_in_place(builder: Builder, dst: Layout, available: SubAxes) -> Stacks:
     gained = []
     for padded, extra, missing in zip(builder.padded, *tails(here, there), strict=True):
         ready = [
-            padded is not None and not extra and bool(subaxes.within((f,), available))
-            for f in missing
+            padded is not None and not extra and bool(subaxes.within((a,), available))
+            for a in missing
         ]
         gained.append(missing[: [*ready, False].index(False)])
     return tuple(gained)
@@ -80,9 +80,9 @@ def _endings(builder: Builder, dst: Layout) -> Iterator[Builder]:
         dealt, left = builder.deal(scattered, dst.dims)
         if left and builder.layout.shape:  # no dimension divides: cut the longest unevenly
             tile = [
-                n // subaxes.size(f) for n, f in zip(builder.layout.tile_shape, dealt, strict=True)
+                n // subaxes.size(a) for n, a in zip(builder.layout.tile_shape, dealt, strict=True)
             ]
             longest = tile.index(max(tile))
-            dealt = tuple(f + left if d == longest else f for d, f in enumerate(dealt))
+            dealt = tuple(a + left if d == longest else a for d, a in enumerate(dealt))
         if builder.layout.shape or not left:
             yield builder.split(dealt, summing=True).all_reduce(reduced)

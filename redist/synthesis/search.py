@@ -1,8 +1,17 @@
 """The normal-form plan of least traffic: slices, then all-to-alls and one permute at most, then
 a gather. The tile shrinks, stays and grows, so it never exceeds the larger of the two ends.
 
-Two cheap searches come first, one with a permute and one without. Each has a floor, a bound on all
-plans of its sort. Z3 is asked only about a sort whose floor lies below the best plan so far.
+Two cheap searches come first, one with a permute and one without. Each has a lower bound on all
+plans of its sort. Z3 is asked only about a sort whose bound lies below the best plan so far.
+
+Without a permute every sub-axis has to end in its own place. A dimension is a stack, so whatever
+lies above the sub-axes that both ends begin with, its *tail*, has to leave or to arrive.
+
+With one, only the *weak type* counts: the number of tiles in each dimension. A *path* is the
+source's weak type, that after the slices, one after each all-to-all, and the target's. Any layout
+of a weak type is one permute away from any other, so a path is walked forwards from the source and
+backwards from the target, on whichever sub-axes are minor, and the permute joins the two where they
+meet. Primes do not compete for devices or for room in a dimension, so each is planned alone.
 """
 
 import math
@@ -11,7 +20,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from redist.synthesis import solver
-from redist.synthesis.builder import Builder, Steps
+from redist.synthesis.builder import Builder
 from redist.synthesis.encoding import WithoutPermute, WithPermute
 from redist.synthesis.problem import (
     Parts,
@@ -27,6 +36,7 @@ from redist.synthesis.problem import (
 )
 from redist.typesys import Layout, Plan, SubAxis, dtypes, subaxes
 from redist.typesys.dtypes import DType
+from redist.typesys.steps import Steps
 from redist.typesys.subaxes import SubAxes
 
 _MOST_ROUNDS = 8
@@ -88,7 +98,7 @@ def _rounds_needed(problem: Problem, cost: Fraction, *, permute: bool) -> int:
 
 
 def refute_cheaper(plan: Plan) -> bool:
-    """Whether Z3 proves that no normal-form plan has less traffic. It trusts neither floor."""
+    """Whether Z3 proves that no normal-form plan has less traffic. It trusts neither bound."""
     problem = Problem.of(plan.src, plan.dst)
     if not (problem and problem.segments and plan.src.even and plan.dst.even):
         return False
@@ -103,9 +113,9 @@ def refute_cheaper(plan: Plan) -> bool:
 def _without_permute(problem: Problem, segments: Segments) -> list[Stacks] | None:
     """The stages of a plan with one all-to-all at most. If there is one, nothing is cheaper.
 
-    A new factor that belongs above one that arrives by the all-to-all has to travel with it, so
+    A new sub-axis that belongs above one that arrives by the all-to-all has to travel with it, so
     it is first sliced onto a dimension that gives. Seen from the target, the same holds for an
-    old factor, which waits for the gather on a dimension that takes. Nothing else moves.
+    old sub-axis, which waits for the gather on a dimension that takes. Nothing else moves.
     """
     src, dst = (tuple(map(prime_subaxes, end)) for end in segments[:2])
     leaving, arriving = tails(src, dst)
@@ -126,13 +136,13 @@ def _without_permute(problem: Problem, segments: Segments) -> list[Stacks] | Non
 def _in_place(
     end: Stacks, others: Stacks, moving: set[subaxes.SubAxis]
 ) -> tuple[list[SubAxes], SubAxes]:
-    """`end` with the other end's tails up to their first moving factor, and the riders above."""
+    """`end` with the other end's tails up to their first moving sub-axis, and the riders above."""
     stacks: list[SubAxes] = []
     riders: SubAxes = ()
     for dim, tail in zip(end, others, strict=True):
-        below = next((i for i, subaxis in enumerate(tail) if subaxis in moving), len(tail))
+        below = next((i for i, axis in enumerate(tail) if axis in moving), len(tail))
         stacks.append(dim + tail[:below])
-        riders += tuple(subaxis for subaxis in tail[below:] if subaxis not in moving)
+        riders += tuple(axis for axis in tail[below:] if axis not in moving)
     return stacks, riders
 
 
@@ -165,7 +175,7 @@ def _bound_without_permute(problem: Problem, segments: Segments) -> Fraction:
     both = [d for d, pair in enumerate(zip(leaving, arriving, strict=True)) if all(pair)]
     if not both:
         return Fraction(0)
-    first, second = ({f for d in both for f in side[d]} for side in (leaving, arriving))
+    first, second = ({a for d in both for a in side[d]} for side in (leaving, arriving))
     others = (set(sum(leaving, ())) & set(sum(arriving, ()))) - first - second
     small, large = sorted((subaxes.size(first), subaxes.size(second)))
     large *= subaxes.size(others)
@@ -176,7 +186,7 @@ def _bound_without_permute(problem: Problem, segments: Segments) -> Fraction:
 
 
 def weak_path(problem: Problem, *, thrifty: bool = False) -> list[Parts]:
-    """A path that moves as few factors as possible, on the smallest tile there is.
+    """A path that moves as few sub-axes as possible, on the smallest tile there is.
 
     A `thrifty` path slices no more than the two ends call for: more traffic, but fewer steps.
     """
@@ -192,7 +202,7 @@ def weak_path(problem: Problem, *, thrifty: bool = False) -> list[Parts]:
 
 
 def _bound_with_permute(problem: Problem) -> Fraction:
-    """No plan with a permute receives less: it is `search`'s cost if one all-to-all sufficed."""
+    """No plan with a permute receives less: it is `weak_path`'s cost if one all-to-all sufficed."""
     path = weak_path(problem)
     first, last, dst = path[1], path[-2], path[-1]
     moved = math.prod(a // math.gcd(a, b) for a, b in zip(first, last, strict=True))
@@ -239,7 +249,7 @@ def steps_along(problem: Problem, path: Sequence[Parts], dtype: DType) -> Steps:
         return forwards[: meet + 1], backwards[: len(middle) - meet]
 
     def relabelled(meet: int) -> int:
-        return sum(bool(f.base) for half in halves(meet) for m in half for f in sum(m.lost, ()))
+        return sum(bool(a.base) for half in halves(meet) for m in half for a in sum(m.lost, ()))
 
     head, tail = halves(min(reversed(range(len(middle))), key=relabelled))
     builder = Builder(src, dtype, problem.padded)
@@ -258,7 +268,7 @@ def _walk(start: Layout, other: Layout, path: Sequence[Parts]) -> list[Transitio
     used = tuple(subaxes.roots(sum(other.dims, ())))
     spare = sorted(
         prime_subaxes(subaxes.refine(start.free, (*used, *start.mesh.subaxes.values()))),
-        key=lambda f: (not any(subaxes.overlap(f, u) for u in used), f.stride),
+        key=lambda axis: (not any(subaxes.overlap(axis, u) for u in used), axis.stride),
     )
     found, dims = [], start.dims
     for counts in path:
@@ -279,10 +289,10 @@ def _take(pool: list[SubAxis], dims: Stacks, counts: Parts) -> Stacks:
     gained = []
     for dim, count in zip(dims, counts, strict=True):
         need, taken = count // subaxes.size(dim), []
-        for subaxis in list(pool):
-            if need % subaxis.size == 0:
-                need //= subaxis.size
-                taken.append(subaxis)
-                pool.remove(subaxis)
+        for axis in list(pool):
+            if need % axis.size == 0:
+                need //= axis.size
+                taken.append(axis)
+                pool.remove(axis)
         gained.append(tuple(reversed(taken)))
     return tuple(gained)

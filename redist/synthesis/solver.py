@@ -14,7 +14,7 @@ PROOF_BUDGET = 2_000_000
 def minimise(
     formula: Iterable[str], cost: Callable[[Model], Fraction], *, below: Fraction, bound: Fraction
 ) -> Model | None:
-    """The cheapest model under `below` that the budget finds. None is sought under `floor`."""
+    """The cheapest model under `below` that the budget finds. None is sought under `bound`."""
     import z3
 
     solver, best, spent = _solver(formula), None, 0

@@ -79,7 +79,7 @@ def _link(axis: str, pair: Any) -> Link:
 
 
 class Machine(NamedTuple):
-    """A preset with a link for every digit of one mesh."""
+    """A preset with a link for every sub-axis of one mesh."""
 
     preset: Preset
     links: tuple[tuple[SubAxis, Link], ...]  # the slowest first
@@ -93,17 +93,17 @@ class Machine(NamedTuple):
         mesh: Mesh,
         other: Mesh,
     ) -> "Machine":
-        """`topology` may name axes of either mesh; `remote` digits lead to another host."""
+        """`topology` may name axes of either mesh; `remote` sub-axes lead to another host."""
         named = dict(topology._links) if topology else {}
         for axis in named.keys() - mesh.subaxes.keys() - other.subaxes.keys():
             raise RedistError(
                 f"topology names the axis {show(axis)}, but the mesh has {show(mesh.shape)}"
             )
         links = [
-            (piece, named.get(axis) or (preset.network if piece in remote else preset.link))
+            (part, named.get(axis) or (preset.network if part in remote else preset.link))
             for axis, subaxis in mesh.subaxes.items()
-            for piece in (prime_subaxes([subaxis]) if remote else [subaxis])
-            if piece.size > 1
+            for part in (prime_subaxes([subaxis]) if remote else [subaxis])
+            if part.size > 1
         ]
         if mesh.order == other.order:
             links += [
@@ -122,9 +122,9 @@ class Machine(NamedTuple):
         return self.links[0][1] if self.links else self.preset.link
 
     def slower_than_fastest(self) -> list[tuple[SubAxis, ...]]:
-        """For each speed but the highest, the digits whose links are no faster than that."""
+        """For each speed but the highest, the sub-axes whose links are no faster than that."""
         speeds = sorted({_slowness(link) for _, link in self.links})
-        return [tuple(f for f, link in self.links if _slowness(link) <= s) for s in speeds[:-1]]
+        return [tuple(a for a, link in self.links if _slowness(link) <= s) for s in speeds[:-1]]
 
 
 def _slowness(link: Link) -> tuple[float, float]:
@@ -132,7 +132,7 @@ def _slowness(link: Link) -> tuple[float, float]:
 
 
 def remote_subaxes(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[SubAxis, ...]:
-    """The prime digits along which some device's neighbour is on another host."""
+    """The prime sub-axes along which some device's neighbour is on another host."""
     if len(hosts) != mesh.size:
         raise RedistError(f"hosts must name one host for each of {mesh.size} devices")
     number = {host: n for n, host in enumerate(dict.fromkeys(hosts))}
@@ -140,5 +140,5 @@ def remote_subaxes(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[SubAxis, ...]
         return ()
     host = np.array([number[name] for name in hosts])
     primes = prime_subaxes(mesh.subaxes.values())
-    grid = host.reshape([f.size for f in primes])
-    return tuple(f for axis, f in enumerate(primes) if np.diff(grid, axis=axis).any())
+    grid = host.reshape([a.size for a in primes])
+    return tuple(a for axis, a in enumerate(primes) if np.diff(grid, axis=axis).any())

@@ -1,7 +1,7 @@
 """The oracle: make the whole array, and slice it.
 
 It reads layouts by their public attributes and does its own arithmetic, so it shares no fault
-with the planner, the routes or `Layout.index`.
+with the planner, the index maps or `Layout.index`.
 """
 
 import itertools

@@ -86,7 +86,7 @@ def problems_across(
     splits: Sequence[str] = (),
     unreduced: bool = False,
 ) -> st.SearchStrategy[tuple[Layout, Layout]]:
-    """`problems` whose target may be on another mesh, with uneven cuts of the given `SPLITS` only.
+    """`problems` whose target may be on another mesh, with uneven tiles by the given `SPLITS`.
 
     That mesh is the source's with its ids "reordered", has the same ids in the same order but is
     "reshaped", or is any "other" over ids below `max_devices`.

@@ -1,18 +1,28 @@
-"""`mpirun -n N python -m tests.on_mpi MODULE.FUNCTION...` runs those checks in turn."""
+"""`mpirun -n N python -m tests.on_mpi MODULE.FUNCTION...` runs those checks in turn.
+
+A check named with `:direct` after it runs by that method alone, and must make direct copies.
+"""
 
 import importlib
 import os
 import sys
 import time
 import traceback
+from unittest import SkipTest
 
 from mpi4py import MPI
 
+from tests.on_mpi.support import directly
+
 for name in sys.argv[1:]:
-    module, function = name.split(".")
+    module, function = name.removesuffix(":direct").split(".")
     start = time.perf_counter()
     try:
-        getattr(importlib.import_module(f"tests.on_mpi.{module}"), function)(MPI.COMM_WORLD)
+        check = getattr(importlib.import_module(f"tests.on_mpi.{module}"), function)
+        directly(check, MPI.COMM_WORLD) if name.endswith(":direct") else check(MPI.COMM_WORLD)
+        outcome = f"passed {name} in {time.perf_counter() - start:.1f} s"
+    except SkipTest as reason:
+        outcome = f"skipped {name} as {reason}"
     except BaseException:
         print(f"{name} failed on rank {MPI.COMM_WORLD.rank}:\n{traceback.format_exc()}", flush=True)
         time.sleep(0.2)  # mpirun drops output that is still on its way
@@ -20,4 +30,4 @@ for name in sys.argv[1:]:
         os._exit(1)  # MPICH can return from Abort, and the barrier below would then pass
     MPI.COMM_WORLD.Barrier()
     if MPI.COMM_WORLD.rank == 0:
-        print(f"passed {name} in {time.perf_counter() - start:.1f} s", flush=True)
+        print(outcome, flush=True)

@@ -1,6 +1,7 @@
 """Memory, handles and traffic."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 import sys
@@ -16,6 +17,7 @@ import redist
 from redist import Layout, Mesh, _mpi
 from redist.backends.mpi import pipeline, prepare
 from redist.backends.mpi.comm import context_of
+from redist.typesys import Schedule
 from tests.on_mpi.support import METHODS, assert_runs, assert_same, by, tiles, transpose
 from tests.on_mpi.values import random_plans
 
@@ -57,7 +59,7 @@ def _in_use():
 def nothing_leaks(comm):
     src, dst = transpose(comm)
     tile, _ = tiles(src, dst, "f4", comm.rank)
-    plans = [by(redist.plan(src, dst, "f4"), method) for method in METHODS]
+    plans = [by(redist.plan(src, dst, "f4"), method) for method in (*METHODS, "direct")]
 
     def work(rounds):
         own = comm.Dup()
@@ -89,7 +91,7 @@ def nothing_leaks(comm):
     assert not list(Path("/dev/shm").glob(f"redist-{os.getpid()}-*"))
 
 
-def temporaries_keep_the_budget(comm):
+def temporaries_keep_the_budget(comm, methods=METHODS[1:]):
     mesh, shape = Mesh({"x": 2, "y": 2}), (32, 256, 512)
     src, dst = Layout(mesh, shape, ("x", "y")), Layout(mesh, shape, (None, "x", "y"))
     partial = Layout(mesh, shape, (None, "y"), unreduced=["x"])
@@ -101,7 +103,7 @@ def temporaries_keep_the_budget(comm):
         (partial, "auto", tile.nbytes // 16),
     ]:
         plan = redist.plan(source, dst, "f8", strategy=strategy, max_temp_bytes=budget)
-        for method in METHODS[1:]:
+        for method in methods:
             prepare(by(plan, method), comm).close()  # fills the caches of the plan's figures
             tracemalloc.start()
             with prepare(by(plan, method), comm) as move:
@@ -112,13 +114,34 @@ def temporaries_keep_the_budget(comm):
             assert used <= min(plan.temp_bytes, budget or 2 * out.nbytes), (used, plan, method)
 
 
+def a_plans_chunks_are_the_ones_that_run(comm):
+    """Unless the tiles between its steps would leave the cache: then they are smaller."""
+    mesh = Mesh({"x": 2, "y": 2})
+    for rows, chunk, count in [
+        (64, None, 1),
+        (64, (4, 16), 16),
+        (64, (5, 32), 7),
+        (2**17, None, 8),
+    ]:
+        src, dst = Layout(mesh, (rows, 64), ("x", "y")), Layout(mesh, (rows, 64), ("y", None))
+        plan = redist.plan(src, dst, "f8", strategy="collectives")
+        assert [step.kind for step in plan.steps] == ["permute", "all_gather"]
+        tile, want = tiles(src, dst, "f8", comm.rank)
+        with (
+            prepare(dataclasses.replace(plan, schedule=Schedule(chunk)), comm) as move,
+            mock.patch.object(move._program, "_run", wraps=move._program._run) as run,
+        ):
+            assert_same(move(tile), want)
+        assert run.call_count == count, (chunk, run.call_count)
+
+
 def traffic_is_the_plans(comm):
-    """Counted piece by piece as it arrives, so padding would show."""
+    """Counted segment by segment as it arrives, so padding would show."""
     unpack, received = pipeline.unpack, []
 
-    def counting(piece, *where, adds):
-        received.append(piece.nbytes)
-        unpack(piece, *where, adds=adds)
+    def counting(segment, *where, adds):
+        received.append(segment.nbytes)
+        unpack(segment, *where, adds=adds)
 
     with mock.patch.object(pipeline, "unpack", counting):
         for plan in random_plans(comm, 24):

@@ -9,9 +9,9 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh, Plan
-from redist.backends.mpi import cma, datatypes, direct, prepare, shm
+from redist.backends.mpi import cma, datatypes, prepare, shm
 from redist.backends.mpi.comm import context_of
-from redist.synthesis import candidates
+from redist.typesys import Schedule, chunks, memory
 from tests.on_mpi.support import (
     METHODS,
     STRATEGIES,
@@ -21,16 +21,13 @@ from tests.on_mpi.support import (
     by,
     random_bits,
     random_problem,
+    require_direct_copies,
     tile_of,
     tiles,
     transpose,
 )
 
 KINDS = ("even", "uneven", "sums", "meshes")
-
-
-def small_boxes_go_directly():
-    return mock.patch.multiple(direct, REMOTE_RUN_BYTES=32, LOCAL_RUN_BYTES=16)
 
 
 def random_plans(comm, count):
@@ -41,17 +38,18 @@ def random_plans(comm, count):
         rng = np.random.default_rng([comm.size, seed])
         plan = redist.plan(*random_problem(rng, comm.size, kind), "int32", strategy=strategy)
         if plan.steps and rng.random() < 0.5:
-            schedule = candidates.within(plan.steps, 1024 + plan.peak_tile_bytes // 2)
+            schedule = chunks.fit(
+                plan.steps, Schedule(), memory.XLA, 1024 + plan.peak_tile_bytes // 2
+            )
             plan = Plan(plan.src, plan.dst, plan.dtype, plan.steps, schedule)
         mine.append(plan)
     return [plan for plans in comm.allgather(mine) for plan in plans]
 
 
-def random_problems(comm):
+def random_problems(comm, methods=METHODS[1:]):
     plans = random_plans(comm, 36 if comm.size == 8 else 24)
-    with small_boxes_go_directly():
-        for plan in plans:
-            assert_runs(plan, comm, METHODS[1:])
+    for plan in plans:
+        assert_runs(plan, comm, methods)
     if comm.size == 8:
         kinds = {"slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "exchange"}
         assert {step.kind for plan in plans for step in plan.steps} >= kinds
@@ -74,26 +72,26 @@ def one_shot_calls(comm):
     assert_same(redist.redistribute(tile, dst, comm=comm, plan=plan), want)
 
 
-def every_dtype(comm):
+def every_dtype(comm, methods=METHODS):
     padded = np.dtype([("tag", "u1"), ("where", "f8", 3)], align=True)
     packed = np.dtype([("id", ">i2"), ("name", "S3")])
     plain = ["?", "i1", "f2", ">f8", "c8", "c16", "g", "M8[ns]", "m8[s]", "U3", "S5", "V70000"]
     narrow = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4]
     src, dst = transpose(comm, (4, 6))
     for dtype in [*plain, *narrow, padded, packed]:
-        assert_runs(redist.plan(src, dst, dtype), comm)
+        assert_runs(redist.plan(src, dst, dtype), comm, methods)
 
 
-def sums_of_every_dtype(comm):
+def sums_of_every_dtype(comm, methods=METHODS[1:]):
     mesh = Mesh({"x": comm.size})
     src = Layout(mesh, (7, 50), unreduced=["x"])
     for dtype in ["i1", "u2", "i8", "f2", ml_dtypes.bfloat16, "f4", ">f8", "c8"]:
         for spec in [(), ("x",), (None, "x")]:
-            assert_runs(redist.plan(src, Layout(mesh, src.shape, spec), dtype), comm, METHODS[1:])
+            assert_runs(redist.plan(src, Layout(mesh, src.shape, spec), dtype), comm, methods)
     # Overflow is NumPy's, and silent whatever np.seterr says.
     for dtype, value, total in [("i1", 100, np.int64(100 * comm.size)), ("f2", 6e4, np.inf)]:
         plan = redist.plan(src, Layout(mesh, src.shape), dtype)
-        for method in METHODS:
+        for method in methods:
             with prepare(by(plan, method), comm) as move, np.errstate(all="raise"):
                 got = move(np.full(src.shape, value, dtype))
             assert_same(got, np.full(src.shape, total).astype(dtype))
@@ -134,14 +132,13 @@ def guarded_view(rng, shape, dtype):
     return np.ndarray(shape, dtype, around, 2 * step + 32, strides), around
 
 
-@small_boxes_go_directly()
-def any_views(comm):
+def any_views(comm, methods=METHODS[1:]):
     """Reversed, permuted, spaced, unaligned, broadcast and empty, each rank's its own."""
     mesh, rng = Mesh({"x": comm.size}), np.random.default_rng(comm.rank)
     backwards = Mesh({"x": comm.size}, range(comm.size)[::-1])
     sizes = ["u1", "i2", "V3", "f8", "c16"]
     for shape, dtype, method in itertools.product(
-        [(6, 41, 10), (2, 1, 7), (4, 0, 2)], sizes, METHODS[1:]
+        [(6, 41, 10), (2, 1, 7), (4, 0, 2)], sizes, methods
     ):
         rows, columns = Layout(mesh, shape, ("x",)), Layout(mesh, shape, (None, None, "x"))
         flipped, partial = Layout(backwards, shape, (None, "x")), Layout(mesh, shape, unreduced="x")
@@ -198,6 +195,7 @@ def messages_are_split_at_the_limit(comm):
 
 def direct_copies_follow_the_real_strides(comm):
     """The end with short runs does the copy, and if both have them, neither."""
+    require_direct_copies(comm)
     rows, columns = transpose(comm, (2048, 256))
     ways = [(rows, columns, 0, "write"), (columns, rows, 0, "read"), (rows, columns, 1, None)]
     for src, dst, ghosts, expected in ways:
@@ -207,8 +205,7 @@ def direct_copies_follow_the_real_strides(comm):
         plan = by(redist.plan(src, dst, "f4", max_temp_bytes=2**19), "direct")
         with prepare(plan, comm) as move, mock.patch.multiple(cma, **spies):
             assert_same(move(tile, out=out), want)
-        allowed = expected and context_of(comm).pids  # a hardened system may forbid it
-        assert [name for name, spy in spies.items() if spy.called] == [expected] * bool(allowed)
+        assert [name for name, spy in spies.items() if spy.called] == [expected] * bool(expected)
 
 
 def methods_give_way_to_what_the_system_allows(comm):
@@ -233,28 +230,27 @@ def methods_give_way_to_what_the_system_allows(comm):
         own.Free()
 
 
-def refused_copies_are_sent_another_way(comm):
+def refused_copies_are_sent_another_way(comm, methods):
     """The system may allow one copy and refuse the next, by the kind of memory that it meets."""
-    allowed, attempts = context_of(comm).pids, itertools.count()
+    attempts = itertools.count()
 
     def unreliable(call):
         return lambda *copy: next(attempts) % 3 != 1 and call(*copy)
 
     calls = {name: unreliable(getattr(cma, name)) for name in ("read", "write")}
-    with small_boxes_go_directly(), mock.patch.multiple(cma, **calls):
-        for plan in random_plans(comm, 12):
-            assert_runs(plan, comm, ["direct"])
-    assert next(attempts) > 3 or not allowed
+    with mock.patch.multiple(cma, **calls):
+        for plan in random_plans(comm, 24):
+            assert_runs(plan, comm, methods)
+    assert next(attempts) > 3
 
 
-def two_nodes(comm):
+def two_nodes(comm, methods=("shared",)):
     """Ranks 0 and 1 are taken for one node, 2 and 3 for another."""
     with mock.patch("redist.backends.mpi.comm._survey", return_value=((0, 0, 1, 1), True)):
         nodes = comm.Dup()
         context_of(nodes)
-    with small_boxes_go_directly():
-        for plan in random_plans(comm, 24):
-            assert_runs(plan, nodes, ["shared", "direct"])
+    for plan in random_plans(comm, 24):
+        assert_runs(plan, nodes, methods)
 
     # Every tile has a replica on each node, so none need cross between them.
     mesh = Mesh({"node": 2, "core": 2})

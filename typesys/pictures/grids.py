@@ -4,18 +4,14 @@ The last dimension that matters runs across and the one before it down. Earlier 
 the same way, as blocks of the later ones. All pictures of one plan agree on that.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from redist.typesys import dtypes, subaxes
 from redist.typesys.layout import Layout
+from redist.typesys.plan import Plan
 from redist.typesys.printing import format_bytes
-
-if TYPE_CHECKING:
-    from redist.typesys.plan import Plan
 
 _LONGEST_LINE = 88
 _ROW_OF_LABELS = 96  # characters, shared among the columns

@@ -1,18 +1,14 @@
 """Grids as SVG. A tile's area follows its size, and its colour its first device."""
 
-from __future__ import annotations
-
 import colorsys
 import html
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from redist.typesys.layout import Layout
 from redist.typesys.pictures import grids
 from redist.typesys.pictures.grids import Grid, Side
-
-if TYPE_CHECKING:
-    from redist.typesys.plan import Plan
+from redist.typesys.plan import Plan
 
 _MOST_STRIPES = 32
 # In pixels. The font is monospaced, so the width of a text is known without measuring it.

@@ -1,15 +1,10 @@
 """Grids for a terminal, in plain ASCII."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from redist.typesys.pictures import grids
 from redist.typesys.pictures.grids import Grid
-
-if TYPE_CHECKING:
-    from redist.typesys.plan import Plan
+from redist.typesys.plan import Plan
 
 _MOST_STRIPES = 16
 _WIDTH = 120
