@@ -6,6 +6,7 @@ its receiver cut alike whatever the strides of their tiles.
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -43,13 +44,14 @@ def copy(source: Array, target: Array) -> None:
 
 
 def copy_all(pairs: Sequence[Pair], nbytes: int) -> None:
-    """Copy boxes of `nbytes` in all, on as many threads as that repays."""
+    """Copy `folded` boxes of `nbytes` in all, on as many threads as that repays."""
     threads = min(_THREADS, nbytes // _THREAD_BYTES)
     if threads < 2:
-        for source, target in pairs:
-            copy(source, target)
+        _assign(pairs)
         return
-    queue = iter([segment for pair in pairs for segment in paired(*pair, CACHE_BYTES)])
+    if len(pairs) < threads:
+        pairs = [segment for pair in pairs for segment in paired(*pair, CACHE_BYTES)]
+    queue = iter(pairs)
     others: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # Python starts no thread once it is shutting down
         others += (_POOL.submit(_assign, queue) for _ in range(threads - 1))
@@ -79,6 +81,12 @@ def unpack(segment: Array, memory: Array, offset: int, *, adds: bool = False) ->
         segment[...] = packed
 
 
+def folded(shape: Shape, old: Shape, new: Shape, itemsize: int) -> tuple[int, np.dtype[np.void]]:
+    """The rank and the element with which a copy between two such strides is quickest."""
+    how = min(_slicing(shape, strides, itemsize, sys.maxsize) for strides in (old, new))
+    return len(shape) - how.folded, how.run
+
+
 def run_bytes(box: Array) -> int:
     """The length of the contiguous runs that make up `box`."""
     return runs(box.shape, box.strides, box.itemsize)[0]
@@ -103,8 +111,10 @@ def paired(source: Array, target: Array, limit: int) -> Iterator[Pair]:
     """Matching opaque segments of two boxes of one shape."""
     if not source.size:
         return iter(())
-    old, new = (_slicing(b.shape, b.strides, b.itemsize, limit) for b in (source, target))
-    how = old if old.folded < new.folded else new
+    how = min(
+        _slicing(source.shape, source.strides, source.itemsize, limit),
+        _slicing(target.shape, target.strides, target.itemsize, limit),
+    )
     return zip(_cut(_fold(source, how), how), _cut(_fold(target, how), how), strict=True)
 
 

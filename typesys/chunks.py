@@ -122,13 +122,12 @@ def lone_exchange(steps: Steps) -> bool:
 
 def block_shape(steps: Steps) -> Shape:
     """The largest block. An uneven dimension is one block, unless in a lone exchange."""
-    return _blocks(lone_exchange(steps), *_partitions(steps))
+    return _blocks(lone_exchange(steps), *_partitions(steps))[0]
 
 
-def divisible(steps: Steps, *, by_message: bool = True) -> list[bool]:
+def divisible(steps: Steps, *, by_message: bool = True) -> tuple[bool, ...]:
     """The dimensions that chunks may divide: the even ones, or `by_message` any."""
-    anywhere = by_message and lone_exchange(steps)
-    return [anywhere or all(p.even for p in dim) for dim in zip(*_partitions(steps), strict=True)]
+    return _blocks(by_message and lone_exchange(steps), *_partitions(steps))[1]
 
 
 def _partitions(steps: Steps) -> list[tuple[Partition, ...]]:
@@ -136,13 +135,15 @@ def _partitions(steps: Steps) -> list[tuple[Partition, ...]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _blocks(by_message: bool, *layouts: tuple[Partition, ...]) -> Shape:
-    def length(*dim: Partition) -> int:
-        if all(p.even for p in dim):
-            return dim[0].size // math.lcm(*(p.parts for p in dim))
-        return min(p.longest for p in dim) if by_message else dim[0].size
-
-    return tuple(map(length, *layouts))
+def _blocks(by_message: bool, *layouts: tuple[Partition, ...]) -> tuple[Shape, tuple[bool, ...]]:
+    lengths, may = [], []
+    for dim in zip(*layouts, strict=True):
+        if even := all(p.even for p in dim):
+            lengths.append(dim[0].size // math.lcm(*(p.parts for p in dim)))
+        else:
+            lengths.append(min(p.longest for p in dim) if by_message else dim[0].size)
+        may.append(even or by_message)
+    return tuple(lengths), tuple(may)
 
 
 def shrink(steps: Steps, extent: Shape) -> Steps:

@@ -5,7 +5,6 @@ with nothing to compile, no temporaries, and no devices that wait for each other
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,7 +22,8 @@ from redist.typesys.transfers import Transfers
 
 _ALIGNMENT = 64  # XLA takes over memory that is aligned so, and copies any other
 
-View = tuple[int, Shape]  # the offset and the strides of a box in a buffer
+# A shape and an element; then the offset and the strides of the box in each buffer.
+_Copy = tuple[Shape, np.dtype[np.void], tuple[int, Shape], tuple[int, Shape]]
 
 
 class HostCopy:
@@ -37,7 +37,6 @@ class HostCopy:
         [step], size, mesh = plan.steps, plan.dtype.itemsize, plan.dst.mesh
         self._type, self._dst = compat.array_type(aval, dst), dst
         self._devices, self._tile_shape = list(compat.device_order(dst)), plan.dst.tile_shape
-        self._element = np.dtype((np.void, size))
         pitch = -(-plan.dst.tile_size * size // _ALIGNMENT) * _ALIGNMENT
         starts = pitch * subaxes.coordinate(sum(plan.dst.dims, ()), np.arange(mesh.size))
         self._starts, self._nbytes = starts.tolist(), int(starts.max()) + pitch
@@ -54,25 +53,24 @@ class HostCopy:
         self._copies = [
             (places[sender], *joined)
             for (sender, extent), offsets in alike.items()
-            for joined in _joined(np.array(sorted(offsets)), extent, old, new)
+            for joined in _joined(np.array(sorted(offsets)), extent, old, new, size)
         ]
 
     def __call__(self, x: jax.Array) -> Any:
-        memory, element = np.empty(self._nbytes + _ALIGNMENT, np.uint8), self._element
+        memory = np.empty(self._nbytes + _ALIGNMENT, np.uint8)
         memory = memory[-memory.ctypes.data % _ALIGNMENT :]
         old = [tile.ravel() for tile in compat.host_views(x)]
         pairs = [
-            (np.ndarray(shape, element, old[i], *read), np.ndarray(shape, element, memory, *write))
-            for i, shape, read, write in self._copies
+            (np.ndarray(shape, run, old[i], *read), np.ndarray(shape, run, memory, *write))
+            for i, shape, run, read, write in self._copies
         ]
         copy.copy_all(pairs, self._nbytes)
-        tiles = [np.ndarray(self._tile_shape, x.dtype, memory, start) for start in self._starts]
+        shape, dtype = self._tile_shape, self._type.dtype
+        tiles = [np.ndarray(shape, dtype, memory, start) for start in self._starts]
         return compat.from_host(self._type, self._dst, tiles, self._devices)
 
 
-def _joined(
-    offsets: Ints, extent: Shape, old: Shape, new: Shape
-) -> Iterator[tuple[Shape, View, View]]:
+def _joined(offsets: Ints, extent: Shape, old: Shape, new: Shape, itemsize: int) -> list[_Copy]:
     """Copies of boxes of `extent` between pairs of `offsets`: one, if those are evenly spaced."""
     dims: list[Shape] = list(zip(extent, old, new, strict=True))
     while len(offsets) > 1:
@@ -86,4 +84,5 @@ def _joined(
     # In the source's order, so that each of its cache lines is read once.
     dims = sorted((dim for dim in dims if dim[0] > 1), key=lambda dim: -dim[1]) or [(1, 0, 0)]
     shape, old, new = zip(*dims, strict=True)
-    return ((shape, (read, old), (write, new)) for read, write in offsets.tolist())
+    rank, run = copy.folded(shape, old, new, itemsize)
+    return [(shape[:rank], run, (i, old[:rank]), (j, new[:rank])) for i, j in offsets.tolist()]

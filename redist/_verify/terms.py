@@ -220,10 +220,11 @@ class Term:
         products = sorted(f"(* {_numeral(w)} {atom.name})" for atom, w in self.weights.items())
         return f"(+ 0 {_numeral(self.constant)} {' '.join(products)})"
 
-    def __add__(self, other: Any) -> Term:
-        other = self.algebra.term(other)
-        weights = _sum([(self.weights, 1), (other.weights, 1)])
-        return Term(self.algebra, weights, self.constant + other.constant)
+    def __add__(self, other: Any, times: int = 1) -> Term:
+        if not isinstance(other, Term):
+            return Term(self.algebra, self._weights, self.constant + times * operator.index(other))
+        weights = _sum([(self.weights, 1), (other.weights, times)])
+        return Term(self.algebra, weights, self.constant + times * other.constant)
 
     def __mul__(self, factor: Any) -> Term:
         factor = operator.index(factor)
@@ -235,7 +236,7 @@ class Term:
         return self * -1
 
     def __sub__(self, other: Any) -> Term:
-        return self + -self.algebra.term(other)
+        return self.__add__(other, -1)
 
     def __rsub__(self, other: Any) -> Term:
         return self.algebra.term(other) - self
@@ -243,7 +244,7 @@ class Term:
     def __divmod__(self, by: int) -> tuple[Term, Term]:
         if by <= 0:
             raise ZeroDivisionError(f"an index map must divide by positive numbers, not by {by}")
-        return self.algebra.divide(self, operator.index(by))
+        return (self, self * 0) if by == 1 else self.algebra.divide(self, operator.index(by))
 
     def __floordiv__(self, by: int) -> Term:
         return divmod(self, by)[0]

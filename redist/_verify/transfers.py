@@ -3,6 +3,8 @@
 A table is a list with no formula behind it, so it is checked row by row against `meaning`.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +15,7 @@ from redist.typesys.mesh import Ints
 from redist.typesys.steps import SUMMING
 from redist.typesys.transfers import Transfers
 
-MOST_ROWS = 2**16
+MOST_ROWS = 2**12
 
 
 def check_transfers(step: Step, subject: str) -> bool:
@@ -37,53 +39,50 @@ def check_transfers(step: Step, subject: str) -> bool:
     return True
 
 
+class _Tiles(NamedTuple):
+    """A row for each position of a mesh."""
+
+    start: Ints
+    shape: Ints
+    addend: Ints
+
+    @classmethod
+    def of(cls, layout: Layout) -> "_Tiles":
+        held = meaning.holding(layout, np.arange(layout.mesh.size))
+        boxes = np.array([held.start, held.length], np.int64).reshape(2, -1, layout.mesh.size)
+        return cls(boxes[0].T, boxes[1].T, held.addend)
+
+
 def _fault(step: Step, table: Transfers) -> str | None:
     before, after, extent = step.before, step.after, table.extent
+    old, new = _Tiles.of(before), _Tiles.of(after)
     sender, receiver = before.mesh.positions(table.sender), after.mesh.positions(table.receiver)
-    (held, length, addend), (wanted, room, new_addend) = (
-        _held(before, sender),
-        _held(after, receiver),
-    )
-    start = wanted + table.target
-    goes_into = _held(after, sender)[2] if step.kind in SUMMING else addend
+    start = new.start[receiver] + table.target
+    addend = (new if step.kind in SUMMING else old).addend[sender]
     rules = {
         "involves a device outside the mesh": (sender < 0) | (receiver < 0),
-        "reaches outside the sender's tile": _outside(table.source, extent, length),
-        "reaches outside the receiver's tile": _outside(table.target, extent, room),
-        "brings other elements than belong there": (held + table.source != start).any(axis=1),
-        "brings an addend that belongs elsewhere": goes_into != new_addend,
+        "reaches outside the sender's tile": _outside(table.source, extent, old.shape[sender]),
+        "reaches outside the receiver's tile": _outside(table.target, extent, new.shape[receiver]),
+        "brings other elements than belong there": np.any(
+            old.start[sender] + table.source != start, axis=1
+        ),
+        "brings an addend that belongs elsewhere": addend != new.addend[receiver],
     }
     for rule, broken in rules.items():
-        for i, j, source, target, box in table.select(broken).rows():
+        if broken.any():
+            i, j, source, target, box = next(table.select(broken).rows())
             return f"the box of {box} from {source} on device {i} to {target} on device {j} {rule}"
 
     # Each receiver must get its whole tile once from every addend that it sums.
-    pairs, pair = np.unique(receiver * meaning.addends(before) + addend, return_inverse=True)
+    addends = meaning.addends(before)
+    pairs, pair = np.unique(receiver * addends + old.addend[sender], return_inverse=True)
     if (twice := _overlap(pair, start, start + extent)) is not None:
         return f"device {table.receiver[twice[0]]} gets element {twice[1]} twice"
-    got = np.zeros(len(pairs), np.int64)
+    got, owner, sizes = np.zeros_like(pairs), pairs // addends, new.shape.prod(axis=1)
     np.add.at(got, pair, extent.prod(axis=1))
-    owner, sizes = (
-        pairs // meaning.addends(before),
-        _held(after, np.arange(after.mesh.size))[1].prod(axis=1),
-    )
     whole = np.bincount(owner[got == sizes[owner]], minlength=after.mesh.size)
-    short = (whole != meaning.addends(before) // meaning.addends(after)) & (sizes > 0)
-    return (
-        f"device {after.mesh.order[short.argmax()]} lacks a part of its tile"
-        if short.any()
-        else None
-    )
-
-
-def _held(layout: Layout, positions: Ints) -> tuple[Ints, Ints, Ints]:
-    """For each position a row: where its tile starts, its shape, and its addend."""
-    held, shape = meaning.holding(layout, positions.clip(0)), (len(layout.shape), len(positions))
-    return (
-        np.reshape(held.start, shape).T.astype(np.int64),
-        np.reshape(held.length, shape).T.astype(np.int64),
-        held.addend,
-    )
+    short = after.mesh.ids[(whole != addends // meaning.addends(after)) & (sizes > 0)]
+    return f"device {short[0]} lacks a part of its tile" if len(short) else None
 
 
 def _outside(start: Ints, extent: Ints, shape: Ints) -> NDArray[np.bool]:
