@@ -148,8 +148,8 @@ def small(repeats: int) -> None:
 
 
 def timing(cases: Cases, repeats: int) -> None:
-    floor = functools.partial(jax.tree.map, jax.jit(jnp.copy))
-    header("from", "to", "device_put, ms", "redist", "compiled", "floor", "first calls, s")
+    copy = functools.partial(jax.tree.map, jax.jit(jnp.copy))
+    header("from", "to", "device_put, ms", "redist", "compiled", "copy", "first calls, s")
     for names in cases:
         src, dst = map(layout, names)
         sources, targets = (
@@ -157,7 +157,7 @@ def timing(cases: Cases, repeats: int) -> None:
         )
         first = [seconds(move, sources(), dst) for move in SYSTEMS.values()]
         samples = [
-            [*(settled(move, sources, dst) for move in SYSTEMS.values()), settled(floor, targets)]
+            [*(settled(move, sources, dst) for move in SYSTEMS.values()), settled(copy, targets)]
             for _ in range(repeats)
         ]
         base, *others = map(statistics.median, zip(*samples, strict=True))

@@ -66,7 +66,7 @@ METHODS = {
     for name in ("datatypes", "packed", "shared", "direct")
 }
 SYSTEMS: dict[str, dict[str, Any]] = {
-    "speed": {"redist": ours, "unprepared": unprepared, **PEERS, "floor": mpi_peers.floor},
+    "speed": {"redist": ours, "unprepared": unprepared, **PEERS, "copy": mpi_peers.local_copy},
     "methods": {"redist": ours, **METHODS},
     "budget": BUDGETS,
     "memory": BUDGETS | PEERS,
@@ -117,7 +117,7 @@ def time_all(systems: dict[str, Any], src: Layout, dst: Layout, rounds: int) -> 
             if run := stack.enter_context(system(src, dst, DTYPE, COMM)):
                 out.fill(-1)
                 result = run(tile, out)
-                if name != "floor" and not np.array_equal(out if result is None else result, want):
+                if name != "copy" and not np.array_equal(out if result is None else result, want):
                     raise RuntimeError(f"{name} is wrong on {src} -> {dst}")
                 runs[name] = functools.partial(run, tile, out)
         return race(runs, rounds)

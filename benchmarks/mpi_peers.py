@@ -96,7 +96,7 @@ def gather(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterato
 
 
 @contextlib.contextmanager
-def floor(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterator[Run]:
+def local_copy(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Iterator[Run]:
     """A local copy of one target tile. It redistributes nothing."""
     other = np.ones(dst.local_shape(comm.rank), dtype)
     yield lambda tile, out: np.copyto(out, other)

@@ -26,8 +26,8 @@ def heading() -> str:
     name, version = MPI.get_vendor()
     cores = set().union(*COMM.allgather(os.sched_getaffinity(0)))
     one_machine = len(set(COMM.allgather(MPI.Get_processor_name()))) == 1
-    crowded = f", OVERSUBSCRIBED on {len(cores)} cores" * (one_machine and COMM.size > len(cores))
-    return f"{name} {'.'.join(map(str, version))}, {COMM.size} ranks{crowded}"
+    warning = f", OVERSUBSCRIBED on {len(cores)} cores" * (one_machine and COMM.size > len(cores))
+    return f"{name} {'.'.join(map(str, version))}, {COMM.size} ranks{warning}"
 
 
 def prime_mesh() -> Mesh:

@@ -10,8 +10,8 @@ from typing import Any
 
 from matplotlib import pyplot, ticker
 
-COLOURS = {"xla": "#d55e00", "auto": "#0072b2", "collectives": "#009e73", "floor": "#777777"}
-LABELS = {"xla": "XLA", "floor": "floor (a local copy)"}
+COLOURS = {"xla": "#d55e00", "auto": "#0072b2", "collectives": "#009e73", "copy": "#777777"}
+LABELS = {"xla": "XLA", "copy": "a local copy"}
 
 
 def speed(axes: Any, rows: list[dict[str, Any]]) -> None:
@@ -20,7 +20,7 @@ def speed(axes: Any, rows: list[dict[str, Any]]) -> None:
 
     rows = sorted(rows, key=lambda row: ratio(row, "auto"))
     axes.axhline(1, color=COLOURS["xla"], label="XLA")
-    for system, marker in {"floor": "_", "collectives": "x", "auto": "."}.items():
+    for system, marker in {"copy": "_", "collectives": "x", "auto": "."}.items():
         ratios = [ratio(row, system) for row in rows]
         axes.plot(ratios, marker, color=COLOURS[system], label=LABELS.get(system, system))
     axes.set_yscale("log", base=2)

@@ -5,7 +5,7 @@
     python -m benchmarks.reshard --cases FILE
 
 Traffic and temporaries are read from the compiled programs. Times are medians of runs in turn,
-beside the floor: a local copy of the target tile. The system "budget" is `auto` with
+beside a local copy of the target tile. The system "budget" is `auto` with
 max_temp_bytes at 1/16 of the larger tile.
 """
 
@@ -115,7 +115,7 @@ def _loses(found: Row) -> bool:
 
 
 def _line(row: Row) -> str:
-    systems = [s for s in (*SYSTEMS, "budget", "floor") if "seconds" in row.get(s, ())]
+    systems = [s for s in (*SYSTEMS, "budget", "copy") if "seconds" in row.get(s, ())]
     times = " ".join(f"{s} {1e3 * row[s]['seconds']:.2f}" for s in systems)
     return f"{row['problem']}  {'+'.join(row.get('auto', {}).get('steps', ()))}  {times}"
 
@@ -134,7 +134,7 @@ def _summary(rows: list[Row], systems: Sequence[str]) -> Iterator[str]:
             "traffic / bound",
             "temporaries / tile",
             "speed over XLA",
-            "time / floor",
+            "time / copy",
             "plan / compile",
         ],
         ["", "mean, worst", "median, worst", "mean, worst, best", "mean, worst", "median"],
@@ -153,7 +153,7 @@ def _summary(rows: list[Row], systems: Sequence[str]) -> Iterator[str]:
                 _spread(
                     [row["xla"]["seconds"] / s for row, s in timed if "xla" in row], mean, min, max
                 ),
-                _spread([s / row["floor"]["seconds"] for row, s in timed], mean, max),
+                _spread([s / row["copy"]["seconds"] for row, s in timed], mean, max),
                 _spread(
                     [one["planning"] / one["compiling"] for one in cold if "planning" in one],
                     median,

@@ -68,11 +68,11 @@ def _race(problem: Problem, programs: dict[str, Any], repeats: int) -> dict[str,
     runs: dict[str, Callable[[], jax.Array]] = {
         system: functools.partial(program, x) for system, program in programs.items()
     }
-    runs["floor"] = functools.partial(copy, wanted)
+    runs["copy"] = functools.partial(copy, wanted)
     samples: dict[str, list[float]] = {system: [] for system in runs}
     order = list(runs)
     deadline = time.perf_counter() + 0.1  # small arrays get more samples
-    while len(samples["floor"]) < repeats or time.perf_counter() < deadline:
+    while len(samples["copy"]) < repeats or time.perf_counter() < deadline:
         for system in order:
             # Untimed, so that nobody pays for the memory that the one before gave back.
             runs[system]().block_until_ready()

@@ -1,4 +1,4 @@
-"""`redist.plan`."""
+"""`redist.plan`, and `redist.redistribute`, which hands a call to the JAX or the MPI front end."""
 
 from typing import Any
 
@@ -28,8 +28,6 @@ def plan(src: Layout, dst: Layout, dtype: Any = None, **options: Any) -> Plan:
     >>> [step.kind for step in plan(src, dst, "float32", strategy="collectives").steps]
     ['slice', 'permute', 'all_gather']
     """
-    if dtype is None:
-        raise RedistError("dtype is required, as in redist.plan(src, dst, dtype='float32')")
     return synthesize(src, dst, dtype, Options.parse(**options))
 
 

@@ -71,7 +71,7 @@ def test_uneven_tiles():
         assert layout.split == split
 
 
-def test_sub_axes_are_digits_of_their_axis():
+def test_sub_axes_are_parts_of_their_axis():
     layout = Layout.parse("[2@x:(1)2, 3@x:(2)3]", Mesh({"x": 6}))
     corners = [tuple(part.start for part in layout.index(device)) for device in range(6)]
     assert corners == list(itertools.product(range(2), range(3)))
@@ -79,8 +79,8 @@ def test_sub_axes_are_digits_of_their_axis():
 
 
 @given(st.permutations([SubAxis(1, 2), SubAxis(2, 3), SubAxis(6, 5), SubAxis(30, 2)]), st.data())
-def test_a_number_splits_anywhere(factors, data):
-    number, everyone = subaxes.canonical(factors), np.arange(60)
+def test_a_list_of_sub_axes_splits_anywhere(axes, data):
+    number, everyone = subaxes.canonical(axes), np.arange(60)
     minor_size = data.draw(st.sampled_from([n for n in range(1, 61) if 60 % n == 0]))
     major, minor = subaxes.split(number, minor_size)
     high, low = np.divmod(subaxes.coordinate(number, everyone), minor_size)

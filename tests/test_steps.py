@@ -19,9 +19,9 @@ X, Y = MESH.subaxis("x"), MESH.subaxis("y")
 F32 = np.dtype("float32")
 
 
-def step(kind, before, after, factors=(), lost=(), gained=()):
+def step(kind, before, after, axes=(), lost=(), gained=()):
     before, after = Layout.parse(before, MESH), Layout.parse(after, MESH)
-    return Step(kind, before, after, F32, factors, lost, gained)
+    return Step(kind, before, after, F32, axes, lost, gained)
 
 
 @pytest.mark.parametrize(

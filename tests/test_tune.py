@@ -11,7 +11,7 @@ import pytest
 
 import redist
 from redist import Layout, Mesh, Plan, RedistError
-from redist._tune import open_testbed, race
+from redist._tune import open_testbed, progress, race
 from tests.mpirun import mpirun
 
 
@@ -70,7 +70,7 @@ class Terminal(io.StringIO):
 def test_progress_is_for_the_leaders_terminal_only(monkeypatch, stream, shown):
     monkeypatch.setattr(sys, "stderr", stream())
     monkeypatch.setattr(sys, "stdout", io.StringIO())
-    with race.progress(shown=shown) as report:
+    with progress.progress(shown=shown) as report:
         race.race(2, [0.002, 0.05].__getitem__, report)
     text = sys.stderr.getvalue()
     if stream is Terminal and shown:

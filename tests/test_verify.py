@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 
 import redist
 from redist import Layout, Mesh, Plan, RedistError
-from redist._verify import lookups, meaning, prover
-from redist._verify.plans import prove
+from redist._verify import lookups, meaning, prove, prover
 from redist._verify.prover import Prover
 from redist._verify.transfers import _fault
 from redist.backends import reference

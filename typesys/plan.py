@@ -174,6 +174,14 @@ class Plan:
         return f"<Plan {dtypes.short_name(self.dtype)}{self.src} -> {self.dst}: {kinds}>"
 
 
+def check_problem(function: str, src: Layout, dst: Layout, dtype: Any) -> DType:
+    """The dtype of the arguments of `redist.plan` or `redist.tune`, once they are checked."""
+    if dtype is None:
+        raise RedistError(f"dtype is required, as in redist.{function}(src, dst, dtype='float32')")
+    check_ends(src, dst, element := dtypes.as_dtype(dtype))
+    return element
+
+
 def check_ends(src: Layout, dst: Layout, dtype: DType) -> None:
     """Refuse a source and a target that no plan connects."""
     for name, layout in (("src", src), ("dst", dst)):

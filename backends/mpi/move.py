@@ -7,8 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from redist.backends.copy import Array
-from redist.backends.mpi import checks
-from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.agreement import (
+    Agreement,
+    check_meshes,
+    check_plan,
+    check_tile,
+    check_writable,
+)
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.program import RankProgram
 from redist.typesys import Plan, RedistError
@@ -32,8 +37,8 @@ def prepare(plan: Plan, comm: MPI.Intracomm) -> Move:
     """
     context = context_of(comm)
     with Agreement(context) as agreement:
-        checks.check_plan(plan, agreement)
-        checks.check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
+        check_plan(plan, agreement)
+        check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
     return Move(plan, context.duplicate())
 
 
@@ -65,14 +70,12 @@ class Move:
             raise RedistError("this move is closed; prepare the plan again")
         plan, target_shape = self._plan, self._program.target_shape
         with Agreement(self._context):
-            source = checks.check_tile(
-                tile, "tile", plan.src, self._program.source_shape, plan.dtype
-            )
+            source = check_tile(tile, "tile", plan.src, self._program.source_shape, plan.dtype)
             if out is None:
                 target = out = None if target_shape is None else np.empty(target_shape, plan.dtype)
             else:
-                target = checks.check_tile(out, "out", plan.dst, target_shape, plan.dtype)
-                checks.check_writable(out, source)
+                target = check_tile(out, "out", plan.dst, target_shape, plan.dtype)
+                check_writable(out, source)
         self._program(source, target, self._scratch)
         return out
 

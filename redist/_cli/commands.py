@@ -1,4 +1,4 @@
-"""What each command does. Bad input leaves as a `RedistError`."""
+"""What each command does and says. Bad input leaves as a `RedistError`."""
 
 import contextlib
 import math
@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import redist
-from redist._cli import flags, logs, problems
+from redist._cli import flags, logs
 from redist._cli.logs import LoggedReshard, Sightings
 from redist.typesys import Plan, RedistError, bounds, dtypes, limits, pictures
 from redist.typesys.printing import format_bytes
 
 
 def plan(arguments: Namespace) -> int:
-    found = redist.plan(*problems.read(arguments), **_options(arguments))
+    found = redist.plan(*flags.read(arguments), **_options(arguments))
     if arguments.svg is not None:
         Path(arguments.svg).write_text(pictures.plan_svg(found), encoding="utf-8")
     print(found.to_json().rstrip() if arguments.json else _report(found, arguments.show))
@@ -44,7 +44,7 @@ def explain(arguments: Namespace) -> int:
 
 
 def verify(arguments: Namespace) -> int:
-    from redist._verify.plans import prove  # Z3 takes a while to load
+    from redist._verify import prove
 
     name = _name(arguments.file)
     with _opened(arguments.file) as stream:

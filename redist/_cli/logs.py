@@ -1,4 +1,4 @@
-"""The problem behind one of XLA's warnings, which tells less than a plan needs."""
+"""The reshards behind XLA's "Involuntary full rematerialization" warnings in a log."""
 
 import codecs
 import functools
@@ -15,7 +15,7 @@ from redist._cli.shardings import HloSharding
 from redist.typesys import Layout, Mesh, RedistError, dtypes, limits, notation, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
-from redist.typesys.scanner import Scanner
+from redist.typesys.notation import Scanner
 
 
 class LoggedReshard(NamedTuple):
@@ -28,7 +28,10 @@ class LoggedReshard(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def reshard(source: str, target: str, result: str | None, given: Mesh | None) -> LoggedReshard:
-    """`result` is the type of one device's tile under `source`, such as f32[8,16,4]."""
+    """The problem behind one warning, which tells less than a plan needs.
+
+    `result` is the type of one device's tile under `source`, such as f32[8,16,4].
+    """
     src, dst = shardings.parse(source), shardings.parse(target)
     rank = max(len(src.dims), len(dst.dims))
     src, dst = (end._replace(dims=end.dims or ((),) * rank) for end in (src, dst))

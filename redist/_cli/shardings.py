@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from redist.typesys import Mesh, SubAxis, limits, subaxes
-from redist.typesys.scanner import Scanner
+from redist.typesys.notation import Scanner
 from redist.typesys.subaxes import SubAxes
 
 

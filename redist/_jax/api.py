@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import NamedSharding, Sharding
 
-from redist._jax import arguments, eager, shardings, traced
+from redist._jax import arguments, eager, traced
 from redist._jax.arguments import Leaf
-from redist._jax.primitive import redistribute_p
-from redist._jax.request import Request
 from redist.backends.jax import compat
 from redist.synthesis import Options
 from redist.typesys import Plan, RedistError
@@ -25,10 +21,8 @@ def redistribute(
 ) -> Any:
     tree: Any
     leaves, tree = jax.tree.flatten(x)
-    targets, sources = (
-        arguments.per_leaf("dst", dst, x, tree),
-        arguments.per_leaf("src", src, x, tree),
-    )
+    targets = arguments.per_leaf("dst", dst, x, tree)
+    sources = arguments.per_leaf("src", src, x, tree)
     try:
         return tree.unflatten(_move(leaves, targets, sources, plan, donate, options))
     except arguments.AtLeaf as error:
@@ -87,45 +81,3 @@ def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:
     if aval.dtype == jax.dtypes.float0:  # the gradient of an integer, which has no data
         return value, None
     return value, Leaf(aval, aval.shape, None, False, dst, src)
-
-
-def evaluate(x: Any, *like: Any, request: Request, devices: Any) -> jax.Array:
-    """Fill in what types left open from the arrays themselves, and move `x` eagerly."""
-    own = getattr(x, "sharding", None)
-    dst, aval = request.dst, jax.typeof(x)
-    if request.unknown == "dst" and getattr(like[0], "committed", False):
-        dst = _laid_out_like(like[0].sharding, request, aval.ndim)
-    elif shardings.devices(dst.mesh) is None and isinstance(own, NamedSharding):
-        dst = shardings.on_mesh(dst, arguments.with_devices(dst.mesh, [own.mesh]))
-    if isinstance(own, NamedSharding) and own.mesh == dst.mesh:
-        left = [d for d in request.batch if request.unknown == "src" or d not in request.ties]
-        dst = _keeping(dst, own, left, aval.ndim)
-    leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None)
-    program = eager.prepare((leaf,), request.plan, request.options)
-    result: jax.Array = program.run([x], donate=False)[0]
-    return result
-
-
-def _laid_out_like(sharding: Sharding, request: Request, rank: int) -> NamedSharding:
-    primal = shardings.named(sharding, len(request.ties))
-    axes = list(shardings.entries(request.dst, rank))
-    for d, entry in zip(request.ties, shardings.entries(primal, len(request.ties)), strict=True):
-        axes[d] = entry
-    # A tangent has the primal's unreduced axes and a gradient their duals: `move.dst` knows which.
-    return primal.update(spec=request.dst.spec.update(partitions=tuple(axes)))
-
-
-def _keeping(
-    dst: NamedSharding, src: NamedSharding, dims: Sequence[int], rank: int
-) -> NamedSharding:
-    """`dst`, with `dims` split as in `src` by the axes that it leaves free."""
-    if not dims:
-        return dst
-    axes = list(shardings.entries(dst, rank))
-    taken = {*sum(axes, ()), *dst.spec.unreduced, *dst.spec.reduced}
-    for d in dims:
-        axes[d] = tuple(axis for axis in shardings.entries(src, rank)[d] if axis not in taken)
-    return shardings.with_entries(dst, axes)
-
-
-redistribute_p.def_impl(evaluate)

@@ -1,4 +1,4 @@
-"""Turn what the user gives as `src` and `dst` into shardings, or refuse it."""
+"""Turn what the user gives as `src` and `dst` into a sharding for each leaf, or refuse it."""
 
 from __future__ import annotations
 

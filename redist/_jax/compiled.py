@@ -18,7 +18,7 @@ Arrays = Sequence[jax.Array]
 
 
 class Compiled:
-    """`fun` compiled to take arrays of types `avals` to their targets by `group`, a move for each.
+    """`fun` compiled to take arrays of types `avals` to their targets by `group`, a request each.
 
     A program has one device order, the source's. If the target has another, the plan still brings
     each device the tile that it is to have, and only the result's label needs putting right.
@@ -31,8 +31,8 @@ class Compiled:
         self.reordered = target_in_source_order(group[0]).mesh != group[0].dst.mesh
         self.on_cpu = group[0].platform == "cpu"
         operands = [
-            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=m.src, weak_type=aval.weak_type)
-            for aval, m in zip(avals, group, strict=True)
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=r.src, weak_type=aval.weak_type)
+            for aval, r in zip(avals, group, strict=True)
         ]
 
         def redistribute(*arrays: jax.Array) -> Arrays:  # its name shows in profiles
@@ -61,7 +61,7 @@ def single(aval: ShapedArray, request: Request) -> Callable[[jax.Array], jax.Arr
 
 
 def settle(request: Request, aval: ShapedArray) -> Request:
-    """`move` with its plan made, as a program on the source's devices sees it."""
+    """`request` with its plan made, as a program on the source's devices sees it."""
     plan = request.plan_for(aval, request.platform)
     return replace(request, dst=target_in_source_order(request), plan=plan)
 

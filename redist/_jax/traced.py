@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
-from redist._jax import arguments, primitive, shardings
+from redist._jax import arguments, eager, primitive, shardings
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, check_side
 from redist.backends.jax import compat
@@ -120,3 +120,45 @@ def _check_source(name: str, given: NamedSharding, aval: Any) -> None:
             f"{name} is {given.spec} on {dict(given.mesh.shape)}, but x has the type {aval}; "
             f"leave out {name.removesuffix('.src')}, and the type is used"
         )
+
+
+def _evaluate(x: Any, *like: Any, request: Request, devices: Any) -> jax.Array:
+    """The primitive with no `jit` around it: the arrays tell what their types left open."""
+    own = getattr(x, "sharding", None)
+    dst, aval = request.dst, jax.typeof(x)
+    if request.unknown == "dst" and getattr(like[0], "committed", False):
+        dst = _laid_out_like(like[0].sharding, request, aval.ndim)
+    elif shardings.devices(dst.mesh) is None and isinstance(own, NamedSharding):
+        dst = shardings.on_mesh(dst, arguments.with_devices(dst.mesh, [own.mesh]))
+    if isinstance(own, NamedSharding) and own.mesh == dst.mesh:
+        left = [d for d in request.batch if request.unknown == "src" or d not in request.ties]
+        dst = _keeping(dst, own, left, aval.ndim)
+    leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None)
+    call = eager.prepare((leaf,), request.plan, request.options)
+    result: jax.Array = call.run([x], donate=False)[0]
+    return result
+
+
+def _laid_out_like(sharding: Sharding, request: Request, rank: int) -> NamedSharding:
+    primal = shardings.named(sharding, len(request.ties))
+    axes = list(shardings.entries(request.dst, rank))
+    for d, entry in zip(request.ties, shardings.entries(primal, len(request.ties)), strict=True):
+        axes[d] = entry
+    # A tangent has the primal's unreduced axes and a gradient their duals: the request has which.
+    return primal.update(spec=request.dst.spec.update(partitions=tuple(axes)))
+
+
+def _keeping(
+    dst: NamedSharding, src: NamedSharding, dims: Sequence[int], rank: int
+) -> NamedSharding:
+    """`dst`, with `dims` split as in `src` by the axes that it leaves free."""
+    if not dims:
+        return dst
+    axes = list(shardings.entries(dst, rank))
+    taken = {*sum(axes, ()), *dst.spec.unreduced, *dst.spec.reduced}
+    for d in dims:
+        axes[d] = tuple(axis for axis in shardings.entries(src, rank)[d] if axis not in taken)
+    return shardings.with_entries(dst, axes)
+
+
+primitive.redistribute_p.def_impl(_evaluate)

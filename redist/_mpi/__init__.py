@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from redist._mpi.trees import Tree, TreeLeaf
-from redist.backends.mpi import checks
-from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.agreement import Agreement, check_meshes, check_plan, check_tile
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
@@ -58,7 +57,7 @@ def redistribute(
         leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
         agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
         jobs = [_task(leaf, agreement) for leaf in leaves]
-        checks.check_meshes([end.mesh for job in jobs for end in (job.src, job.dst)], context.size)
+        check_meshes([end.mesh for job in jobs for end in (job.src, job.dst)], context.size)
         for job in jobs:
             _check_tile(job, context, agreement)
     _share_dtypes([job for job in jobs if _dtype_is_private(job, context)], context)
@@ -80,7 +79,7 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
     path, src, dst, plan = leaf.path, leaf.specs["src"], leaf.specs["dst"], leaf.specs["plan"]
     agreement.state(f"whether x{path} has a plan", plan is not None)
     if plan is not None:
-        checks.check_plan(plan, agreement)
+        check_plan(plan, agreement)
         src = plan.src if src is None else src
     for name, layout in (("src", src), ("dst", dst)):
         if not isinstance(layout, Layout):
@@ -99,7 +98,7 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
 
 def _check_tile(job: _Task, context: Context, agreement: Agreement) -> None:
     name, shape = "x" + job.leaf.path, shape_on(job.src, context.rank)
-    tile = checks.check_tile(job.leaf.value, name, job.src, shape, job.dtype)
+    tile = check_tile(job.leaf.value, name, job.src, shape, job.dtype)
     if tile is not None:
         job.dtype = tile.dtype
     if not _dtype_is_private(job, context):
@@ -148,7 +147,7 @@ def _program(key: object, plan: Plan, context: Context) -> RankProgram:
     program: RankProgram | None = context.cache.pop(key, None)
     if program is None:
         with Agreement(context) as agreement:  # ranks with other versions of Z3 might plan apart
-            checks.check_plan(plan, agreement)
+            check_plan(plan, agreement)
         if len(context.cache) >= CACHED_PROGRAMS:
             context.cache.pop(next(iter(context.cache))).free()
         program = RankProgram(plan, context)

@@ -105,7 +105,7 @@ def _returned(loop: Op, region: int) -> list[Value]:
 
 @contextlib.contextmanager
 def locating_reshards(module: Module) -> Iterator[None]:
-    """Locates the reshards that are added to `module` meanwhile."""
+    """Gives each reshard that is added meanwhile the line on which a user would look for it."""
     before = {value: sharding_of(value) for op in mlir.walk(module) for value in op.results}
     yield
     for op in mlir.find(module, RESHARD):

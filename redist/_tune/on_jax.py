@@ -15,11 +15,12 @@ from jax.experimental import multihost_utils
 
 from redist._api import redistribute
 from redist._jax import request
-from redist._tune.testbed import Run, candidate_plans, check_problem
+from redist._tune.testbed import Run
 from redist.backends.jax import compat, program
-from redist.synthesis import Options
+from redist.synthesis import Options, tuning_plans
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
+from redist.typesys.plan import check_problem
 
 # None is whole tiles. CPUs like chunks that fit a cache; accelerators, few and large ones.
 _SCRATCH_SIZES = {"cpu": (None, 2**23, 2**21, 2**19), "accelerator": (None, 2**28, 2**26, 2**24)}
@@ -29,7 +30,7 @@ class JaxTestbed:
     """Plans within one set of devices run on a stack of tiles, which holds uneven ones too."""
 
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any]) -> None:
-        element, chosen = check_problem(src, dst, dtype), Options.parse(**options)
+        element, chosen = check_problem("tune", src, dst, dtype), Options.parse(**options)
         if compat.is_staging():
             raise RedistError("tune times real runs, so call it outside jit and pass its plan in")
         _check_dtype(element)
@@ -39,7 +40,7 @@ class JaxTestbed:
         chosen = request.options_on(chosen, src.mesh, platform, devices)
         sizes = _SCRATCH_SIZES["cpu" if platform == "cpu" else "accelerator"]
         self.plans, self.leads = (
-            candidate_plans(src, dst, element, chosen, sizes),
+            tuning_plans(src, dst, element, chosen, sizes),
             jax.process_index() == 0,
         )
         self._stacked = set(src.mesh.order) == set(dst.mesh.order)

@@ -11,16 +11,16 @@ import numpy as np
 from mpi4py import MPI
 
 from redist._mpi import options_on
-from redist._tune.testbed import Run, candidate_plans, check_problem
-from redist.backends.mpi import checks
-from redist.backends.mpi.agreement import Agreement
+from redist._tune.testbed import Run
+from redist.backends.mpi.agreement import Agreement, check_meshes, check_plan
 from redist.backends.mpi.comm import Handles, context_of
 from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
 from redist.backends.mpi.select import METHODS
-from redist.synthesis import Options
+from redist.synthesis import Options, tuning_plans
 from redist.typesys import Layout, Plan
 from redist.typesys.dtypes import DType
+from redist.typesys.plan import check_problem
 
 _SCRATCH_SIZES = (2**23, 2**21, 2**19)
 
@@ -31,14 +31,14 @@ class MpiTestbed:
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any) -> None:
         context = context_of(comm)
         with Agreement(context) as agreement:
-            element, chosen = check_problem(src, dst, dtype), Options.parse(**options)
-            checks.check_meshes((src.mesh, dst.mesh), context.size)
+            element, chosen = check_problem("tune", src, dst, dtype), Options.parse(**options)
+            check_meshes((src.mesh, dst.mesh), context.size)
             agreement.state("the options", chosen)
-            plans = candidate_plans(
+            plans = tuning_plans(
                 src, dst, element, options_on(chosen, src.mesh, context), _SCRATCH_SIZES
             )
             for plan in plans:
-                checks.check_plan(plan, agreement)
+                check_plan(plan, agreement)
             self._tiles = [_tile(layout, element, context.rank) for layout in (src, dst)]
         self.plans, self.leads = _with_methods(plans), not context.rank
         self._context, self._programs = context.duplicate(), Handles()

@@ -10,16 +10,11 @@ same calls in the same order, and get the same winner.
 
 from __future__ import annotations
 
-import contextlib
 import math
-import shutil
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from statistics import fmean, median
-from typing import TextIO
 
 TOLERANCE = 0.03  # candidates this close to each other are not worth telling apart
 CONFIDENCE = 2.0  # in standard errors
@@ -107,39 +102,3 @@ def _noise(candidates: list[Candidate]) -> float:
     ]
     # For normal noise, the median step between two samples is 0.954 standard deviations.
     return median([step / 0.954 for step in steps] + [_PRIOR_NOISE] * _PRIOR_WEIGHT)
-
-
-_CLEAR_LINE = "\r\x1b[K"
-
-
-@contextlib.contextmanager
-def progress(*, shown: bool) -> Iterator[Callable[[list[Candidate]], None]]:
-    """A function that shows the state of a race. The line is wiped at the end."""
-    with contextlib.ExitStack() as stack:
-        terminal = _terminal(stack) if shown else None
-
-        def write(text: str) -> None:
-            if terminal is not None:
-                width = shutil.get_terminal_size().columns - 1
-                print(_CLEAR_LINE + text[:width], end="", file=terminal, flush=True)
-
-        stack.callback(write, "")
-        yield lambda candidates: write(describe(candidates))
-
-
-def _terminal(stack: contextlib.ExitStack) -> TextIO | None:
-    if sys.stderr and sys.stderr.isatty():
-        return sys.stderr
-    # Open MPI makes a rank's standard output a terminal even if its own goes to a log.
-    if sys.stdout and sys.stdout.isatty():
-        with contextlib.suppress(OSError):
-            return stack.enter_context(open("/dev/tty", "w"))
-    return None
-
-
-def describe(candidates: list[Candidate]) -> str:
-    timed = [candidate for candidate in candidates if candidate.log_times]
-    best = 1e3 * math.exp(min(candidate.estimate for candidate in timed))
-    counts = Counter(candidate.standing for candidate in candidates)
-    standings = ", ".join(f"{counts[standing]} {standing.value}" for standing in Standing)
-    return f"redist.tune: {len(timed)}/{len(candidates)} timed; {standings}; best {best:.4g} ms"

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
-from redist.synthesis import Options, candidates, ranked_plans
-from redist.typesys import Layout, Plan, RedistError, dtypes
-from redist.typesys.dtypes import DType
-from redist.typesys.plan import check_ends
+from redist.typesys import Plan
 
 Run: TypeAlias = Callable[[], object]
 
@@ -60,28 +56,3 @@ class Stopwatch:
         seconds = self._testbed.slowest(time.perf_counter() - start) / repeats
         self._repeats[index] = max(1, min(int(_SHORTEST_SAMPLE_SECONDS / (seconds + 1e-9)), 200))
         return seconds
-
-
-def check_problem(src: Any, dst: Any, dtype: Any) -> DType:
-    if dtype is None:
-        raise RedistError("dtype is required, as in redist.tune(src, dst, dtype='float32')")
-    element = dtypes.as_dtype(dtype)
-    check_ends(src, dst, element)
-    return element
-
-
-def candidate_plans(
-    src: Layout, dst: Layout, dtype: DType, options: Options, scratch_sizes: Sequence[int | None]
-) -> list[Plan]:
-    """Distinct plans within the budget, chunked as the planner would for each size of scratch."""
-    planned, budget = ranked_plans(src, dst, dtype, options), options.max_temp_bytes
-    preset = options.machine(src.mesh, dst.mesh).preset
-    resized = [
-        replace(
-            plan, schedule=candidates.schedule(plan.steps, preset._replace(scratch_bytes=n), budget)
-        )
-        for plan in planned
-        for n in scratch_sizes
-    ]
-    distinct = dict.fromkeys([*planned, *resized])
-    return [plan for plan in distinct if budget is None or plan.temp_bytes <= budget]

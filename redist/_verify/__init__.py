@@ -1,10 +1,158 @@
 """`redist.verify`: proofs of plans.
 
-`meaning` says what a layout is. `plans` and `steps` state the claims, about a `Slot`.
+`meaning` says what a layout is. The claims about a whole plan are here, and `steps` has the rest.
 `terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims to Z3.
 `transfers` checks the tables that those maps give.
 """
 
-from redist._verify.plans import verify
+import math
+from typing import NamedTuple
+
+from redist._verify import lookups, meaning
+from redist._verify.prover import Prover, Slot, Undecided, inside
+from redist._verify.steps import prove_same, prove_step
+from redist._verify.terms import Claim, every, known
+from redist._verify.transfers import check_transfers
+from redist.typesys import Layout, Plan, RedistError, chunks
+from redist.typesys.chunks import Chunks
+from redist.typesys.errors import show
+from redist.typesys.layout import Shape
+from redist.typesys.steps import Steps
 
 __all__ = ["verify"]
+
+
+_MOST_SWEEPS = 64
+
+
+def verify(plan: Plan) -> None:
+    """Prove with Z3 that `plan` puts every element in its place and keeps the bound on tiles.
+
+    The proof is about the index maps that the back ends run, for any device and any index, and
+    does not rely on the typing rules. The tables of transfers that they give are checked too,
+    where they are small enough to list. docs/proofs.md lists the claims.
+
+    Raises:
+        RedistError: with a counterexample, or if Z3 answers unknown.
+
+    >>> import redist
+    >>> mesh = redist.Mesh({"x": 256, "y": 256})
+    >>> src, dst = (Layout(mesh, (2**20, 2**20), spec) for spec in (["x", "y"], ["y", "x"]))
+    >>> verify(redist.plan(src, dst, "float32"))
+    """
+    prove(plan)
+
+
+class Proof(NamedTuple):
+    claims: int  # that Z3 proved
+    tables: int  # steps whose tables of transfers were checked too
+
+
+def prove(plan: Plan) -> Proof:
+    """`verify`, which also counts what it did."""
+    if not isinstance(plan, Plan):
+        raise RedistError(
+            f"plan must be a redist.Plan, got {show(plan)}; redist.plan and Plan.from_json make one"
+        )
+    if 0 in plan.src.shape and plan.src.shape == plan.dst.shape:
+        return Proof(0, len(plan.steps))  # there is no element to misplace
+    prover = Prover()
+    tables = _chain(prover, plan.src, plan.steps, plan.dst)
+    bound = max(math.prod(meaning.largest(end)) for end in (plan.src, plan.dst))
+    for number, step in enumerate(plan.steps, 1):
+        _bounded(prover, step.after, bound, f"step {number} ({step.title})")
+        if step.kind == "exchange" and (
+            chunk := chunks.message_chunk(step, plan.schedule, plan.steps)
+        ):
+            _covering(prover, Chunks.of((step,), chunk))
+    if plan.schedule.chunk is not None and not chunks.lone_exchange(plan.steps):
+        for sweep in _covering(prover, plan.chunks):
+            steps = chunks.shrink(plan.steps, sweep.extent)
+            _embeds(prover, steps[0].before, plan.steps[0].before, plan.chunks, sweep.extent)
+            _embeds(prover, steps[-1].after, plan.steps[-1].after, plan.chunks, sweep.extent)
+            _chain(prover, steps[0].before, steps, steps[-1].after, " of a chunk")
+    return Proof(prover.proved, tables)
+
+
+def _chain(prover: Prover, src: Layout, steps: Steps, dst: Layout, of: str = "") -> int:
+    """Prove that `steps` lead from `src` to `dst`, and count the tables that could be listed."""
+    layout, tables = src, 0
+    for number, step in enumerate(steps, 1):
+        name = f"step {number}{of} ({step.title})"
+        if layout != step.before:
+            prove_same(prover, layout, step.before, f"the start of {name}")
+        prove_step(prover, step, name)
+        tables += check_transfers(step, name)
+        layout = step.after
+    if layout != dst:
+        prove_same(prover, layout, dst, "the result")
+    return tables
+
+
+def _bounded(prover: Prover, layout: Layout, bound: int, subject: str) -> None:
+    """Every tile fits the buffer that a back end allocates, and that buffer fits the bound."""
+    prover.begin(subject)
+    slot, buffer = Slot(prover, lookups.symbolic(layout)), layout.tile_shape
+    for length, room in zip(slot.holding.length, buffer, strict=True):
+        slot.prove(length <= room, lambda at: f"is in a tile larger than its buffer of {buffer}")
+    size = math.prod(buffer)
+    slot.prove(
+        known(size <= bound), lambda at: f"is in a buffer of {size} elements; the bound is {bound}"
+    )
+
+
+def _covering(prover: Prover, each: Chunks) -> list[chunks.Sweep]:
+    """The sweeps over a block, once they are proved to cover each of its indices once."""
+    block, chunk = each.block, each.chunk
+    if (
+        2 ** sum(size % length > 0 for size, length in zip(block, chunk, strict=True))
+        > _MOST_SWEEPS
+    ):
+        raise Undecided(
+            f"the chunk {chunk} cuts blocks of {block} into more than {_MOST_SWEEPS} shapes of "
+            "chunk; the plan is neither proved nor refuted"
+        )
+    sweeps = each.sweeps()
+    algebra = prover.begin("the chunking")
+    index = [algebra.variable(size) for size in block]
+
+    def covers(sweep: chunks.Sweep) -> Claim:
+        return every((i - o).below(n * count) for i, o, n, count in zip(index, *sweep, strict=True))
+
+    one, zero = algebra.term(1), algebra.term(0)
+    times = sum((algebra.either(covers(sweep), one, zero, 0, 1) for sweep in sweeps), zero)
+    prover.prove(
+        times == 1, lambda at: f"index {at(index)} of a block of {block} lies in {at(times)} chunks"
+    )
+    for sweep in sweeps:
+        if not all(0 <= o <= size - n * k for size, o, n, k in zip(block, *sweep, strict=True)):
+            prover.refute(f"the chunks of {sweep} reach outside a block of {block}")
+    return sweeps
+
+
+def _embeds(prover: Prover, small: Layout, whole: Layout, each: Chunks, extent: Shape) -> None:
+    """Taking a chunk out of each block of a tile gives that tile of the array of chunks."""
+    algebra = prover.begin(f"the chunking by chunks of {extent}")
+    slot = Slot(prover, lookups.symbolic(small))
+    prover.prove(known(small.mesh == whole.mesh), lambda at: "the chunks are on another mesh")
+    held = meaning.holding(lookups.symbolic(whole), slot.position)
+    slot.prove_addend(lookups.symbolic(whole), slot.position)
+    view = iter(each.view(whole.tile_shape))
+    for d, (size, length) in enumerate(zip(each.block, extent, strict=True)):
+        first, blocks = algebra.variable(size - length + 1), next(view)
+        index, element = slot.index[d], slot.element[d]
+        if length == size:
+            complete = held.length[d] == slot.holding.length[d]
+        else:
+            complete = (held.length[d] == blocks * size) & (
+                slot.holding.length[d] == blocks * length
+            )
+            index = index // length * next(view) + first + index % length
+            element = element // length * size + first + element % length
+        prover.prove(
+            complete, lambda at: f"the blocks do not make up the tile of {slot.device(at)}"
+        )
+        slot.prove(
+            inside([index], [held.length[d]]) & (held.start[d] + index == element),
+            lambda at: f"is not the same element of {small} as of {whole}",
+        )

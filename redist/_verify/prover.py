@@ -1,4 +1,4 @@
-"""Z3. A claim is proved when its negation is unsatisfiable; anything else raises."""
+"""Putting claims to Z3. One is proved when its negation is unsatisfiable; anything else raises."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn

@@ -15,7 +15,7 @@ from redist.typesys.mesh import Ints
 from redist.typesys.steps import SUMMING
 from redist.typesys.transfers import Transfers
 
-MOST_ROWS = 2**12
+MOST_ROWS = 2**14
 
 
 def check_transfers(step: Step, subject: str) -> bool:

@@ -1,7 +1,7 @@
 """The synthesizer: from two layouts to a plan. It runs nothing and imports no framework."""
 
 from redist.synthesis.options import Options
-from redist.synthesis.planner import ranked_plans, synthesize
+from redist.synthesis.planner import synthesize, tuning_plans
 from redist.synthesis.topology import Topology
 
-__all__ = ["Options", "Topology", "ranked_plans", "synthesize"]
+__all__ = ["Options", "Topology", "synthesize", "tuning_plans"]

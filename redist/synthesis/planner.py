@@ -1,17 +1,18 @@
 """From a request to its plan: gather the candidates, cost them, remember the best."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from redist.synthesis import candidates, cost
 from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
 from redist.synthesis.topology import Machine
-from redist.typesys import Layout, Plan, dtypes
+from redist.typesys import Layout, Plan
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
-from redist.typesys.plan import check_ends
+from redist.typesys.plan import check_problem
 from redist.typesys.steps import Steps
 
 _WASTEFUL = 3  # the traffic, over the bound, that `auto` spends only where it has no choice
@@ -19,18 +20,12 @@ _WASTEFUL = 3  # the traffic, over the bound, that `auto` spends only where it h
 
 def synthesize(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
     """The best plan. It depends on the arguments alone, so every process finds the same."""
-    return ranked_plans(src, dst, dtype, options)[0]
-
-
-def ranked_plans(src: Layout, dst: Layout, dtype: Any, options: Options) -> tuple[Plan, ...]:
-    """The plans that the options allow, the best first."""
-    element = dtypes.as_dtype(dtype)
-    check_ends(src, dst, element)
-    return _ranked(src, dst, element, options)
+    return _ranked(src, dst, check_problem("plan", src, dst, dtype), options)[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[Plan, ...]:
+    """The plans that the options allow, the best first."""
     machine = options.machine(src.mesh, dst.mesh)
     found = list(dict.fromkeys(Candidates(dtype, options.strategy, machine).between(src, dst)))
 
@@ -65,3 +60,20 @@ def _rank(plan: Plan, options: Options, machine: Machine) -> tuple[float, ...]:
     if options.strategy == "auto":
         return traffic >= _WASTEFUL * plan.lower_bound_bytes > 0, seconds, traffic, len(plan.steps)
     return traffic, len(plan.steps), seconds
+
+
+def tuning_plans(
+    src: Layout, dst: Layout, dtype: DType, options: Options, scratch_sizes: Sequence[int | None]
+) -> list[Plan]:
+    """For `tune`: the ranked plans, and each chunked for every size of scratch, in budget."""
+    planned, budget = _ranked(src, dst, dtype, options), options.max_temp_bytes
+    preset = options.machine(src.mesh, dst.mesh).preset
+    resized = [
+        replace(
+            plan, schedule=candidates.schedule(plan.steps, preset._replace(scratch_bytes=n), budget)
+        )
+        for plan in planned
+        for n in scratch_sizes
+    ]
+    distinct = dict.fromkeys([*planned, *resized])
+    return [plan for plan in distinct if budget is None or plan.temp_bytes <= budget]

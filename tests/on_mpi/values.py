@@ -1,6 +1,7 @@
 """Every rank gets exactly its tile."""
 
 import itertools
+import os
 import pickle
 from unittest import mock
 
@@ -9,7 +10,7 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh, Plan
-from redist.backends.mpi import cma, datatypes, prepare, shm
+from redist.backends.mpi import cma, datatypes, prepare
 from redist.backends.mpi.comm import context_of
 from redist.typesys import Schedule, chunks, memory
 from tests.on_mpi.support import (
@@ -217,7 +218,7 @@ def methods_give_way_to_what_the_system_allows(comm):
             module, name, side_effect=effect if last else getattr(module, name)
         )
 
-    with faulty(shm.os, "posix_fallocate", OSError(28, "No space left on device")) as allocate:
+    with faulty(os, "posix_fallocate", OSError(28, "No space left on device")) as allocate:
         assert_runs(plan, comm, ["shared", "direct"])
     assert allocate.call_count == 2
 
