@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 import subprocess
@@ -311,3 +312,13 @@ def test_the_reference_keeps_the_padding_of_a_record(budget):
     tiles = {d: whole[found.src.index(d)].view(record)[..., 0] for d in range(2)}
     for device, tile in reference.run(found, tiles).items():
         assert tile.tobytes() == whole[found.dst.index(device)].tobytes()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_every_layout_reaches_every_other_in_any_order_of_devices(order):
+    here, there = Mesh({"a": 2, "b": 2}), Mesh({"a": 2, "b": 2}, order)
+    specs = [(), ("a",), (None, "b"), ("b", "a"), (("b", "a"),), (None, ("a", "b"))]
+    for old, new in itertools.product(specs, repeat=2):
+        src, dst = Layout(here, (4, 4), old), Layout(there, (4, 4), new)
+        found = redist.plan(src, dst, "float32", strategy="collectives")
+        assert_redistributes(lambda tiles, *_, found=found: reference.run(found, tiles), src, dst)

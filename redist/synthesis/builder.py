@@ -43,11 +43,14 @@ class Builder:
 
     def permute(self, dims: Stacks, mesh: Mesh) -> "Builder":
         after = self._at(dims, mesh=mesh)
-        return self if bounds.same_tiles(self.layout, after) else self._then("permute", after)
+        if not bounds.same_tiles(self.layout, after):
+            return self._then("permute", after)
+        # Nothing moves, but in another order of devices the same tiles have other sub-axes.
+        return self if mesh.order == self.layout.mesh.order else replace(self, layout=after)
 
     def finish(self, dst: Layout) -> Steps:
         """The steps, the last of which ends in `dst` as the user wrote it."""
-        if not self.steps or self.layout == dst or self.layout.mesh.order != dst.mesh.order:
+        if not self.steps or self.steps[-1].after.mesh.order != dst.mesh.order:
             return self.steps
         return (*self.steps[:-1], replace(self.steps[-1], after=dst))
 
