@@ -168,7 +168,7 @@ def test_the_command_never_loads_jax():
         ("int32", "torch.int s32 S32"),
         ("int64", "torch.long int"),
         ("uint8", "B U8 u1"),
-        ("uint2", "U2 uint2"),
+        ("uint16", "u2 U16"),
         ("int2", "s2 jnp.int2"),
         ("complex64", "torch.cfloat F c64"),
         ("float8_e4m3fn", "F8E4M3FN fp8_e4m3fn torch.float8_e4m3fn"),
@@ -185,6 +185,7 @@ def test_a_dtype_is_read_as_its_users_mean_it(dtype, names):
         ("float8_e4m3fn, ", "fp8 FP8 F8 float8 jnp.float8"),
         ("float4_e2m1fn", "fp4 F4"),
         ("float32 or float64", "FLOAT jnp.float"),
+        ("uint2 or uint16", "U2"),
         ("int8 or uint8", "Byte torch.byte"),
     ],
 )

@@ -26,12 +26,13 @@ _AXIS = (
 )
 _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _TORCH = {"float": "f32", "int": "i32", "long": "i64", "cfloat": "c64", "cdouble": "c128"}
-_WITHOUT_WIDTH = {  # libraries disagree about these
+_AMBIGUOUS = {  # unless spelled as in NumPy
     "float": "float32 or float64",
     "int": "int32 or int64",
     "uint": "uint32 or uint64",
     "complex": "complex64 or complex128",
     "byte": "int8 or uint8",
+    **{f"{kind[0]}{n}": f"{kind}{n} or {kind}{8 * n}" for kind in ("int", "uint") for n in (1, 2)},
 }
 
 
@@ -88,10 +89,9 @@ def dtype(text: str) -> DType:
     if small := re.fullmatch(r"(?:fp|float|F)([2468])", word if len(name) > 2 else name):
         known = [known for known in dir(ml_dtypes) if known.startswith(f"float{small[1]}_")]
         _refuse("the dtype", text, f"one of {', '.join(known or ['float16'])}")
-    if word in _WITHOUT_WIDTH and not (as_in_numpy and name == word):
-        _refuse("the dtype", text, f"its width too, as in {_WITHOUT_WIDTH[word]}")
-    read = dtypes.as_dtype if name == word else dtypes.from_xla  # capitals are XLA's, as in U2
-    return read(re.sub(r"^fp(?=\d)", "f", word))
+    if word in _AMBIGUOUS and not (as_in_numpy and name == word):
+        _refuse("the dtype", text, _AMBIGUOUS[word])
+    return dtypes.as_dtype(re.sub(r"^fp(?=\d)", "f", word))
 
 
 def size(text: str) -> int:
