@@ -114,6 +114,11 @@ def test_narrow_floats_keep_their_bits_and_their_budget_in_chunks(dtype, budget)
     check(plan, awkward_bits(plan.src, dtype))
 
 
+def test_an_uneven_exchange_of_bfloat16_keeps_its_bits_and_its_budget():
+    plan = parsed("[1024, 513@x]", "[1024@y, 513@x/balanced]", "bf16", max_temp_bytes=30_000)
+    check(plan, awkward_bits(plan.src, "bf16"))
+
+
 def test_a_local_copy_of_bfloat16_keeps_its_bits():
     plan = parsed("[3, 101]", "[3@y, 101@x]", "bf16")
     check(plan, awkward_bits(plan.src, "bf16"))

@@ -256,6 +256,19 @@ def test_a_given_plan_is_the_one_that_runs(kind):
     assert_holds(mapped, np.stack([VALUE, -VALUE]), NamedSharding(dst.mesh, P(None, *DST)))
 
 
+@pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16"][: 1 + (jax.__version_info__ >= (0, 12, 2))]
+)
+def test_a_batch_by_a_given_plan_keeps_to_one_members_memory(dtype):
+    _, src, dst = problem("auto")
+    plan = planned((64, 64, 64), src, dst, dtype, max_temp_bytes=2**18)
+    value = noise((16, 64, 64, 64), jnp.dtype(dtype))
+    x = put(value, src.mesh, P(None, *SRC))
+    compiled = jax.jit(jax.vmap(lambda x: redistribute(x, dst, plan=plan))).lower(x).compile()
+    assert_holds(compiled(x), value, NamedSharding(dst.mesh, P(None, *DST)))
+    assert compiled.memory_analysis().temp_size_in_bytes <= plan.temp_bytes + plan.peak_tile_bytes
+
+
 def test_the_budget_holds_forwards_and_backwards():
     _, src, dst = problem("auto")
     value = numbers(64, 128, 128)

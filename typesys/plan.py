@@ -120,7 +120,7 @@ class Plan:
             schedule = chunks.fit(self.steps, self.schedule, buffers, most)
         return self if schedule == self.schedule else replace(self, schedule=schedule)
 
-    def batched(self, dim: int, size: int) -> "Plan":
+    def batched(self, dim: int, size: int, *, recast: bool) -> "Plan":
         """The plan for `size` such arrays stacked along `dim`, which moves one at a time."""
 
         def insert(entries: tuple[Any, ...], entry: Any) -> tuple[Any, ...]:
@@ -147,7 +147,7 @@ class Plan:
         schedule = self.schedule
         if steps and steps[0].before.tile_size:
             chunk = insert(schedule.chunk or chunks.block_shape(self.steps), 1)
-            schedule = schedule._replace(chunk=chunk, recast=schedule.recast or not schedule.chunk)
+            schedule = schedule._replace(chunk=chunk, recast=recast)
         else:
             schedule = Schedule()
         return Plan(stack(self.src), stack(self.dst), self.dtype, steps, schedule)

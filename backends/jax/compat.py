@@ -42,6 +42,10 @@ from numpy.typing import NDArray
 _UnreducedArray: Any = getattr(_array, "UnreducedArray", None)
 
 
+# Before, XLA's CPU compiler widened bfloat16 to write a box of it, as it still does float8.
+CPU_WRITES_BFLOAT16 = jax.__version_info__ >= (0, 12, 2)
+
+
 # The state of tracing.
 
 is_eager: Callable[[], bool] = _core.trace_state_clean

@@ -20,6 +20,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from redist.backends.jax import compat
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import dtypes
 from redist.typesys.dtypes import DType
@@ -59,6 +60,10 @@ def _hidden_zero(bits: jax.Array) -> jax.Array:
     """A zero that compilers cannot see: 3 divides n^3 - n."""
     n = bits & 3
     return (n * n * n - n) % 3
+
+
+def widens_to_write(dtype: DType) -> bool:
+    return dtypes.narrow(dtype) and not (dtype == jnp.bfloat16 and compat.CPU_WRITES_BFLOAT16)
 
 
 def blank(shape: Shape, like: jax.Array, *, recast: bool) -> jax.Array:
@@ -139,10 +144,10 @@ class FlatTile(Tile):
             placed = Tile.of(framed).read(corner, array.shape)
             return from_bits(to_bits(array) | placed, dtype, computed=True)
 
-        if not dtypes.narrow(dtype):
+        if not dtypes.narrow(dtype) or (wanted is True and not widens_to_write(dtype)):
             return replace(self, array=by_box(self.array))
-        # The CPU writes narrow floats exactly only by a pass over the whole tile: slow, but in
-        # place. A schedule that can afford it builds the tile as bits instead.
+        # The CPU writes the rest exactly and in place only by a pass over the whole tile, which is
+        # slow. A schedule that can afford it builds the tile as bits instead.
         return replace(self, array=lax.platform_dependent(self.array, cpu=by_pass, default=by_box))
 
     def in_loop(self, trip: jax.Array) -> tuple[Self, jax.Array]:

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from redist._jax import lowering, shardings
 from redist._jax.request import Request
-from redist.backends.jax import compat
+from redist.backends.jax import compat, cpu_xla
 from redist.typesys import RedistError
 
 redistribute_p = Primitive("redistribute")
@@ -75,7 +75,9 @@ def _batch(
         )
     src, dst = (_with_batch(side, x.ndim - 1, dim, names) for side in (request.src, request.dst))
     if request.plan is not None:
-        request = replace(request, src=src, dst=dst, plan=request.plan.batched(dim, x.shape[dim]))
+        # Without the spare tile, each member would cost a pass over the whole batch.
+        plan = request.plan.batched(dim, x.shape[dim], recast=cpu_xla.widens_to_write(x.dtype))
+        request = replace(request, src=src, dst=dst, plan=plan)
         return jax.jit(lambda x: bind(request, x))(x), dim  # which brings a split batch to `src`
 
     ties = [d + (d >= dim) for d in request.ties]

@@ -33,7 +33,8 @@ class LocalOp(NamedTuple):
             layouts = list(map(planner.layout, mlir.values(op), shardings))
         except InexpressibleError:
             return None
-        return cls(op, shardings, layouts) if all(layout.even for layout in layouts) else None
+        even = all(layout.even for layout in layouts)  # or it would compute with the padding
+        return cls(op, shardings, layouts) if even else None
 
     def substitute(self) -> list[Value]:
         """Put the operation on tiles in the place of the operation, and return its results."""
