@@ -120,11 +120,14 @@ def paired(source: Array, target: Array, limit: int) -> Iterator[Pair]:
 
 def spans(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[tuple[int, Shape]]:
     """The same segments of a box that need not be in this process: each one's offset and shape."""
-    dim, rows, *_ = _slicing(shape, strides, itemsize, limit)
+    dim, rows, _, _ = _slicing(shape, strides, itemsize, limit)
+    starts, rest = range(0, shape[dim], rows), shape[dim + 1 :]
+    full, last = (rows, *rest), (shape[dim] - starts[-1], *rest)
     for index in product(*map(range, shape[:dim])):
         offset = sum(map(mul, index, strides))
-        for start in range(0, shape[dim], rows):
-            yield offset + start * strides[dim], (min(rows, shape[dim] - start), *shape[dim + 1 :])
+        for start in starts[:-1]:
+            yield offset + start * strides[dim], full
+        yield offset + starts[-1] * strides[dim], last
 
 
 class _Slicing(NamedTuple):

@@ -10,6 +10,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import repeat
 from typing import NamedTuple, TypeAlias
 
@@ -53,6 +54,7 @@ def whole(buffer: Array) -> Iterator[Vector]:
     yield from repeat((entry.ctypes.data, 1))
 
 
+@lru_cache(maxsize=64)
 def _starts(shape: Shape, strides: Shape, itemsize: int) -> tuple[NDArray[np.intp], int]:
     """Where the contiguous runs of a box start, in row-major order, and their length."""
     starts, (length, loops) = np.zeros(1, np.intp), runs(shape, strides, itemsize)
