@@ -88,7 +88,7 @@ def _at(tile: NDArray[Any], box: Box) -> NDArray[Any]:
 def _run_steps(steps: Steps, schedule: Schedule, tiles: Tiles) -> Tiles:
     for step in steps:
         new, written = _empty(step.after, step.dtype), set()
-        chunk = chunks.message_chunk(step, schedule, steps) if step.kind == "exchange" else None
+        chunk = chunks.message_chunk(step, schedule, steps)
         for sender, receiver, source, target, extent in Transfers.of(step).rows():
             message = _at(tiles[sender], chunks.box(source, extent))
             place = _at(new[receiver], chunks.box(target, extent))

@@ -208,14 +208,14 @@ def chunk_shape(steps: Steps, elements: int, by_message: bool = True) -> Shape:
     return tuple(shape)
 
 
-def message_chunk(exchange: Step, schedule: Schedule, steps: Steps) -> Shape | None:
-    """How `schedule` divides the messages of an exchange among `steps`, if it does."""
+def message_chunk(step: Step, schedule: Schedule, steps: Steps) -> Shape | None:
+    """How `schedule` divides the messages of one of `steps`, if it does. That is an exchange."""
     if lone_exchange(steps):
         return schedule.chunk
-    piece = None if schedule.chunk else schedule.piece
-    if piece is None or math.prod(block_shape((exchange,))) <= piece:
+    piece = schedule.piece if step.kind == "exchange" and not schedule.chunk else None
+    if piece is None or math.prod(block_shape((step,))) <= piece:
         return None
-    return chunk_shape((exchange,), piece)
+    return chunk_shape((step,), piece)
 
 
 def _even_length(size: int, most: int) -> int:

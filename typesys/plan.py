@@ -127,11 +127,8 @@ class Plan:
             return (*entries[:dim], entry, *entries[dim:])
 
         def stack(one: Layout) -> Layout:
-            shape, spec, split = (
-                insert(one.shape, size),
-                insert(one.axes, ()),
-                insert(one.partitions, "ceil"),
-            )
+            shape, spec = insert(one.shape, size), insert(one.axes, ())
+            split = insert(one.partitions, "ceil")
             return Layout(one.mesh, shape, spec, unreduced=one.unreduced, split=split)
 
         steps = tuple(

@@ -8,7 +8,6 @@ from typing import NoReturn, TypeVar
 
 import ml_dtypes
 
-from redist._cli import flags
 from redist.synthesis import Topology
 from redist.synthesis.topology import PRESETS
 from redist.typesys import Layout, Mesh, RedistError, dtypes, limits, notation
@@ -149,32 +148,32 @@ def read(arguments: Namespace) -> tuple[Layout, Layout, DType]:
 
     shapes = {end: layout.shape for end, layout in layouts.items()}
     if arguments.shape is not None:
-        shapes["--shape"] = tuple(flags.integers(arguments.shape, "--shape", "16,8"))
+        shapes["--shape"] = tuple(integers(arguments.shape, "--shape", "16,8"))
     shape = _agreed(shapes.items(), "shape", "--shape 16,8")
     names = {end: notation.parse_layout(texts[end], meshes[end]).dtype for end in typed}
     given = {**names, "--dtype": arguments.dtype}.items()
-    found = ((source, flags.dtype(name)) for source, name in given if name is not None)
-    dtype = _agreed(found, "dtype", "--dtype f32")
+    found = ((source, dtype(name)) for source, name in given if name is not None)
+    element = _agreed(found, "dtype", "--dtype f32")
 
     for end in sorted(texts.keys() - typed, reverse=True):
         spec, unreduced = _Spec(texts[end], meshes[end]).read()
         layouts[end] = Layout(meshes[end], shape, spec, unreduced=unreduced)
-    return layouts["src"], layouts["dst"], dtype
+    return layouts["src"], layouts["dst"], element
 
 
 def _unwrap(argument: str) -> tuple[str | None, str]:
     """The mesh of a printed `NamedSharding`, if this is one, and the rest."""
-    text = flags.plain(argument)
+    text = plain(argument)
     match = len(text) < _LONGEST_SHARDING and re.fullmatch(_SHARDING, text, re.DOTALL)
     return (match[1], match[2]) if match else (None, text)
 
 
 def _meshes(arguments: Namespace, src_own: str | None, dst_own: str | None) -> tuple[Mesh, Mesh]:
     def parsed(*texts: tuple[str, str | None]) -> list[tuple[str, Mesh]]:
-        return [(name, flags.mesh(text, name)) for name, text in texts if text is not None]
+        return [(name, mesh(text, name)) for name, text in texts if text is not None]
 
     def placed(mesh: Mesh, text: str | None, flag: str) -> Mesh:
-        return mesh if text is None else Mesh(mesh.shape, flags.integers(text, flag, "0,2,1,3"))
+        return mesh if text is None else Mesh(mesh.shape, integers(text, flag, "0,2,1,3"))
 
     targets = parsed(("dst", dst_own), ("--dst-mesh", arguments.dst_mesh))
     src = _agreed(parsed(("src", src_own), ("--mesh", arguments.mesh)), "mesh", "--mesh x=4,y=2")

@@ -21,7 +21,6 @@ from redist.typesys.steps import Steps
 
 __all__ = ["verify"]
 
-
 _MOST_SWEEPS = 64
 
 
@@ -61,9 +60,7 @@ def prove(plan: Plan) -> Proof:
     bound = max(math.prod(meaning.largest(end)) for end in (plan.src, plan.dst))
     for number, step in enumerate(plan.steps, 1):
         _bounded(prover, step.after, bound, f"step {number} ({step.title})")
-        if step.kind == "exchange" and (
-            chunk := chunks.message_chunk(step, plan.schedule, plan.steps)
-        ):
+        if chunk := chunks.message_chunk(step, plan.schedule, plan.steps):
             _covering(prover, Chunks.of((step,), chunk))
     if plan.schedule.chunk is not None and not chunks.lone_exchange(plan.steps):
         for sweep in _covering(prover, plan.chunks):

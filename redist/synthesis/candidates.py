@@ -125,7 +125,7 @@ def schedules(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule
     found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), budget)]
     piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
     pieced = Schedule(recast=cached.recast, piece=piece)
-    divides = any(chunks.message_chunk(s, pieced, steps) for s in steps if s.kind == "exchange")
+    divides = any(chunks.message_chunk(s, pieced, steps) for s in steps)
     if divides and memory.temp_bytes(steps, pieced) <= _limit(steps, budget):
         found.append(pieced)
     return list(dict.fromkeys(found))
