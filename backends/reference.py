@@ -4,6 +4,7 @@ A device reads only what a step's messages bring it. The global array is never a
 """
 
 from collections.abc import Mapping
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,7 @@ def run(plan: Plan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
     >>> run(plan, {0: np.array([1, 2]), 1: np.array([3, 4])})
     {0: array([1, 2, 3, 4]), 1: array([1, 2, 3, 4])}
     """
-    opaque = np.dtype((np.void, plan.dtype.itemsize))  # NumPy would skip a record's padding
-    source = {device: tile.view(opaque) for device, tile in _checked(plan, tiles).items()}
+    source = {d: tile.view(_opaque(plan.dtype)) for d, tile in _checked(plan, tiles).items()}
     return {device: tile.view(plan.dtype) for device, tile in _run(plan, source).items()}
 
 
@@ -75,9 +75,13 @@ def _checked(plan: Plan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
     return arrays
 
 
+def _opaque(dtype: np.dtype[Any]) -> np.dtype[np.void]:
+    """Elements as plain bytes. NumPy would skip a record's padding."""
+    return np.dtype((np.void, dtype.itemsize))
+
+
 def _empty(layout: Layout, dtype: np.dtype[Any]) -> Tiles:
-    opaque = np.dtype((np.void, dtype.itemsize))
-    return {device: np.zeros(layout.local_shape(device), opaque) for device in layout.mesh.devices}
+    return {d: np.zeros(layout.local_shape(d), _opaque(dtype)) for d in layout.mesh.devices}
 
 
 def _at(tile: NDArray[Any], box: Box) -> NDArray[Any]:
@@ -96,8 +100,8 @@ def _run_steps(steps: Steps, schedule: Schedule, tiles: Tiles) -> Tiles:
             if step.kind in SUMMING and receiver in written:
                 place.view(step.dtype)[...] += message.view(step.dtype)
             else:
-                for start, size in Chunks(message.shape, chunk or message.shape):
-                    _at(place, chunks.box(start, size))[...] = _at(message, chunks.box(start, size))
+                for box in starmap(chunks.box, Chunks(message.shape, chunk or message.shape)):
+                    _at(place, box)[...] = _at(message, box)
             written.add(receiver)
         tiles = new
     return tiles

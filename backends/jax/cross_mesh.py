@@ -53,10 +53,12 @@ class CrossMesh:
 
     def _run_chunks(self, tiles: Tiles, out: Tiles) -> None:
         each, old = self._chunks, self._plan.src.tile_shape
+        view = each.view(old)
         for start, extent in each:
             steps = self._shrunk[extent]
-            box = each.corner(start), each.view(old, extent), steps[0].before.tile_shape
-            parts = {i: read(tile, each.view(old), *box) for i, tile in tiles.items()}
+            corner, box = each.corner(start), each.view(old, extent)
+            shape = steps[0].before.tile_shape
+            parts = {i: read(tile, view, corner, box, shape) for i, tile in tiles.items()}
             for step in steps:
                 parts = jax.block_until_ready(self._run_step(step, parts))
             # Block by block, since a tile that is written in place must keep its shape.

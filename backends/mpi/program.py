@@ -46,12 +46,12 @@ class RankProgram:
         slices: list[Box] = []
         arrays = pairwise([self._shapes[0], *(s for s, _ in self._between), self._shapes[1]])
         for number, step in enumerate(plan.steps, 1):
-            view = RankStep(step, chunks, rank)
+            part = RankStep(step, chunks, rank)
             if step.kind == "slice" and number < len(plan.steps):
-                slices.append(view.kept[0] if view.kept else (slice(0),))
+                slices.append(part.kept[0] if part.kept else (slice(0),))
             else:
-                load = view.load(context.hosts, *next(arrays))
-                stage = make_stage(context, view, load, plan.schedule.method, room, self._handles)
+                load = part.load(context.hosts, *next(arrays))
+                stage = make_stage(context, part, load, plan.schedule.method, room, self._handles)
                 self._stages.append((slices, stage))
                 slices = []
         packing = max((stage.scratch_bytes for _, stage in self._stages), default=0)
@@ -74,10 +74,11 @@ class RankProgram:
             self._run(source, [target], scratch)
         else:
             buffers = [np.ndarray(shape, dtype, scratch, at) for shape, at in self._between]
+            packing = scratch[self._buffer_bytes :]
             for start, extent in chunks:
                 chunk, filled = chunks.index(start, extent), chunks.index((0,) * len(start), extent)
                 targets = [buffer[filled] for buffer in buffers] + [target[chunk]]
-                self._run(source[chunk], targets, scratch[self._buffer_bytes :])
+                self._run(source[chunk], targets, packing)
 
     def _run(self, source: Array, targets: list[Array], scratch: Array) -> None:
         for (slices, stage), target in zip(self._stages, targets, strict=True):

@@ -69,9 +69,9 @@ def _at_most(allowed: str, wanted: str) -> str:
     return min(allowed, wanted, key=METHODS.index)
 
 
-def _rings(_method: str, step: Step, load: Load, room: int) -> Rings:
+def _rings(method: str, step: Step, load: Load, room: int) -> Rings:
     """As many lanes as there are peers, and slots as large as is useful, within `room` in all."""
-    if _method == "packed":
+    if method == "packed":
         one_way = room // 2
     elif load.far:
         one_way = room // 4  # private rings both ways, shared ones, and the slot of "direct"
@@ -95,31 +95,31 @@ class Stage(NamedTuple):
 
 
 def make_stage(
-    context: Context, view: RankStep, own: Load, method: str | None, room: int, owner: Handles
+    context: Context, part: RankStep, own: Load, method: str | None, room: int, owner: Handles
 ) -> Stage:
     """Collectively set up a step that may use `room` bytes. `owner` gets its MPI handles."""
     figures = array("q", own)
     context.collective("Allreduce", MPI.IN_PLACE, figures, MPI.MAX)
-    load, step = Load(*figures), view.step
+    load, step = Load(*figures), part.step
     if not load.peers:
-        return _local(view)
+        return _local(part)
     chosen = _method(method, step, load, room, context)
     if chosen == "datatypes" and step.kind not in SUMMING:
         fits = load.message_bytes <= datatypes.MAX_MESSAGE_BYTES
         collective = fits and step.kind not in POINT_TO_POINT
-        group = context.group(view.group, step.group_size, owner) if collective else None
-        return Stage(datatypes.Datatypes(context, view.messages(), group, owner))
+        group = context.group(part.group, step.group_size, owner) if collective else None
+        return Stage(datatypes.Datatypes(context, part.messages(), group, owner))
     if chosen == "datatypes" and step.dtype in datatypes.DTYPES:
-        return _reduction(context, view, context.group(view.group, step.group_size, owner), room)
+        return _reduction(context, part, context.group(part.group, step.group_size, owner), room)
     if chosen in ("shared", "direct"):
         rings = _rings(chosen, step, load, room)
         if context.reserve_shared(rings.one_way_bytes):
-            return _pipelined(context, view, load, chosen, rings)
-    return _pipelined(context, view, load, "packed", _rings("packed", step, load, room))
+            return _pipelined(context, part, load, chosen, rings)
+    return _pipelined(context, part, load, "packed", _rings("packed", step, load, room))
 
 
-def _local(view: RankStep) -> Stage:
-    kept = view.kept
+def _local(part: RankStep) -> Stage:
+    kept = part.kept
 
     def run(source: Array, target: Array, scratch: Array) -> None:
         if kept:
@@ -128,7 +128,7 @@ def _local(view: RankStep) -> Stage:
     return Stage(run)
 
 
-def _pipelined(context: Context, view: RankStep, load: Load, method: str, rings: Rings) -> Stage:
+def _pipelined(context: Context, part: RankStep, load: Load, method: str, rings: Rings) -> Stage:
     scratch_bytes = 2 * rings.one_way_bytes if load.far or method == "packed" else 0
     scratch_bytes += rings.slot_bytes if method == "direct" else 0
 
@@ -136,10 +136,10 @@ def _pipelined(context: Context, view: RankStep, load: Load, method: str, rings:
         kind = Direct if method == "direct" and not adds else Pipeline  # a sum cannot be retried
         return kind(context, messages, rings, shared=method != "packed", adds=adds)
 
-    if view.step.kind != "all_reduce":
-        messages = view.messages(in_turns=load.peers > rings.lanes)
-        return Stage(pipeline(messages, adds=view.step.kind == "reduce_scatter"), scratch_bytes)
-    addends, sums = view.all_reduce_messages()
+    if part.step.kind != "all_reduce":
+        messages = part.messages(in_turns=load.peers > rings.lanes)
+        return Stage(pipeline(messages, adds=part.step.kind == "reduce_scatter"), scratch_bytes)
+    addends, sums = part.all_reduce_messages()
     scatter, gather = pipeline(addends, adds=True), pipeline(sums, adds=False)
 
     def run(source: Array, target: Array, scratch: Array) -> None:
@@ -149,14 +149,14 @@ def _pipelined(context: Context, view: RankStep, load: Load, method: str, rings:
     return Stage(run, scratch_bytes)
 
 
-def _reduction(context: Context, view: RankStep, group: Group | None, room: int) -> Stage:
+def _reduction(context: Context, part: RankStep, group: Group | None, room: int) -> Stage:
     if group is None:
         return Stage(lambda source, target, scratch: None)
-    step = view.step
+    step = part.step
     room = min(room // 4, _REDUCTION_BYTES)  # MPI takes a few times as much again
     if step.kind == "all_reduce":
         segment_bytes = max(room, step.dtype.itemsize)
         return Stage(datatypes.AllReduce(context, group, segment_bytes), segment_bytes)
     segment_bytes = max(room // step.group_size, step.dtype.itemsize)
-    run = datatypes.ReduceScatter(context, group, view.messages(), segment_bytes)
+    run = datatypes.ReduceScatter(context, group, part.messages(), segment_bytes)
     return Stage(run, segment_bytes * step.group_size)

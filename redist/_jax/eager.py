@@ -183,8 +183,7 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
         return Job.of(i, lambda x: x, reuses=True)
     on_host = leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable)
     if on_host or not (aval.size or dst.spec.unreduced):
-        plan = _exchange(aval, NamedSharding(dst.mesh, Spec()), dst)
-        return _job(i, leaf, request, host_offload.from_numpy(plan, aval, dst))
+        return _job(i, leaf, request, _from_numpy(aval, dst))
     if _in_place(aval, src, dst):
         reuse = functools.partial(compat.relabel, like=aval, sharding=_label(leaf, request))
         return Job.of(i, reuse, reuses=True)
@@ -200,6 +199,11 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
 def _exchange(aval: Any, src: NamedSharding, dst: NamedSharding) -> Plan:
     old, new = (Layout.from_jax(side, aval.shape) for side in (src, dst))
     return synthesize(old, new, aval.dtype, Options(strategy="exchange"))
+
+
+@program.cached
+def _from_numpy(aval: Any, dst: NamedSharding) -> Run:
+    return host_offload.from_numpy(_exchange(aval, NamedSharding(dst.mesh, Spec()), dst), aval, dst)
 
 
 @program.cached

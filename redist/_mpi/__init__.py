@@ -56,17 +56,17 @@ def redistribute(
         tree = Tree(x, dst=dst, src=src, plan=plan)
         leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
         agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
-        jobs = [_task(leaf, agreement) for leaf in leaves]
-        check_meshes([end.mesh for job in jobs for end in (job.src, job.dst)], context.size)
-        for job in jobs:
-            _check_tile(job, context, agreement)
-    _share_dtypes([job for job in jobs if _dtype_is_private(job, context)], context)
+        tasks = [_task(leaf, agreement) for leaf in leaves]
+        check_meshes([end.mesh for task in tasks for end in (task.src, task.dst)], context.size)
+        for task in tasks:
+            _check_tile(task, context, agreement)
+    _share_dtypes([task for task in tasks if _dtype_is_private(task, context)], context)
 
     # From here on all ranks know the same, so they refuse alike and their caches stay in step.
-    keys = [job.plan or (job.src, job.dst, job.dtype, chosen) for job in jobs]
-    plans = [_plan(job, key, chosen, context) for job, key in zip(jobs, keys, strict=True)]
-    for job, key, found in zip(jobs, keys, plans, strict=True):
-        job.leaf.replace(_run(job, _program(key, found, context), context), in_place=donate)
+    keys = [task.plan or (task.src, task.dst, task.dtype, chosen) for task in tasks]
+    plans = [_plan(task, key, chosen, context) for task, key in zip(tasks, keys, strict=True)]
+    for task, key, found in zip(tasks, keys, plans, strict=True):
+        task.leaf.replace(_run(task, _program(key, found, context), context), in_place=donate)
     return tree.rebuild()
 
 
@@ -96,50 +96,50 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
     return _Task(leaf, src, dst, None if plan is None else plan.dtype, plan)
 
 
-def _check_tile(job: _Task, context: Context, agreement: Agreement) -> None:
-    name, shape = "x" + job.leaf.path, shape_on(job.src, context.rank)
-    tile = check_tile(job.leaf.value, name, job.src, shape, job.dtype)
+def _check_tile(task: _Task, context: Context, agreement: Agreement) -> None:
+    name, shape = "x" + task.leaf.path, shape_on(task.src, context.rank)
+    tile = check_tile(task.leaf.value, name, task.src, shape, task.dtype)
     if tile is not None:
-        job.dtype = tile.dtype
-    if not _dtype_is_private(job, context):
-        agreement.state(f"the dtype of {name}", job.dtype)
+        task.dtype = tile.dtype
+    if not _dtype_is_private(task, context):
+        agreement.state(f"the dtype of {name}", task.dtype)
 
 
 def _same(a: Layout, b: Layout) -> bool:
     return a == b or bounds.same_tiles(a, b)
 
 
-def _dtype_is_private(job: _Task, context: Context) -> bool:
-    return job.plan is None and job.src.mesh.size < context.size
+def _dtype_is_private(task: _Task, context: Context) -> bool:
+    return task.plan is None and task.src.mesh.size < context.size
 
 
-def _share_dtypes(jobs: list[_Task], context: Context) -> None:
+def _share_dtypes(tasks: list[_Task], context: Context) -> None:
     """Give every rank the dtype that the first rank of each source has."""
-    if not jobs:
+    if not tasks:
         return
     told = {
-        root: context.comm.bcast([job.dtype for job in jobs], root)
-        for root in sorted({job.src.mesh.order[0] for job in jobs})
+        root: context.comm.bcast([task.dtype for task in tasks], root)
+        for root in sorted({task.src.mesh.order[0] for task in tasks})
     }
     with Agreement(context) as agreement:
-        for number, job in enumerate(jobs):
-            if job.dtype is None:
-                job.dtype = told[job.src.mesh.order[0]][number]
-            agreement.state(f"the dtype of x{job.leaf.path}", job.dtype)
+        for number, task in enumerate(tasks):
+            if task.dtype is None:
+                task.dtype = told[task.src.mesh.order[0]][number]
+            agreement.state(f"the dtype of x{task.leaf.path}", task.dtype)
 
 
-def _plan(job: _Task, key: object, options: Options, context: Context) -> Plan:
+def _plan(task: _Task, key: object, options: Options, context: Context) -> Plan:
     cached: RankProgram | None = context.cache.get(key)
     if cached is not None:
         return cached.plan
     try:
-        return job.plan or synthesize(
-            job.src, job.dst, job.dtype, options_on(options, job.src.mesh, context)
+        return task.plan or synthesize(
+            task.src, task.dst, task.dtype, options_on(options, task.src.mesh, context)
         )
     except RedistError as error:
-        if not job.leaf.path:
+        if not task.leaf.path:
             raise
-        raise RedistError(f"x{job.leaf.path}: {error}") from None
+        raise RedistError(f"x{task.leaf.path}: {error}") from None
 
 
 def _program(key: object, plan: Plan, context: Context) -> RankProgram:
@@ -155,8 +155,8 @@ def _program(key: object, plan: Plan, context: Context) -> RankProgram:
     return program
 
 
-def _run(job: _Task, program: RankProgram, context: Context) -> Any:
-    shape, tile = program.target_shape, job.leaf.value
+def _run(task: _Task, program: RankProgram, context: Context) -> Any:
+    shape, tile = program.target_shape, task.leaf.value
     with Agreement(context):  # one rank alone may run out of memory
         out = None if shape is None else np.empty(shape, program.plan.dtype)
         scratch = np.empty(program.scratch_bytes, np.uint8)

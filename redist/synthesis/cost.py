@@ -34,10 +34,8 @@ def seconds(plan: Plan, machine: Machine) -> float:
 
 
 def _waits(plan: Plan, step: Step) -> int:
-    if step.kind != "exchange" or plan.schedule.chunk:
-        return step.rounds * plan.chunks.count
     chunk = chunks.message_chunk(step, plan.schedule, plan.steps)
-    return step.rounds * Chunks.of((step,), chunk).count
+    return step.rounds * (Chunks.of((step,), chunk) if chunk else plan.chunks).count
 
 
 def _copies(plan: Plan, cache_bytes: int | None) -> float:
