@@ -25,7 +25,7 @@ _CALLEES = re.compile(
     r"\b(?:calls|to_apply|body|condition|true_computation|false_computation)=%?([\w.\-]+)"
     r"|\b(?:branch|called)_computations=\{([^}]*)\}"
 )
-_KINDS = (
+KINDS = (
     "all-gather",
     "all-reduce",
     "all-to-all",
@@ -80,7 +80,7 @@ class _Instruction:
     @property
     def kind(self) -> str | None:
         kind = self.opcode.removesuffix("-start")
-        return kind if kind in _KINDS else None
+        return kind if kind in KINDS else None
 
     @property
     def result(self) -> str:
