@@ -9,6 +9,7 @@ from redist.synthesis import Topology
 from redist.typesys import Layout, Mesh, Plan, RedistError
 
 if TYPE_CHECKING:
+    from redist._jax.targets import target_devices
     from redist._pass.api import audit, jit
     from redist._tune import tune
     from redist._verify import verify
@@ -26,6 +27,7 @@ __all__ = [
     "jit",
     "plan",
     "redistribute",
+    "target_devices",
     "tune",
     "verify",
 ]
@@ -34,6 +36,7 @@ __all__ = [
 _LAZY = {
     "audit": "_pass.api",
     "jit": "_pass.api",
+    "target_devices": "_jax.targets",
     "tune": "_tune",
     "verify": "_verify",
 }
