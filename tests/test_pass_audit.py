@@ -48,6 +48,7 @@ def test_the_figures_are_those_of_the_compiled_programs():
     assert report.temp_bytes == ours.memory_analysis().temp_size_in_bytes
     assert report.xla_temp_bytes == theirs.memory_analysis().temp_size_in_bytes
     assert report.traffic_bytes == sum(r.count * r.plan.traffic_bytes for r in report.reshards)
+    assert report.exact
 
 
 def test_a_written_reshard_has_the_line_of_its_constraint_and_the_trips_of_its_loops():
@@ -81,6 +82,22 @@ def test_a_loop_whose_trips_depend_on_data_counts_once_and_says_so():
     report = redist.audit(lambda x: lax.while_loop(lambda x: x.max() < 1, looping, x), X)
     assert {(r.count, r.open_ended) for r in report.reshards} >= {(6, True)}
     assert "6 a trip" in str(report)
+    assert not report.exact
+    assert "an unknown number of trips; it counts as one." in report.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("method", "field", "value", "note"),
+    [
+        ("memory_analysis", "temp_bytes", None, "reports no temporaries"),
+        ("as_text", "traffic_bytes", 0, "shows no compiled code"),
+    ],
+)
+def test_it_says_what_a_back_end_does_not_tell(monkeypatch, method, field, value, note):
+    monkeypatch.setattr(jax.stages.Compiled, method, lambda self: None)
+    report = redist.audit(lambda x: hold(x, on(*BATCHES)), X)
+    assert (getattr(report, field), report.exact) == (value, False)
+    assert f"The totals are not exact: this back end {note}" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -97,13 +97,146 @@ def test_asynchronous_collectives_count_once():
         "%gd = u8[8]{0} all-gather-done(%g)",
         "%r = (u8[8]{0}, u8[8]{0}) all-reduce-start(%a, %b), replica_groups={}",
         "%rd = (u8[8]{0}, u8[8]{0}) all-reduce-done(%r)",
+        "%w = ((u8[8]{0}), u8[8]{0}) all-reduce-start(%a), replica_groups={}",
+        "%wd = u8[8]{0} all-reduce-done(%w)",
         "%p = (u8[5], u8[5], u32[], u32[]) collective-permute-start(%a), "
         "source_target_pairs={{0,1}}",
         "%s = ((u8[8]), u8[8]) async-start(%a), calls=%w",
         "%sd = u8[8] async-done(%s), calls=%w",
         before=wrapped,
     )
-    assert [max(collective.received) for collective in hlo.collectives(text)] == [7, 28, 5, 7]
+    assert [max(c.received) for c in hlo.collectives(text)] == [7, 28, 14, 5, 7]
+
+
+@pytest.mark.parametrize(
+    ("start", "goes_on", "advance", "trips"),
+    [
+        (0, lambda i: i < 5, lambda i: i + 1, 5),
+        (2, lambda i: i <= 8, lambda i: 3 + i, 3),
+        (7, lambda i: i > 0, lambda i: i - 2, 4),
+        (7, lambda i: lax.le(1, i), lambda i: i - 2, 4),
+        (0, lambda i: i + 1 != 7, lambda i: i + 2, 3),
+        (0, lambda i: i != 7, lambda i: i + 2, None),
+        (1, lambda i: i < 9, lambda i: 2 * i, None),
+        (1, lambda i: i < 9, lambda i: i - 1, None),
+    ],
+)
+def test_trips_that_xla_does_not_state(start, goes_on, advance, trips):
+    def step(state):
+        return advance(state[0]), lax.psum(jnp.sin(state[1]), "y")
+
+    text = compiled(lambda t: lax.while_loop(lambda s: goes_on(s[0]), step, (start, t))[1])
+    received, _, doubts = hlo.read(text.replace("known_trip_count", "unstated"))
+    assert (max(received), bool(doubts)) == ((trips or 1) * TILE, trips is None)
+
+
+def test_unknown_trips_matter_only_around_a_collective():
+    text = compiled(lambda t: lax.psum(lax.while_loop(lambda t: t[0, 0] > 1, jnp.sqrt, t), "y"))
+    assert " while(" in text
+    assert (hlo.traffic_bytes(text), hlo.read(text).doubts) == (TILE, ())
+
+
+@pytest.mark.parametrize(
+    ("line", "size", "doubt"),
+    [
+        ("u8[9] collective-scan(%a), replica_groups={}", 9, "unknown way"),
+        ("u8[9] gossip(%a), replica_groups={}", 9, "unknown way"),
+        ('u8[9] custom-call(%a), backend_config={"has_communication": true}', 9, "unknown way"),
+        ("u8[8] all-gather(%a), replica_groups=rings(2)", 7, "groups in an unknown form"),
+        ("u8[9] ragged-all-to-all(%a, %b), replica_groups={}", 9, "depend on data"),
+    ],
+)
+def test_an_estimate_comes_with_a_doubt(line, size, doubt):
+    received, _, [found] = hlo.read(module(f"%r = {line}"))
+    assert max(received) == size
+    assert doubt in found
+
+
+def test_a_name_is_not_read_as_attributes():
+    line = '%r = u8[9] negate(%a), metadata={op_name="f[body=g replica_groups={}]"}'
+    assert hlo.read(module(line)) == ((0,) * 8, [], ())
+
+
+# No TPU compiler is at hand, so what follows is written after descriptions of its output.
+
+
+def test_a_tpu_loop_has_its_limit_in_its_condition_or_its_state():
+    state = "(s32[]{:T(128)}, s32[]{:T(128)}, u8[8]{0:T(1024)(128)(4,1)})"
+    before = f"""%body (s: {state}) -> {state} {{
+  %s = {state} parameter(0)
+  %i = s32[]{{:T(128)}} get-tuple-element({state} %s), index=0
+  %n = s32[]{{:T(128)}} get-tuple-element({state} %s), index=1
+  %one = s32[]{{:T(128)}} constant(1)
+  %next = s32[]{{:T(128)}} add(s32[]{{:T(128)}} %i, s32[]{{:T(128)}} %one)
+  %g = u8[8] all-gather(%a), replica_groups={{}}
+  ROOT %t = {state} tuple(%next, %n, %g)
+}}
+%condition (c: {state}) -> pred[] {{
+  %c = {state} parameter(0)
+  %j = s32[]{{:T(128)}} get-tuple-element(%c), index=0
+  %carried = s32[]{{:T(128)}} get-tuple-element(%c), index=1
+  %written = s32[]{{:T(128)}} constant(32)
+  ROOT %lt = pred[]{{:T(512)}} compare(%j, LIMIT), direction=LT
+}}
+"""
+    text = module(
+        "%two = s32[]{:T(128)} constant(2)",
+        "%start = s32[]{:T(128)} copy(%two)",
+        "%twelve = s32[]{:T(128)} constant(12)",
+        f"%first = {state} tuple(%start, %twelve, %a)",
+        f"%w = {state} while(%first), condition=%condition, body=%body",
+        before=before,
+    )
+    assert hlo.traffic_bytes(text.replace("LIMIT", "%written")) == 30 * 7
+    assert hlo.traffic_bytes(text.replace("LIMIT", "%carried")) == 10 * 7
+
+
+def test_a_tpu_reduce_scatter_is_a_fusion_around_an_all_reduce():
+    before = """%all-reduce-scatter.3 (p: u8[80]) -> u8[10] {
+  %sum = u8[80] all-reduce(%p), replica_groups=[1,8]<=[8]
+  ROOT %own = u8[10] dynamic-slice(%sum, %i), dynamic_slice_sizes={10}
+}
+"""
+    line = "%fusion.3 = u8[10] fusion(%a), kind=kCustom, calls=%all-reduce-scatter.3"
+    [found] = hlo.collectives(module(line, before=before))
+    assert (found.kind, found.shape, max(found.received)) == ("reduce-scatter", "u8[10]", 70)
+
+
+def test_a_tpu_collective_counts_once_over_the_fusions_that_it_overlaps():
+    stages = ["AsyncCollectiveStart", "Product", "AsyncCollectiveDone"]
+    before = "".join(
+        f"""%{stage} (p: u8[1]) -> u8[8] {{
+  %g = u8[8] all-gather(%p), channel_id=1, replica_groups=[1,8]<=[8]
+  ROOT %c = u8[8] custom-call(%g), custom_call_target="{stage}"
+}}
+"""
+        for stage in stages
+    )
+    lines = [f"%f.{i} = u8[8] fusion(%a), calls=%{stage}" for i, stage in enumerate(2 * stages)]
+    assert hlo.traffic_bytes(module(*lines, before=before)) == 2 * 7
+
+
+BETWEEN_SLICES = "is_host_transfer=true, frontend_attributes={_xla_megascale_transfer_type="
+
+
+@pytest.mark.parametrize(
+    ("attributes", "received", "exact"),
+    [
+        ("channel_id=1", (9,) * 8, True),
+        ('frontend_attributes={_xla_send_recv_source_target_pairs="{{1,0}}"}', (9, *[0] * 7), True),
+        ("is_host_transfer=true", (0,) * 8, True),
+        (BETWEEN_SLICES + '"ONE_TO_ONE"}', (9,) * 8, True),
+        (BETWEEN_SLICES + '"ALL_REDUCE"}', (9,) * 8, False),
+    ],
+)
+def test_a_send_and_its_recv_count_once_unless_they_are_with_the_host(attributes, received, exact):
+    text = module(
+        f"%s = (u8[9], u32[], token[]) send(%a, %t), {attributes}",
+        f"%r = (u8[9], u32[], token[]) recv(%t), {attributes}",
+        f"%sd = token[] send-done(%s), {attributes}",
+        f"%rd = (u8[9], token[]) recv-done(%r), {attributes}",
+    )
+    assert (hlo.received_bytes(text), not hlo.read(text).doubts) == (received, exact)
 
 
 def test_other_text_is_refused_rather_than_counted_as_no_traffic():

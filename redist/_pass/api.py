@@ -81,7 +81,7 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not _knows_jax():
         figures = Figures.of(jitted.lower(*args, **kwargs).compile())
         note = f"Everything stays with XLA: the pass does not know JAX {jax.__version__}."
-        return Report((), (note,), *figures, *figures)
+        return Report.of((), (note,), figures, figures)
     from redist._pass.wrapper import program_of
 
     return program_of(jitted, *args, **kwargs).report()

@@ -13,12 +13,22 @@ from redist.typesys.printing import format_bytes, table
 
 class Figures(NamedTuple):
     traffic_bytes: int
-    temp_bytes: int
+    temp_bytes: int | None
+    doubts: tuple[str, ...]
 
     @classmethod
     def of(cls, compiled: Any) -> Figures:
-        memory = compiled.memory_analysis()
-        return cls(hlo.traffic_bytes(compiled.as_text()), memory.temp_size_in_bytes)
+        text, memory = compiled.as_text(), compiled.memory_analysis()
+        if text:
+            received, _, doubts = hlo.read(text)
+        else:
+            received, doubts = (
+                (0,),
+                ("this back end shows no compiled code, so traffic counts as 0",),
+            )
+        if memory is None:
+            return cls(max(received), None, (*doubts, "this back end reports no temporaries"))
+        return cls(max(received), memory.temp_size_in_bytes, doubts)
 
 
 @dataclass(frozen=True)
@@ -50,19 +60,34 @@ class Report:
 
     Attributes:
         reshards: in the program's order.
-        notes: what else stays with XLA, and why.
+        notes: what else stays with XLA, and why; and why the totals are not exact.
         traffic_bytes: what the busiest device receives under `redist.jit`, in all collectives.
-        temp_bytes: the temporaries under `redist.jit`.
+        temp_bytes: the temporaries under `redist.jit`, or None if the back end reports none.
         xla_traffic_bytes: the traffic under `jax.jit`, or None if that cannot compile the program.
-        xla_temp_bytes: the temporaries under `jax.jit`, or None likewise.
+        xla_temp_bytes: the temporaries under `jax.jit`, or None for either reason.
+        exact: whether the compiled code settles all of these totals.
     """
 
     reshards: tuple[Reshard, ...]
     notes: tuple[str, ...]
     traffic_bytes: int
-    temp_bytes: int
+    temp_bytes: int | None
     xla_traffic_bytes: int | None
     xla_temp_bytes: int | None
+    exact: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        reshards: tuple[Reshard, ...],
+        notes: tuple[str, ...],
+        ours: Figures,
+        xla: Figures | None,
+    ) -> Report:
+        doubts = dict.fromkeys(ours.doubts + (xla.doubts if xla else ()))
+        notes += tuple(f"The totals are not exact: {doubt}." for doubt in doubts)
+        traffic, temp = (xla.traffic_bytes, xla.temp_bytes) if xla else (None, None)
+        return cls(reshards, notes, ours.traffic_bytes, ours.temp_bytes, traffic, temp, not doubts)
 
     def __repr__(self) -> str:
         heading = ["where", "source", "target", "runs", "plan", "traffic", "bound"]

@@ -2,10 +2,10 @@
 
 In a group of n devices, each one receives (n - 1) / n of the result of an all-gather or an
 all-to-all, (n - 1) / n of the operand of a reduce-scatter, and twice that of an all-reduce. A
-collective-permute counts for the devices that another device sends to.
+collective-permute or a recv counts for the devices that another device sends to.
 
-A loop counts once for each trip, or once in all where XLA does not know its trips. A conditional
-counts as its dearest branch.
+A loop counts once for each trip, and a conditional as its dearest branch. Whatever the text does
+not settle is estimated, and listed among the `doubts`.
 """
 
 from __future__ import annotations
@@ -14,24 +14,28 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?[\w.\-]+ = (.+?) ([a-z][a-z\-]*)\((.*)")
-_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,<=]*)\](\{[^}]*\})?")
-_CALLEES = re.compile(
-    r"\b(?:calls|to_apply|body|condition|true_computation|false_computation)=%?([\w.\-]+)"
-    r"|\b(?:branch|called)_computations=\{([^}]*)\}"
-)
+from redist._pass import hlo_loops
+from redist._pass.hlo_parser import Computation, Instruction, elements, parse, size_bytes
+
 KINDS = (
     "all-gather",
     "all-reduce",
     "all-to-all",
     "collective-broadcast",
     "collective-permute",
+    "ragged-all-to-all",
+    "recv",
     "reduce-scatter",
+)
+# The marks of a collective that is yet to come, and of a Pallas kernel that reaches other devices.
+_COMMUNICATES = re.compile(
+    r"\b(replica_groups|source_target_pairs)="
+    r"|\b(has_communication|uses_xla_collective_metadata)\W+true"
 )
 
 
@@ -51,6 +55,20 @@ class Collective:
     """The name of the JAX operation that it serves."""
 
 
+class Traffic(NamedTuple):
+    received: tuple[int, ...]
+    collectives: list[Collective]
+    doubts: tuple[str, ...]
+    """Why `received` is only an estimate. With none, it is exact."""
+
+
+def read(hlo_text: str) -> Traffic:
+    module = parse(hlo_text)
+    reader = _TrafficReader(module.devices, module.partitions)
+    received = tuple(reader.computation(module.entry, 1).tolist())
+    return Traffic(received, reader.collectives, tuple(dict.fromkeys(reader.doubts)))
+
+
 def traffic_bytes(hlo_text: str) -> int:
     """The most bytes that any device receives in one run of a compiled program.
 
@@ -61,146 +79,150 @@ def traffic_bytes(hlo_text: str) -> int:
 
 def received_bytes(hlo_text: str) -> tuple[int, ...]:
     """The bytes that each device receives, in the order of the program's devices."""
-    program = _HloModule(hlo_text)
-    return tuple(program.received(program.entry).tolist())
+    return read(hlo_text).received
 
 
 def collectives(hlo_text: str) -> list[Collective]:
     """The collectives of a compiled program in order, those of every branch included."""
-    program = _HloModule(hlo_text)
-    return list(program.collectives(program.entry, 1))
+    return read(hlo_text).collectives
 
 
-@dataclass(frozen=True)
-class _Instruction:
-    shape: str
-    opcode: str
-    rest: str
+class _TrafficReader:
+    """Each method returns the bytes that each device receives in one run of what it is given."""
 
-    @property
-    def kind(self) -> str | None:
-        kind = self.opcode.removesuffix("-start")
-        return kind if kind in KINDS else None
+    def __init__(self, devices: int, partitions: int) -> None:
+        self.devices, self.partitions = devices, partitions
+        self.collectives: list[Collective] = []
+        self.doubts: list[str] = []
 
-    @property
-    def result(self) -> str:
-        """The shape of the result, without the operands that an asynchronous start repeats."""
-        if self.opcode.endswith("-start") and self.kind != "all-reduce":
-            return _elements(self.shape)[1]
-        return self.shape
-
-    def callees(self) -> Iterator[tuple[str, int]]:
-        """The computations that this one calls, each with how often."""
-        if self.opcode.endswith(("-done", "-update")):
-            return
-        known = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.rest)
-        for match in _CALLEES.finditer(self.rest):
-            runs = int(known[1]) + match[0].startswith("condition=") if known else 1
-            for name in (match[1] or match[2]).split(","):
-                yield name.strip(" %"), runs
-
-
-class _HloModule:
-    def __init__(self, text: str) -> None:
-        header = text.lstrip().partition("\n")[0]
-        sizes = dict(re.findall(r"(num_partitions|replica_count)=(\d+)", header))
-        self.partitions = int(sizes.get("num_partitions", 1))
-        self.devices = self.partitions * int(sizes.get("replica_count", 1))
-        self.computations: dict[str, list[_Instruction]] = {}
-        self.entry = ""
-        body: list[_Instruction] = []
-        for line in text.splitlines():
-            if match := _COMPUTATION.match(line):
-                body = self.computations[match[2]] = []
-                self.entry = match[2] if match[1] else self.entry
-            elif match := _INSTRUCTION.match(line):
-                body.append(_Instruction(*match.groups()))
-        if not self.entry:
-            raise ValueError(f"expected the HLO text of a compiled program, got {header[:60]!r}")
-
-    def received(self, name: str) -> NDArray[np.int64]:
+    def computation(
+        self, computation: Computation, count: int, caller: Instruction | None = None
+    ) -> NDArray[np.int64]:
         total = np.zeros(self.devices, np.int64)
-        for instruction in self.computations[name]:
-            if instruction.kind:
-                total += self._received_once(instruction)
-            elif calls := [runs * self.received(callee) for callee, runs in instruction.callees()]:
-                is_branch = instruction.opcode == "conditional"
-                total += np.max(calls, axis=0) if is_branch else np.sum(calls, axis=0)
+        # A TPU's reduce-scatter is a fusion of an all-reduce and a slice, known by its name.
+        names = (computation.name, caller.name if caller else "")
+        scatters = any(name.startswith("all-reduce-scatter") for name in names)
+        for instruction in _without_repeats(computation.instructions):
+            if _is_collective(instruction):
+                kind, shape = instruction.opcode, _result(instruction)
+                received = self._collective(instruction)
+                if caller and scatters and kind == "all-reduce":
+                    kind, shape, received = "reduce-scatter", caller.shape, -(-received // 2)
+                shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", shape)
+                self.collectives.append(
+                    Collective(kind, shape, tuple(received.tolist()), count, instruction.op_name)
+                )
+                total += received
+            elif instruction.callees:
+                total += self._calls(instruction, count)
         return total
 
-    def collectives(self, name: str, count: int) -> Iterator[Collective]:
-        for instruction in self.computations[name]:
-            if instruction.kind:
-                shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", instruction.result)
-                received = tuple(self._received_once(instruction).tolist())
-                op_name = re.search(r'op_name="((?:[^"\\]|\\.)*)"', instruction.rest)
-                yield Collective(
-                    instruction.kind, shape, received, count, op_name[1] if op_name else ""
-                )
-            else:
-                for callee, runs in instruction.callees():
-                    yield from self.collectives(callee, count * runs)
+    def _calls(self, caller: Instruction, count: int) -> NDArray[np.int64]:
+        each = np.array(
+            [n * self.computation(c, count * n, caller) for c, n in hlo_loops.calls(caller)]
+        )
+        if caller.opcode == "while" and each.any() and hlo_loops.trips(caller) is None:
+            self._doubt(caller, "has collectives and an unknown number of trips; it counts as one")
+        received: NDArray[np.int64] = each.max(0) if caller.opcode == "conditional" else each.sum(0)
+        return received
 
-    def _received_once(self, instruction: _Instruction) -> NDArray[np.int64]:
-        size = _size_bytes(instruction.result)
-        if instruction.kind in ("collective-permute", "collective-broadcast"):
-            received = np.zeros(self.devices, np.int64)
-            for source, *targets in _lists(instruction.rest):
-                received[[target for target in targets if target != source]] = size
-            return received
+    def _collective(self, instruction: Instruction) -> NDArray[np.int64]:
+        kind, size = instruction.opcode, size_bytes(_result(instruction))
+        if kind not in KINDS:
+            self._doubt(instruction, "communicates in an unknown way; it counts as its result")
+            return np.full(self.devices, size)
+        if kind in ("collective-permute", "collective-broadcast", "recv"):
+            # The runtime between TPU slices does whole collectives behind one send and one recv.
+            transfer = instruction.attribute("_xla_megascale_transfer_type")
+            if transfer not in (None, "ONE_TO_ONE"):
+                self._doubt(instruction, f"is {transfer} between slices; it counts as its result")
+            return size * self._receivers(instruction)
         n = self._group_sizes(instruction)
-        if instruction.kind == "reduce-scatter":
+        if kind == "ragged-all-to-all":
+            self._doubt(instruction, "has sizes that depend on data; it counts as its whole buffer")
+            return size * np.minimum(n - 1, 1)
+        if kind == "reduce-scatter":
             return (n - 1) * size
-        passes = 2 if instruction.kind == "all-reduce" else 1
+        passes = 2 if kind == "all-reduce" else 1
         return -(-passes * (n - 1) * size // n)
 
-    def _group_sizes(self, instruction: _Instruction) -> NDArray[np.int64]:
+    def _receivers(self, instruction: Instruction) -> NDArray[np.int64]:
+        """1 for each device that another sends to, which is any device if they are not listed."""
+        lists = _lists(instruction)
+        if lists is None or (not lists and instruction.opcode == "collective-broadcast"):
+            return np.ones(self.devices, np.int64)
+        receivers = np.zeros(self.devices, np.int64)
+        for source, *targets in lists:
+            receivers[[target for target in targets if target != source]] = 1
+        return receivers
+
+    def _group_sizes(self, instruction: Instruction) -> NDArray[np.int64]:
         """For each device, the size of its group."""
-        rest = instruction.rest
+        attributes = instruction.attributes
         sizes = np.ones(self.devices, np.int64)
-        if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=", rest):
+        if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=", attributes):
             return sizes * int(iota[1])
-        if mesh := re.search(r"replica_groups=mesh\[(.*?)\][^{]*\{(.*?)\}", rest):
+        if mesh := re.search(r"replica_groups=mesh\[(.*?)\][^{]*\{(.*?)\}", attributes):
             whole = dict(re.findall(r"'(.*?)'=(\d+)", mesh[1]))
             axes = re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", mesh[2])
             return sizes * math.prod(int(part or whole[name]) for name, part in axes)
-        groups = _lists(rest)
+        groups = _lists(instruction)
+        if groups is None:
+            self._doubt(instruction, "has groups in an unknown form; it counts as over all devices")
         if not groups:
             return sizes * self.devices
         # In this mode the groups list replicas, and each spans all of its partitions.
-        by_replica = "channel_id=" in rest and "use_global_device_ids=true" not in rest
-        if by_replica and instruction.kind != "all-to-all":
+        by_replica = "channel_id=" in attributes and "use_global_device_ids=true" not in attributes
+        if by_replica and not instruction.opcode.endswith("all-to-all"):
             return sizes * len(groups[0]) * self.partitions
         for group in groups:
             sizes[group] = len(group)
         return sizes
 
+    def _doubt(self, instruction: Instruction, reason: str) -> None:
+        what = "loop" if instruction.opcode == "while" else instruction.opcode
+        self.doubts.append(f"the {what} {instruction.op_name or instruction.name} {reason}")
 
-def _lists(attributes: str) -> list[list[int]]:
-    """The groups or pairs of an instruction that spells them out."""
-    match = re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})?\}", attributes)
-    if match is None:
-        raise ValueError(f"cannot read the devices of a collective from {attributes[:200]!r}")
+
+def _is_collective(instruction: Instruction) -> bool:
+    """A send is none, as its bytes count at the recv. Nor is a transfer from the host."""
+    opcode, attributes = instruction.opcode, instruction.attributes
+    if opcode == "recv":  # between TPU slices it goes through the hosts
+        return "is_host_transfer=true" not in attributes or "megascale" in attributes.lower()
+    if opcode in KINDS or opcode.startswith(("all-", "collective-")):
+        return True
+    is_wrapper = opcode in ("send", "done", "call", "fusion", "while", "conditional")
+    return not is_wrapper and _COMMUNICATES.search(attributes) is not None
+
+
+def _result(collective: Instruction) -> str:
+    return elements(collective.shape)[0] if collective.opcode == "recv" else collective.shape
+
+
+def _without_repeats(instructions: list[Instruction]) -> Iterator[Instruction]:
+    """A TPU repeats a collective in each fusion that it overlaps, from its start to its end."""
+    started: list[set[tuple[str, int, str | None]]] = []
+    for instruction in instructions:
+        fused = instruction.callees[0].instructions if instruction.opcode == "fusion" else []
+        held = {
+            (i.opcode, size_bytes(i.shape), i.attribute("channel_id"))
+            for i in fused
+            if i.opcode in KINDS
+        }
+        marks = {i.attribute("custom_call_target") for i in fused if held}
+        if "AsyncCollectiveStart" in marks:
+            started.append(held)
+        elif held in started:
+            if "AsyncCollectiveDone" in marks:
+                started.remove(held)
+            continue
+        yield instruction
+
+
+def _lists(instruction: Instruction) -> list[list[int]] | None:
+    """The groups or pairs of an instruction, if it spells them out."""
+    pattern = r'(?:replica_groups|source_target_pairs)="?\{(\{.*?\})?\}'
+    if (match := re.search(pattern, instruction.attributes)) is None:
+        return None
     lists = re.findall(r"\{([\d, ]+)\}", match[1] or "")
     return [[int(device) for device in devices.split(",")] for devices in lists]
-
-
-def _elements(tuple_shape: str) -> list[str]:
-    elements, depth = [""], 0
-    for char in tuple_shape[1:-1]:
-        depth += (char in "([{") - (char in ")]}")
-        if char == "," and depth == 0:
-            elements.append("")
-        else:
-            elements[-1] += char
-    return [element.strip() for element in elements]
-
-
-def _size_bytes(shape: str) -> int:
-    total = 0
-    for _, width, dimensions, layout in _ARRAY.findall(shape):
-        # A type narrower than a byte fills one, unless its layout packs it.
-        packed = re.search(r"E\((\d+)\)", layout)
-        bits = int(packed[1]) if packed else max(int(width or 8), 8)
-        total += -(-bits * math.prod(map(int, re.findall(r"\d+", dimensions))) // 8)
-    return total

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from redist._pass.hlo_parser import Computation, Instruction
 
-# An integer, None if unknown, ("element", *path) of a loop's state, or (operation, *terms).
-Term = Any
-
-_STATE = object()
 _SAME_VALUE = ("copy", "bitcast", "reshape", "done", "opt-barrier")
-_MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE", "NE": "NE", "EQ": "EQ"}
+_MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
 
 
 def calls(instruction: Instruction) -> list[tuple[Computation, int]]:
@@ -29,65 +25,83 @@ def trips(loop: Instruction) -> int | None:
     """The trips that XLA states, or those of a counter that goes from one constant to another."""
     if stated := re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?\}', loop.attributes):
         return int(stated[1] or 0)
-    condition, body = loop.callees
-
-    def first(term: Term) -> Term:
-        return _term(loop.operands[0], [], term[1:]) if _is_state(term) else None
-
-    def following(term: Term) -> Term:
-        return _term(body.root, [_STATE], term[1:]) if _is_state(term) else None
-
-    def constant(term: Term) -> int | None:
-        """A loop may carry its constants in its state."""
-        value = first(term) if following(term) == term else term
-        return value if isinstance(value, int) else None
-
-    match _term(condition.root, [_STATE]):
-        case (direction, counter, bound) if direction in _MIRRORED:
-            if constant(counter) is not None:
-                direction, counter, bound = _MIRRORED[direction], bound, counter
-        case _:
-            return None
-    match following(counter):
-        case ("add", a, b) if counter in (a, b):
-            step = constant(b if a == counter else a)
-        case ("subtract", a, b) if a == counter:
-            step = -(constant(b) or 0)
-        case _:
-            return None
-    start, limit = first(counter), constant(bound)
-    if not step or limit is None or not isinstance(start, int):
+    test = _origin(_Use(loop.callees[0].root))
+    if test.value.opcode != "compare":
         return None
-    stops = {"LT": limit, "LE": limit + 1} if step > 0 else {"GT": limit, "GE": limit - 1}
-    if (limit - start) % step == 0 and (limit - start) * step >= 0:
-        stops["NE"] = limit
-    return len(range(start, stops[direction], step)) if direction in stops else None
-
-
-def _is_state(term: Term) -> bool:
-    return isinstance(term, tuple) and term[0] == "element"
-
-
-def _term(value: Instruction, arguments: Sequence[Any], path: tuple[int, ...] = ()) -> Term:
-    """The element of `value` at `path`.
-
-    An argument of its computation is the loop's state, or an operand with the caller's arguments.
-    """
-    opcode, operands = value.opcode, value.operands
-    if opcode == "constant":
-        return int(value.literal) if re.fullmatch(r"-?\d+", value.literal) else None
-    if opcode == "parameter" and arguments:
-        argument = arguments[int(value.literal)]
-        return ("element", *path) if argument is _STATE else _term(argument[0], argument[1], path)
-    if opcode == "get-tuple-element":
-        return _term(operands[0], arguments, (int(value.attribute("index") or 0), *path))
-    if opcode == "tuple" and path:
-        return _term(operands[path[0]], arguments, path[1:])
-    if opcode in _SAME_VALUE:
-        return _term(operands[0], arguments, path)
-    if opcode in ("fusion", "call"):
-        return _term(value.callees[0].root, [(operand, arguments) for operand in operands], path)
-    if opcode in ("add", "subtract", "compare") and "[]" in value.shape:
-        operation = value.attribute("direction") or opcode
-        return (operation, *(_term(operand, arguments) for operand in operands))
+    left, right = (_progression(loop, test.operand(i)) for i in (0, 1))
+    if left is None or right is None:
+        return None
+    # The loop goes on while `gap + trip * step` compares so with 0.
+    gap, step, direction = left[0] - right[0], left[1] - right[1], test.value.attribute("direction")
+    if step < 0:
+        gap, step, direction = -gap, -step, _MIRRORED.get(direction or "", direction)
+    if step and (direction in ("LT", "LE") or (direction == "NE" and gap <= 0 == gap % step)):
+        return len(range(gap, 1 if direction == "LE" else 0, step))
     return None
+
+
+class _Use(NamedTuple):
+    """The element at `path` of a value, in a computation that was called with `arguments`."""
+
+    value: Instruction
+    arguments: Sequence[_Use] = ()
+    path: tuple[int, ...] = ()
+
+    def operand(self, number: int, path: tuple[int, ...] = ()) -> _Use:
+        return _Use(self.value.operands[number], self.arguments, path)
+
+
+class _Sum(NamedTuple):
+    """A constant, plus the element of a loop's state that lies at `path` if there is one."""
+
+    constant: int
+    path: tuple[int, ...] | None = None
+
+
+def _progression(loop: Instruction, use: _Use) -> tuple[int, int] | None:
+    """The first value of an integer in a loop's condition, and what each trip adds to it."""
+    value = _sum(use)
+    if value is None or value.path is None:
+        return None if value is None else (value.constant, 0)
+    first = _sum(_Use(loop.operands[0], path=value.path))
+    following = _sum(_Use(loop.callees[1].root, path=value.path))
+    if first is None or first.path is not None or following is None or following.path != value.path:
+        return None
+    return first.constant + value.constant, following.constant
+
+
+def _sum(use: _Use) -> _Sum | None:
+    use = _origin(use)
+    opcode, literal = use.value.opcode, use.value.literal
+    if not re.match(r"[su]\d+\[\]|\(", use.value.shape):
+        return None
+    if opcode == "constant" and re.fullmatch(r"-?\d+", literal):
+        return _Sum(int(literal))
+    if opcode == "parameter":
+        return _Sum(0, use.path)
+    if opcode in ("add", "subtract"):
+        a, b = _sum(use.operand(0)), _sum(use.operand(1))
+        if a and b and b.path is None:
+            return _Sum(a.constant + (b.constant if opcode == "add" else -b.constant), a.path)
+        if a and b and a.path is None and opcode == "add":
+            return _Sum(a.constant + b.constant, b.path)
+    return None
+
+
+def _origin(use: _Use) -> _Use:
+    """What makes a value, behind tuples, copies and calls."""
+    while True:
+        value, arguments, path = use
+        if value.opcode == "parameter" and arguments:
+            use = arguments[int(value.literal)]._replace(path=path)
+        elif value.opcode == "get-tuple-element":
+            use = use.operand(0, (int(value.attribute("index") or 0), *path))
+        elif value.opcode == "tuple" and path:
+            use = use.operand(path[0], path[1:])
+        elif value.opcode in _SAME_VALUE:
+            use = use.operand(0, path)
+        elif value.opcode in ("fusion", "call"):
+            operands = [use.operand(i) for i in range(len(value.operands))]
+            use = _Use(value.callees[0].root, operands, path)
+        else:
+            return use

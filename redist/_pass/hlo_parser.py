@@ -48,7 +48,7 @@ class Computation:
 
 
 @dataclass(frozen=True)
-class Module:
+class HloModule:
     entry: Computation
     replicas: int
     partitions: int
@@ -58,7 +58,10 @@ class Module:
         return self.replicas * self.partitions
 
 
-def parse(text: str) -> Module:
+_UNDEFINED = Instruction("", "", "undefined", "", "", "", [], [])
+
+
+def parse(text: str) -> HloModule:
     """XLA prints an operand before its user, and a computation before its caller."""
     header = text.lstrip().partition("\n")[0]
     computations: dict[str, Computation] = {}
@@ -78,7 +81,7 @@ def parse(text: str) -> Module:
     if entry is None:
         raise ValueError(f"expected the HLO text of a compiled program, got {header[:60]!r}")
     sizes = dict(re.findall(r"(num_partitions|replica_count)=(\d+)", header))
-    return Module(entry, int(sizes.get("replica_count", 1)), int(sizes.get("num_partitions", 1)))
+    return HloModule(entry, int(sizes.get("replica_count", 1)), int(sizes.get("num_partitions", 1)))
 
 
 def _instruction(
@@ -90,7 +93,8 @@ def _instruction(
     op_name = _OP_NAME.search(attributes)
     attributes = _OP_NAME.sub("", attributes)  # the user's words must not read as attributes
     names = [] if opcode in ("constant", "parameter") else re.findall(r"[\w.\-]+(?=,|$)", literal)
-    operands = [earlier[operand] for operand in names if operand in earlier]
+    names = re.findall(r"%([\w.\-]+)", literal) or names  # an operand may follow its shape
+    operands = [earlier.get(operand, _UNDEFINED) for operand in names]
     roles = sorted(_CALLEES.findall(attributes), key=lambda role: role[0] != "condition")
     callees = [
         computations[callee]

@@ -58,7 +58,7 @@ class Program:
         figures = Figures.of(choice.compiled)
         unplanned = figures if self._rewrite.module is None else choice.xla
         notes = (*self._rewrite.notes, *filter(None, [choice.note]))
-        return Report(self._rewrite.reshards, notes, *figures, *(unplanned or (None, None)))
+        return Report.of(self._rewrite.reshards, notes, figures, unplanned)
 
     def _run_pass(self, module: Any, definition: str) -> Rewrite:
         if self._probe.device_count == 1:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import redist
 from benchmarks.copies import copied_bytes
+from redist._pass import hlo
 
 SHAPE = (512, 1024)
 TILE = 512 * 1024 * 4
@@ -20,11 +21,104 @@ def mesh():
     return Mesh(np.reshape(redist.target_devices("h100:2x8"), (4, 4)), ("x", "y"))
 
 
-def compiled(mesh, on_tiles, *shapes):
+def compiled(mesh, on_tiles, *shapes, **options):
     fun = jax.shard_map(on_tiles, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     whole = NamedSharding(mesh, P())
     tiles = [jax.ShapeDtypeStruct(s, "float32", sharding=whole) for s in shapes or [SHAPE]]
-    return jax.jit(fun).lower(*tiles).compile().as_text()
+    return jax.jit(fun).lower(*tiles).compile(options or None).as_text()
+
+
+PAIRS = [(0, 1), (1, 2), (2, 3)]
+COLLECTIVES = {
+    "all-gather": (lambda t: lax.all_gather(t, "x", tiled=True), 3),
+    "all-reduce": (lambda t: lax.psum(t, "x"), 2 * 3 / 4),
+    "all-to-all": (lambda t: lax.all_to_all(t, "x", 0, 0, tiled=True), 3 / 4),
+    "collective-broadcast": (lambda t: lax.pbroadcast(t, "x", 1), 1),
+    "collective-permute": (lambda t: lax.ppermute(t, "x", PAIRS), 1),
+    "reduce-scatter": (lambda t: lax.psum_scatter(t, "x", tiled=True), 3 / 4),
+}
+
+
+@pytest.mark.parametrize("kind", COLLECTIVES)
+def test_each_collective_alone(mesh, kind):
+    collective, tiles = COLLECTIVES[kind]
+    received, [found], doubts = hlo.read(compiled(mesh, collective))
+    assert (found.kind, max(received), doubts) == (kind, tiles * TILE, ())
+
+
+@pytest.mark.parametrize("kind", COLLECTIVES)
+def test_each_collective_combined_or_asynchronous(mesh, kind):
+    collective, tiles = COLLECTIVES[kind]
+
+    def on_tiles(a, b, c):
+        return collective(a), collective(b), jnp.sin(c) @ c
+
+    text = compiled(mesh, on_tiles, SHAPE, (256, 1024), (4096, 4096))
+    assert f"{kind}-start(" in text or len(hlo.collectives(text)) == 1
+    assert hlo.traffic_bytes(text) == 1.5 * tiles * TILE
+
+
+def pipeline(t, other):
+    def step(_, state):
+        return lax.ppermute(state[0], "x", PAIRS), jnp.sin(state[1]) @ state[1]
+
+    return lax.fori_loop(0, 5, step, (t, other))
+
+
+def test_a_permute_that_xla_turns_into_send_and_recv(mesh):
+    options = {
+        "xla_gpu_collective_permute_decomposer_threshold": 0,
+        "xla_gpu_experimental_pipeline_parallelism_opt_level": (
+            "PIPELINE_PARALLELISM_OPT_LEVEL_ENABLE"
+        ),
+    }
+    received, found, doubts = hlo.read(compiled(mesh, pipeline, SHAPE, (1024, 1024), **options))
+    assert {collective.kind for collective in found} == {"recv"}
+    assert (received, doubts) == ((0,) * 4 + (5 * TILE,) * 12, ())
+
+
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_the_trips_of_a_loop_stated_or_not(mesh, unrolled):
+    options = {"xla_gpu_enable_while_loop_double_buffering": unrolled}
+    text = compiled(mesh, pipeline, SHAPE, (1024, 1024), **options)
+    assert hlo.traffic_bytes(text) == 5 * TILE
+    assert hlo.traffic_bytes(text.replace("known_trip_count", "unstated")) == 5 * TILE
+
+
+def test_a_ragged_collective_counts_as_its_buffer_and_says_so(mesh):
+    def on_tiles(t, out, sizes):
+        return lax.ragged_all_to_all(t, out, *sizes.astype("int32"), axis_name="x")
+
+    _, found, [doubt] = hlo.read(compiled(mesh, on_tiles, SHAPE, (1024, 1024), (4, 4)))
+    # Across hosts, XLA may put other collectives before it.
+    assert (found[-1].kind, max(found[-1].received)) == ("ragged-all-to-all", 2 * TILE)
+    assert "depend on data" in doubt
+
+
+def test_the_audit_of_a_training_step_with_fsdp_and_tensor_parallelism(mesh):
+    layers, batch, width, hidden = 3, 8192, 1024, 4096
+
+    def array(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, "bfloat16", sharding=NamedSharding(mesh, P(*spec)))
+
+    def layer(x, w):
+        x = x + jax.nn.gelu(x @ w[0]) @ w[1]
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, P("x"))), None
+
+    def step(weights, x):
+        gradients = jax.grad(lambda w: (lax.scan(layer, x, w)[0] ** 2).mean())(weights)
+        return jax.tree.map(lambda w, g: w - g / 10, weights, gradients)
+
+    up = array((layers, width, hidden), None, "x", "y")
+    down = array((layers, hidden, width), None, "y", "x")
+    report = redist.audit(step, (up, down), array((batch, width), "x"))
+
+    # Over "x", both weights are gathered in both directions, and their gradients scattered.
+    # Over "y", the activations are summed in both directions.
+    weight, activation = 2 * width * hidden // 4, 2 * batch * width // 4
+    expected = layers * (2 * 3 * weight + 2 * 2 * activation) * 3 // 4
+    assert (report.xla_traffic_bytes, report.exact) == (expected, True)
+    assert report.traffic_bytes <= expected
 
 
 def in_chunks(move):
