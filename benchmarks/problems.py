@@ -20,6 +20,16 @@ class Problem(NamedTuple):
     dtype: np.dtype[Any]
     reference_bytes: int | None = None  # the traffic of the plan that came with a case
 
+    @property
+    def tile_bytes(self) -> int:
+        """The larger of the two tiles."""
+        return max(self.src.tile_size, self.dst.tile_size) * self.dtype.itemsize
+
+    def options(self, system: str) -> dict[str, Any]:
+        """A system is a strategy, or "budget": `auto` within 1/16 of the larger tile."""
+        budget = {"max_temp_bytes": self.tile_bytes // 16}
+        return budget if system == "budget" else {"strategy": system}
+
 
 def mesh_of(text: str) -> redist.Mesh:
     """A mesh such as "4x6", with axes named a, b and so on."""
@@ -33,10 +43,12 @@ def random_problems(
     seed: int = 0,
     ranks: Sequence[int] = range(1, 7),
     dtype: str = "float32",
+    grain: Sequence[int] = (),
 ) -> Iterator[Problem]:
     """Arrays of about `nbytes`, between layouts that differ.
 
     On either side, each mesh axis splits a random dimension with chance 3/4, in random order.
+    The last dimensions of every tile are multiples of `grain`.
     """
     draw, element = random.Random(seed), dtypes.as_dtype(dtype)
 
@@ -52,6 +64,8 @@ def random_problems(
         while (src := spec(rank)) == (dst := spec(rank)):
             pass
         shape = list(map(math.lcm, _parts(src, mesh), _parts(dst, mesh)))
+        for d, length in enumerate(grain, -len(grain)):
+            shape[d] *= length
         grow = random.Random(draw.random())  # so that every size has the same layouts
         while element.itemsize * math.prod(shape) * math.sqrt(2) < nbytes:
             shape[grow.randrange(rank)] *= 2

@@ -1,8 +1,9 @@
-"""redist beside XLA's own reshard, on simulated CPU devices.
+"""redist beside XLA's own reshard, on simulated CPU devices or on an accelerator's compiler.
 
     python -m benchmarks.reshard --mesh 2x2x2 --count 60
     python -m benchmarks.reshard --mesh 4x4x4 --repeats 0      # compile only
     python -m benchmarks.reshard --cases FILE
+    python -m benchmarks.reshard --target h100:1x8             # needs the extra [cuda], but no GPU
 
 Traffic and temporaries are read from the compiled programs. Times are medians of runs in turn,
 beside a local copy of the target tile. The system "budget" is `auto` with
@@ -10,6 +11,7 @@ max_temp_bytes at 1/16 of the larger tile.
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -22,45 +24,79 @@ from pathlib import Path
 from typing import Any
 
 import redist
+from benchmarks import reshard_target
 from benchmarks.problems import Problem, cases, mesh_of, random_problems
-from redist.synthesis.problem import Problem as Search
 from redist.typesys.printing import table
 
 Row = dict[str, Any]
 SYSTEMS = ["xla", "auto", "collectives", "exchange"]
+_SECONDS = 600  # for one problem
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--mesh", default="2x2x2")
+    parser.add_argument("--target", help="compile for these devices, such as h100:8x8")
+    parser.add_argument("--mesh", help="2x2x2, or three axes over the target's devices")
     parser.add_argument("--count", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--bytes", type=int, default=64 * 2**20, help="the size of each array")
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument(
+        "--bytes", type=int, help="the size of each array: 64 MiB, or more on a target"
+    )
+    parser.add_argument("--dtype", help="float32, or bfloat16 on a target")
     parser.add_argument("--cases", type=Path, help="real problems in place of random ones")
-    parser.add_argument("--systems", nargs="+", default=SYSTEMS, choices=[*SYSTEMS, "budget"])
+    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "budget"])
     parser.add_argument("--repeats", type=int, default=7, help="0 compiles without running")
     parser.add_argument("--json", type=Path, help="write every problem's figures here")
     parser.add_argument("--verbose", action="store_true", help="print every problem")
     args = parser.parse_args()
 
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64="1", TF_CPP_MIN_LOG_LEVEL="3")
+    systems = args.systems or SYSTEMS[: 2 if args.target else None]
+    try:
+        problems = _problems(args)
+    except redist.RedistError as error:
+        parser.error(str(error))
+    worker, rows = _Worker(), []
+    os.environ["JAX_NUM_CPU_DEVICES"] = str(max(problem.src.mesh.size for problem in problems))
+    for problem in problems:
+        src, dst = problem.src, problem.dst
+        row = {
+            "name": problem.name,
+            "problem": f"{src} -> {dst}",
+            "tile": problem.tile_bytes,
+            "bound": redist.plan(src, dst, problem.dtype, strategy="exchange").lower_bound_bytes,
+        }
+        if args.target:
+            row |= worker.run(
+                functools.partial(reshard_target.measure, args.target, problem), systems
+            )
+        else:
+            row |= _raced(worker, problem, systems, args.repeats)
+        rows.append(row)
+        if args.verbose:
+            print(reshard_target.line(row, systems) if args.target else _line(row), flush=True)
+    print("\n".join((reshard_target.summary if args.target else _summary)(rows, systems)))
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1))
+
+
+def _problems(args: argparse.Namespace) -> list[Problem]:
+    if args.target:
+        devices = len(redist.target_devices(args.target))
+        mesh = mesh_of(args.mesh) if args.mesh else reshard_target.cube(devices)
+        if args.cases or mesh.size != devices:
+            raise redist.RedistError(f"--target takes random problems on its {devices} devices")
+        dtype = args.dtype or "bfloat16"
+        return list(reshard_target.problems(mesh, args.count, args.bytes, args.seed, dtype))
     if args.cases:
         every = list(cases(args.cases, 2**29 if args.repeats else None))
         problems = [problem for problem in every if _one_program(problem)]
         print(f"{len(problems)} of {len(every)} cases are even, without sums, on the same devices")
-    else:
-        mesh = mesh_of(args.mesh)
-        problems = list(random_problems(mesh, args.count, args.bytes, args.seed, dtype=args.dtype))
-    rows = []
-    for row in _rows(problems, args):
-        rows.append(row)
-        if args.verbose:
-            print(_line(row), flush=True)
-    print("\n".join(_summary(rows, args.systems)))
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
+        return problems
+    mesh, dtype = mesh_of(args.mesh or "2x2x2"), args.dtype or "float32"
+    return list(random_problems(mesh, args.count, args.bytes or 2**26, args.seed, dtype=dtype))
 
 
 def _one_program(problem: Problem) -> bool:
@@ -69,44 +105,37 @@ def _one_program(problem: Problem) -> bool:
     return src.even and dst.even and not src.sums and src.mesh.order == dst.mesh.order
 
 
-def _measure(*arguments: Any) -> Any:
+class _Worker:
+    """A process to compile in, since XLA's own reshard may kill it, or never end."""
+
+    def __init__(self) -> None:
+        self._pool: ProcessPoolExecutor | None = None
+
+    def run(self, measure: Callable[[Sequence[str]], Row], systems: Sequence[str]) -> Row:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self._pool.submit(measure, systems).result(_SECONDS)
+        except (BrokenProcessPool, TimeoutError):
+            for child in multiprocessing.active_children():
+                child.kill()
+            self._pool = None
+            if "xla" not in systems:
+                raise
+        return self.run(measure, [system for system in systems if system != "xla"])
+
+
+def _measure(problem: Problem, repeats: int, systems: Sequence[str]) -> Any:
     from benchmarks.reshard_worker import measure  # JAX starts in the worker only
 
-    return measure(*arguments)
+    return measure(problem, list(systems), repeats)
 
 
-def _rows(problems: Sequence[Problem], args: argparse.Namespace) -> Iterator[Row]:
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64="1", TF_CPP_MIN_LOG_LEVEL="3")
-    os.environ["JAX_NUM_CPU_DEVICES"] = str(max(problem.src.mesh.size for problem in problems))
-
-    def start() -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-    worker = start()
-    for problem in problems:
-        src, dst, dtype = problem.src, problem.dst, problem.dtype
-        tile = max(src.tile_size, dst.tile_size) * dtype.itemsize
-        try:
-            found = worker.submit(_measure, problem, args.systems, args.repeats).result()
-        except BrokenProcessPool:
-            worker, ours = start(), [system for system in args.systems if system != "xla"]
-            found = worker.submit(_measure, problem, ours, args.repeats).result()
-        if _loses(found):  # noise alone makes losses, so a second, longer race decides
-            found = worker.submit(_measure, problem, args.systems, 3 * args.repeats).result() | {
-                "first": found
-            }
-        search = Search.of(src, dst)
-        solved = search.search(search, dtype) if search else search.Found(())
-        yield {
-            "name": problem.name,
-            "problem": f"{src} -> {dst}",
-            "tile": tile,
-            "bound": redist.plan(src, dst, dtype, strategy="exchange").lower_bound_bytes,
-            "reference": problem.reference_bytes,
-            "z3": {"ran": solved.solver_ran, "improved": solved.solver_improved},
-            **found,
-        }
-    worker.shutdown()
+def _raced(worker: _Worker, problem: Problem, systems: Sequence[str], repeats: int) -> Row:
+    found = worker.run(functools.partial(_measure, problem, repeats), systems)
+    if _loses(found):  # noise alone makes losses, so a second, longer race decides
+        again = worker.run(functools.partial(_measure, problem, 3 * repeats), systems)
+        found = again | {"first": found}
+    return found | {"reference": problem.reference_bytes}
 
 
 def _loses(found: Row) -> bool:
@@ -179,8 +208,6 @@ def _summary(rows: list[Row], systems: Sequence[str]) -> Iterator[str]:
     if "auto" in systems:
         chosen = Counter("exchange" in row["auto"]["steps"] for row in rows)
         yield f"auto chose collectives on {chosen[False]} and the exchange on {chosen[True]}"
-    ran, improved = (sum(row["z3"][key] for row in rows) for key in ("ran", "improved"))
-    yield f"Z3 ran on {ran} and changed the plan on {improved}"
     if "collectives" in systems and (
         known := [row for row in rows if row["reference"] is not None]
     ):

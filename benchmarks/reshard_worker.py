@@ -24,11 +24,10 @@ def measure(problem: Problem, systems: list[str], repeats: int) -> dict[str, Fig
     operand = jax.ShapeDtypeStruct(problem.src.shape, problem.dtype, sharding=src)
     figures: dict[str, Figures] = {}
     programs = {}
-    tile = max(problem.src.tile_size, problem.dst.tile_size) * problem.dtype.itemsize
     for system in systems:
         figures[system], move = {}, lambda x: x
         if system != "xla":
-            options = {"strategy": system} if system != "budget" else {"max_temp_bytes": tile // 16}
+            options = problem.options(system)
             start = time.perf_counter()
             plan = redist.plan(problem.src, problem.dst, problem.dtype, **options)
             figures[system] = {

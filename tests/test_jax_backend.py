@@ -38,7 +38,9 @@ def run(plan, tiles):
         mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
     )
     def move(tile):
-        return run_tile(plan, tile.reshape(src.tile_shape), names).reshape(dst.tile_shape or (1,))
+        return run_tile(plan, tile.reshape(src.tile_shape), names, "cpu").reshape(
+            dst.tile_shape or (1,)
+        )
 
     result = np.asarray(move(x)).reshape(src.mesh.size, *dst.tile_shape)
     expected = reference.run(plan, tiles)

@@ -87,7 +87,7 @@ def test_imports_point_one_way(folder, allowed):
 FRONT_ENDS = [f"redist/{name}" for name in ("_jax", "_mpi", "_pass", "_tune", "_cli")]
 FOR_MOVING_BYTES = (
     r"typesys\.(transfers|indexing|strides|chunks\.(Chunks|box|shrink))|backends\.copy"
-    r"|backends\.jax\.(slices|collectives|exchange|compat\.(host_views|from_host))"
+    r"|backends\.jax\.(slices|devices|plain|exchange|compat\.(host_views|from_host))"
     r"|backends\.mpi\.(datatypes|pipeline|direct|cma|select\.make_stage)"
 )
 
@@ -115,7 +115,7 @@ def test_back_ends_choose_no_chunks_and_intersect_no_tiles():
         ]
 
     # A native slice finds its offset on the device, by the map that the table is made from.
-    assert found("backends") == ([], [(ROOT / "backends/jax/collectives.py", "read_offset")])
+    assert found("backends") == ([], [(ROOT / "backends/jax/plain.py", "read_offset")])
     assert all(found("typesys"))
 
 

@@ -26,6 +26,7 @@ from jax._src import mesh as _mesh
 from jax._src import pjit as _pjit
 from jax._src import sharding_impls as _sharding_impls
 from jax._src import tree_util as _tree_util
+from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import pxla as _pxla
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -100,6 +101,12 @@ def hide_parameter(primitive: Primitive, name: str) -> None:
         return _core._pp_eqn(eqn.replace(params=shown), *context)
 
     _core.pp_eqn_rules[primitive] = rule
+
+
+def announce_plugin(name: str) -> None:
+    """Tell a plugin that was registered after JAX's start of `custom_partitioning`."""
+    for callback in _xla_bridge._plugin_callbacks:
+        callback(c_api=_xla_bridge._backend_factories[name].c_api)
 
 
 # Lowering.

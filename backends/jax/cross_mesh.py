@@ -15,8 +15,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Sharding, make_single_device_sharding
 
-from redist.backends.jax import compat, cpu_xla, host_offload, program
+from redist.backends.jax import compat, host_offload, platforms, program
 from redist.backends.jax.host_offload import HostTile, Space
+from redist.backends.jax.plain import Lowering
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Layout, Plan, Step, chunks
 from redist.typesys.chunks import Chunks
@@ -105,7 +106,7 @@ class CrossMesh:
         order = tuple(dict.fromkeys(device for pair in far for device in pair))
         for device in filter(_is_local, order):
             if device.id not in sent:  # every device gives a chunk, sender or not
-                sent[device.id] = _zeros(box, self._aval.dtype, device, None)()
+                sent[device.id] = _empty(box, self._aval.dtype, device, None)()
         moved = (
             jax.block_until_ready(_on_stack(_hop(tuple(far), order), order, sent)) if sent else {}
         )
@@ -114,7 +115,7 @@ class CrossMesh:
 
     def _blank(self, layout: Layout, kind: str | None) -> Tiles:
         local = filter(_is_local, (self._devices[i] for i in layout.mesh.order))
-        return {d.id: _zeros(layout.tile_shape, self._aval.dtype, d, kind)() for d in local}
+        return {d.id: _empty(layout.tile_shape, self._aval.dtype, d, kind)() for d in local}
 
 
 def _rounds(step: Step) -> list[Transfers]:
@@ -142,16 +143,16 @@ def write(tile: jax.Array, start: list[int], box: jax.Array) -> jax.Array:
 
 
 @program.cached
-def _zeros(shape: Shape, dtype: Any, device: Any, kind: str | None) -> Callable[[], jax.Array]:
+def _empty(shape: Shape, dtype: Any, device: Any, kind: str | None) -> Callable[[], jax.Array]:
     where = make_single_device_sharding(device, memory_kind=kind)
-    return jax.jit(lambda: cpu_xla.zero_bits(shape, dtype), out_shardings=where)
+    return jax.jit(lambda: _lowering(where, dtype).empty(shape, dtype), out_shardings=where)
 
 
 @program.cached
 def _reader(where: Sharding) -> Callable[..., jax.Array]:
     def read(tile: jax.Array, view: Shape, start: Start, box: Shape, shape: Shape) -> jax.Array:
         bits = _tile(tile, view, where).read(start, box)
-        return cpu_xla.from_bits(bits.reshape(shape), tile.dtype)
+        return _lowering(where, tile.dtype).decode(bits.reshape(shape), tile.dtype)
 
     on_device = make_single_device_sharding(*where.device_set)
     return jax.jit(read, static_argnums=(1, 3, 4), out_shardings=on_device)
@@ -160,16 +161,22 @@ def _reader(where: Sharding) -> Callable[..., jax.Array]:
 @program.cached
 def _writer(where: Sharding) -> Callable[..., jax.Array]:
     def write(tile: jax.Array, start: Start, box: jax.Array) -> jax.Array:
-        return _tile(tile, tile.shape, where).write(start, cpu_xla.to_bits(box)).array
+        lowering = _lowering(where, tile.dtype)
+        written = _tile(tile, tile.shape, where).write(start, lowering.encode(box))
+        return lowering.decode(written.array, tile.dtype)
 
     return jax.jit(write, donate_argnums=0, out_shardings=where)
 
 
 def _tile(x: jax.Array, view: Shape, where: Sharding) -> Tile:
-    [device] = compat.device_order(where)
+    [device], lowering = compat.device_order(where), _lowering(where, x.dtype)
     if host_offload.in_host_memory(where) and host_offload.has_device_memory(device.platform):
-        return HostTile.of(host_offload.put(x, Space.Host).reshape(view))
-    return cpu_xla.FlatTile.of(host_offload.put(x, Space.Device).reshape(view))
+        return HostTile(host_offload.put(x, Space.Host).reshape(view), view, lowering)
+    return lowering.tile(host_offload.put(x, Space.Device).reshape(view))
+
+
+def _lowering(where: Sharding, dtype: Any) -> Lowering:
+    return platforms.lowering_for(compat.device_order(where)[0].platform, dtype)
 
 
 @program.cached
@@ -184,8 +191,8 @@ def _hop(pairs: tuple[Order, ...], order: Order) -> Callable[..., jax.Array]:
     permute = functools.partial(jax.lax.ppermute, axis_name="devices", perm=ranks)
 
     def send(x: jax.Array) -> jax.Array:
-        bits = cpu_xla.send(permute, cpu_xla.to_bits(x), x.dtype, x.ndim)
-        return cpu_xla.from_bits(bits, x.dtype)
+        lowering = _lowering(line, x.dtype)
+        return lowering.decode(lowering.send(permute, lowering.encode(x), x.dtype, x.ndim), x.dtype)
 
     return jax.jit(program.on_tiles(send, line.mesh, line.spec, line.spec), out_shardings=line)
 

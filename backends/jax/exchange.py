@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from redist.backends.jax import cpu_xla, slices
-from redist.backends.jax.collectives import Devices
-from redist.backends.jax.cpu_xla import FlatTile
+from redist.backends.jax import slices
+from redist.backends.jax.devices import Devices
+from redist.backends.jax.plain import Lowering
+from redist.backends.jax.slices import Tile
 from redist.typesys import Step
 from redist.typesys.chunks import Chunks
 from redist.typesys.layout import Shape
@@ -20,20 +21,25 @@ from redist.typesys.transfers import Transfers
 
 
 def exchange(
-    step: Step, tile: jax.Array, devices: Devices, chunk: Shape | None, recast: bool = False
+    step: Step,
+    tile: jax.Array,
+    devices: Devices,
+    lowering: Lowering,
+    chunk: Shape | None,
+    recast: bool = False,
 ) -> jax.Array:
     # XLA fuses a plain local copy, which then has no temporary to bound.
     work = [
         (turn, sweep)
-        for turn in [_Round(step, table, devices) for table in _rounds(step)]
+        for turn in [_Round(step, table, devices, lowering) for table in _rounds(step)]
         for sweep in Chunks(turn.box, turn.box if turn.plain_copy else chunk or turn.box).sweeps()
     ]
     work.sort(key=lambda pair: math.prod(pair[1].counts) > 1)
     looped = math.prod(work[-1][1].counts) > 1
     smallest = tuple(map(min, zip(*(sweep.extent for _, sweep in work), strict=True)))
-    blank = cpu_xla.blank(step.after.tile_shape, tile, recast=recast)
-    source = FlatTile.of(tile, smallest)
-    target = FlatTile.of(blank, smallest if looped and 1 not in blank.shape else None)
+    blank = lowering.blank(step.after.tile_shape, tile, recast=recast)
+    source = lowering.tile(tile, smallest)
+    target = lowering.tile(blank, smallest if looped and 1 not in blank.shape else None)
     for turn, sweep in work:
         target = slices.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
     return target.finished(target.shape)
@@ -57,13 +63,13 @@ def _rounds(step: Step) -> list[Transfers]:
 class _Round:
     """Messages of which each device sends one and receives one at most, all padded to `box`."""
 
-    def __init__(self, step: Step, table: Transfers, devices: Devices) -> None:
+    def __init__(self, step: Step, table: Transfers, devices: Devices, lowering: Lowering) -> None:
         def own(ids: Ints, columns: Ints) -> list[Any]:
             by_rank = np.repeat(columns[:1], devices.mesh.size, axis=0)
             by_rank[devices.ranks(ids)] = columns
             return [devices.own(column) for column in by_rank.T]
 
-        self.dtype, self.table, self.devices = step.dtype, table, devices
+        self.dtype, self.table, self.devices, self.lowering = step.dtype, table, devices, lowering
         self.box: Shape = tuple(table.extent.max(axis=0).tolist())
         self.source = own(table.sender, table.source)
         self.target = own(table.receiver, table.target)
@@ -78,16 +84,14 @@ class _Round:
         everyone = len(self.table.sender) == self.devices.mesh.size
         return everyone and not self.ragged and bool(self.table.local.all())
 
-    def move(
-        self, extent: Shape, start: slices.Start, source: FlatTile, target: FlatTile
-    ) -> FlatTile:
+    def move(self, extent: Shape, start: slices.Start, source: Tile, target: Tile) -> Tile:
         """Move one chunk of every message."""
         read_at, _ = self._inside(source, self.source, start, extent)
         write_at, lag = self._inside(target, self.target, start, extent)
         send = functools.partial(
             self.devices.permute, senders=self.table.sender, receivers=self.table.receiver
         )
-        sent = cpu_xla.send(send, source.read(read_at, extent), self.dtype, len(extent))
+        sent = self.lowering.send(send, source.read(read_at, extent), self.dtype, len(extent))
         wanted = self.active == 1
         if self.ragged:
             _, lead = self._inside(source, self.origin, start, extent)
@@ -99,7 +103,7 @@ class _Round:
         return target.write(write_at, sent, wanted)
 
     def _inside(
-        self, tile: FlatTile, corner: slices.Start, start: slices.Start, extent: Shape
+        self, tile: Tile, corner: slices.Start, start: slices.Start, extent: Shape
     ) -> tuple[list[Any], dict[int, Any]]:
         """A chunk's start, moved back where padding would leave the tile, and by how much."""
         first = [a + b for a, b in zip(corner, start, strict=True)]

@@ -5,6 +5,7 @@ read and write boxes, which XLA turns into transfers.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -13,8 +14,9 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import Sharding
 
-from redist.backends.jax import compat, cpu_xla, program
-from redist.backends.jax.collectives import Devices
+from redist.backends.jax import compat, platforms, program
+from redist.backends.jax.devices import Devices
+from redist.backends.jax.plain import Lowering
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Plan, chunks
 from redist.typesys.layout import Shape
@@ -36,26 +38,36 @@ def put(x: jax.Array, space: Any) -> jax.Array:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
+@dataclass(frozen=True)
 class HostTile(Tile):
-    """A tile in any memory, whose boxes come and go as bits in device memory."""
+    """A tile in any memory, whose boxes come and go encoded, in device memory."""
+
+    lowering: Lowering
 
     def read(self, start: Start, extent: Shape) -> jax.Array:
-        return cpu_xla.to_bits(put(super().read(start, extent), Space.Device))
+        return self.lowering.encode(put(super().read(start, extent), Space.Device))
 
-    def write(self, start: Start, box: jax.Array) -> Self:
-        box = cpu_xla.from_bits(box, self.array.dtype)
-        return super().write(start, put(box, jax.typeof(self.array).memory_space))
+    def write(self, start: Start, box: jax.Array, wanted: Any = True) -> Self:
+        box = self.lowering.decode(box, self.array.dtype)
+        return super().write(start, put(box, jax.typeof(self.array).memory_space), wanted)
 
 
-def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str], *, space: Any) -> jax.Array:
+def run_tile(
+    plan: Plan, tile: jax.Array, axis_names: Sequence[str], platform: str, *, space: Any
+) -> jax.Array:
     """Like `program.run_tile`, from whichever memory holds `tile` into `space`."""
     if not plan.steps or not plan.dst.tile_size:
-        return put(program.run_tile(plan, tile, axis_names), space)
+        return put(program.run_tile(plan, tile, axis_names, platform), space)
+    lowering = platforms.lowering_for(platform, plan.dtype)
+
+    def form(x: jax.Array, smallest: Shape) -> Tile:
+        return HostTile(x, x.shape, lowering)
 
     def blank(shape: Shape) -> jax.Array:
         return put(lax.empty(shape, tile.dtype), space)
 
-    return program.run_chunks(plan, tile, Devices.of(plan.src.mesh, axis_names), HostTile, blank)
+    devices = Devices.of(plan.src.mesh, axis_names)
+    return program.run_chunks(plan, tile, devices, lowering, form, blank)
 
 
 def from_numpy(plan: Plan, aval: ShapedArray, dst: Sharding) -> Callable[[Any], jax.Array]:

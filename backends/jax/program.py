@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from redist.backends.jax import cpu_xla, slices
-from redist.backends.jax.collectives import RULES, Devices
-from redist.backends.jax.cpu_xla import FlatTile, row_major
+from redist.backends.jax import compat, platforms, slices
+from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
+from redist.backends.jax.plain import Lowering
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Plan, RedistError, Schedule, chunks
 from redist.typesys.chunks import Chunks
@@ -33,7 +33,7 @@ def cached(make: Maker) -> Maker:
     return cast(Maker, functools.partial(_made, make))
 
 
-def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str]) -> jax.Array:
+def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str], platform: str) -> jax.Array:
     """This device's target tile from its source tile, both padded to their `tile_shape`.
 
     `axis_names` are all axes of the `shard_map`, whose devices are those of the source's mesh, in
@@ -46,46 +46,48 @@ def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str]) -> jax.Arra
     if not plan.steps:
         return tile
     devices, schedule = Devices.of(plan.src.mesh, axis_names), plan.schedule
+    lowering = platforms.lowering_for(platform, plan.dtype)
     if chunks.lone_exchange(plan.steps):
-        moved = exchange(plan.steps[0], tile, devices, schedule.chunk, schedule.recast)
+        moved = exchange(plan.steps[0], tile, devices, lowering, schedule.chunk, schedule.recast)
     elif schedule.chunk is None:
-        moved = _run_steps(plan.steps, schedule, cpu_xla.to_bits(tile), devices)
+        moved = _run_steps(plan.steps, schedule, lowering.encode(tile), devices, lowering)
     else:
-        blank = functools.partial(cpu_xla.blank, like=tile, recast=schedule.recast)
-        moved = run_chunks(plan, tile, devices, FlatTile, blank)
-    return cpu_xla.from_bits(moved, tile.dtype)
+        blank = functools.partial(lowering.blank, like=tile, recast=schedule.recast)
+        moved = run_chunks(plan, tile, devices, lowering, lowering.tile, blank)
+    return lowering.decode(moved, tile.dtype)
 
 
-def _run_steps(steps: Steps, schedule: Schedule, bits: jax.Array, devices: Devices) -> jax.Array:
+def _run_steps(
+    steps: Steps, schedule: Schedule, tile: jax.Array, devices: Devices, lowering: Lowering
+) -> jax.Array:
     for step in steps:
         if step.kind == "exchange":
-            bits = exchange(step, bits, devices, chunks.message_chunk(step, schedule, steps))
+            chunk = chunks.message_chunk(step, schedule, steps)
+            tile = exchange(step, tile, devices, lowering, chunk)
         else:
-            bits = RULES[step.kind](step, bits, devices)
-    return bits
+            tile = getattr(lowering, step.kind)(step, tile, devices)
+    return tile
 
 
 def run_chunks(
     plan: Plan,
     tile: jax.Array,
     devices: Devices,
-    form: type[Tile],
+    lowering: Lowering,
+    form: Callable[[jax.Array, Shape], Tile],
     blank: Callable[[Shape], jax.Array],
 ) -> jax.Array:
     """All steps on one chunk after another, with both tiles in `form`."""
-    each, ends = Chunks.of(plan.steps, plan.schedule.chunk), (plan.src, plan.dst)
-
-    def parts(extent: Shape) -> list[Shape]:
-        return [each.view(end.tile_shape, extent) for end in ends]
+    each = Chunks.of(plan.steps, plan.schedule.chunk)
+    old, new = (lowering.view(each, end.tile_shape) for end in (plan.src, plan.dst))
 
     def move(extent: Shape, start: Start, source: Tile, target: Tile) -> Tile:
-        steps, (old, new) = chunks.shrink(plan.steps, extent), parts(extent)
-        part = source.read(each.corner(start), old).reshape(steps[0].before.tile_shape)
-        moved = row_major(_run_steps(steps, Schedule(), row_major(part), devices))
-        return target.write(each.corner(start), moved.reshape(new))
+        part = lowering.pinned(old.read(source, start, extent))
+        moved = _run_steps(chunks.shrink(plan.steps, extent), Schedule(), part, devices, lowering)
+        return new.write(target, start, extent, lowering.pinned(moved))
 
-    old, new = parts(each.block)
-    source, target = map(form.of, (tile.reshape(old), blank(new)), parts(each.chunk))
+    source = form(tile.reshape(old.shape()), old.shape(each.chunk))
+    target = form(blank(new.shape()), new.shape(each.chunk))
     for sweep in reversed(each.sweeps()):
         target = slices.fill(source, target, sweep, functools.partial(move, sweep.extent))
     return target.finished(plan.dst.tile_shape)
@@ -98,9 +100,11 @@ def line(order: Sequence[Any]) -> NamedSharding:
 
 def run_stack(plan: Plan, stack: jax.Array, where: NamedSharding) -> jax.Array:
     """The stack of target tiles from that of the source's. Unlike an array, it holds any tiles."""
+    platform = compat.device_order(where)[0].platform
 
     def move(tile: jax.Array) -> jax.Array:
-        return jnp.atleast_1d(run_tile(plan, tile.reshape(plan.src.tile_shape), ["devices"]))
+        tile = tile.reshape(plan.src.tile_shape)
+        return jnp.atleast_1d(run_tile(plan, tile, ["devices"], platform))
 
     return on_tiles(move, where.mesh, where.spec, where.spec)(stack)
 
@@ -110,32 +114,34 @@ def run(
     x: jax.Array,
     src: NamedSharding,
     dst: NamedSharding,
+    platform: str,
     on_tile: Callable[..., jax.Array] = run_tile,
 ) -> jax.Array:
     """`x`, which lies as `src`, laid out as `dst`. Both have the devices in the source's order.
 
     Each side is padded to whole tiles of its own, which XLA does without a collective.
     """
-    move = functools.partial(on_tile, plan, axis_names=src.mesh.axis_names)
+    move = functools.partial(on_tile, plan, axis_names=src.mesh.axis_names, platform=platform)
+    resize = functools.partial(_resize, platforms.lowering_for(platform, plan.dtype))
     with jax.sharding.use_abstract_mesh(src.mesh.abstract_mesh):
-        x = _resize(x, plan.src.padded_shape, src)
+        x = resize(x, plan.src.padded_shape, src)
         if src.mesh.abstract_mesh == dst.mesh.abstract_mesh:
-            return _resize(on_tiles(move, src.mesh, src.spec, dst.spec)(x), plan.dst.shape, dst)
+            return resize(on_tiles(move, src.mesh, src.spec, dst.spec)(x), plan.dst.shape, dst)
         # A shard_map has one mesh, but a stack of tiles lies the same way on any shape of mesh.
         stack = on_tiles(lambda t: move(t)[None], src.mesh, src.spec, Spec(src.mesh.axis_names))(x)
     with jax.sharding.use_abstract_mesh(dst.mesh.abstract_mesh):
         stacked = dst.mesh, Spec(dst.mesh.axis_names)
         stack = jax.device_put(stack, NamedSharding(*stacked))  # changes its type alone
-        return _resize(on_tiles(lambda one: one[0], *stacked, dst.spec)(stack), plan.dst.shape, dst)
+        return resize(on_tiles(lambda one: one[0], *stacked, dst.spec)(stack), plan.dst.shape, dst)
 
 
-def _resize(x: jax.Array, shape: Shape, side: NamedSharding) -> jax.Array:
+def _resize(lowering: Lowering, x: jax.Array, shape: Shape, side: NamedSharding) -> jax.Array:
     """Pad or crop `x`, which lies as `side` before and after."""
     if x.shape == shape:
         return x
     pin = functools.partial(jax.lax.with_sharding_constraint, shardings=side.spec)
-    bits = pin(x) if side.spec.unreduced else pin(cpu_xla.to_bits(pin(x)))  # sums have no bitcast
-    resized: jax.Array = pin(cpu_xla.from_bits(pin(slices.resize(bits, shape)), x.dtype))
+    bits = pin(x) if side.spec.unreduced else pin(lowering.encode(pin(x)))  # sums have no bitcast
+    resized: jax.Array = pin(lowering.decode(pin(slices.resize(bits, shape)), x.dtype))
     return resized
 
 

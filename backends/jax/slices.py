@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from redist.typesys.chunks import Sweep
+from redist.typesys.chunks import Chunks, Sweep
 from redist.typesys.layout import Shape
 
 Start = Sequence[Any]  # integers, traced or not
@@ -22,16 +22,14 @@ class Tile:
     array: jax.Array
     shape: Shape
 
-    @classmethod
-    def of(cls, x: jax.Array, smallest: Shape | None = None) -> Self:
-        """`x`, of which no box smaller than `smallest` will be taken."""
-        return cls(x, x.shape)
-
     def read(self, start: Start, extent: Shape) -> jax.Array:
         indices = self._indices(start)
         return lax.dynamic_slice(self.array, indices, extent, allow_negative_indices=False)
 
-    def write(self, start: Start, box: jax.Array) -> Self:
+    def write(self, start: Start, box: jax.Array, wanted: Any = True) -> Self:
+        """The tile with `box` written where `wanted` holds, over what was blank."""
+        if wanted is not True:
+            box = jnp.where(wanted, box, self.read(start, box.shape))
         indices = self._indices(start)
         array = lax.dynamic_update_slice(self.array, box, indices, allow_negative_indices=False)
         return replace(self, array=array)
@@ -48,6 +46,28 @@ class Tile:
         return [jnp.asarray(first, index) for first in start]
 
 
+@dataclass(frozen=True)
+class View:
+    """The chunks of a tile of `tile_shape`, which is held in a shape where each is one box."""
+
+    chunks: Chunks
+    tile_shape: Shape
+
+    def shape(self, extent: Shape | None = None) -> Shape:
+        """That of the tile as it is held; with `extent`, of such a chunk's part of it."""
+        return self.chunks.view(self.tile_shape, extent)
+
+    def read(self, tile: Tile, start: Start, extent: Shape) -> jax.Array:
+        return tile.read(self.chunks.corner(start), self.shape(extent)).reshape(self._part(extent))
+
+    def write(self, tile: Tile, start: Start, extent: Shape, part: jax.Array) -> Tile:
+        return tile.write(self.chunks.corner(start), part.reshape(self.shape(extent)))
+
+    def _part(self, extent: Shape) -> Shape:
+        dims = zip(self.tile_shape, self.chunks.block, extent, strict=True)
+        return tuple(size // block * n if n < block else size for size, block, n in dims)
+
+
 def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """`x` cropped, or padded with zeros, at the far end of each dimension."""
     if x.shape == tuple(shape):
@@ -56,15 +76,9 @@ def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return lax.pad(x, jnp.zeros((), x.dtype), edges)
 
 
-AnyTile = TypeVar("AnyTile", bound=Tile)
-
-
 def fill(
-    source: AnyTile,
-    target: AnyTile,
-    sweep: Sweep,
-    move: Callable[[Start, AnyTile, AnyTile], AnyTile],
-) -> AnyTile:
+    source: Tile, target: Tile, sweep: Sweep, move: Callable[[Start, Tile, Tile], Tile]
+) -> Tile:
     """`target` after a `move` for each chunk of `sweep`. The loop reuses one chunk's buffers."""
 
     def body(trip: Any, written: jax.Array) -> jax.Array:

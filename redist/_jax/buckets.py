@@ -21,7 +21,7 @@ from jax.sharding import NamedSharding
 
 from redist._jax import compiled, primitive, shardings
 from redist._jax.request import Request
-from redist.backends.jax import cpu_xla, program
+from redist.backends.jax import platforms, program
 from redist.typesys import dtypes
 from redist.typesys.errors import OverBudget
 
@@ -103,18 +103,18 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
         return None
     sources = tuple(member.request.src.spec for member in members)
     targets = tuple(member.request.dst.spec for member in members)
+    lowering = platforms.lowering_for(request.platform, dtype)
 
     def pack(*tiles: jax.Array) -> jax.Array:
         blocks = [
-            _to_blocks(cpu_xla.to_bits(t), m, grid) for t, m in zip(tiles, members, strict=True)
+            _to_blocks(lowering.encode(t), m, grid) for t, m in zip(tiles, members, strict=True)
         ]
-        return cpu_xla.from_bits(jnp.concatenate(blocks, axis=-1), dtype)
+        return lowering.decode(jnp.concatenate(blocks, axis=-1), dtype)
 
     def unpack(tile: jax.Array) -> tuple[jax.Array, ...]:
-        blocks = jnp.split(cpu_xla.to_bits(tile), list(itertools.accumulate(lengths[:-1])), axis=-1)
+        blocks = jnp.split(lowering.encode(tile), list(itertools.accumulate(lengths[:-1])), axis=-1)
         return tuple(
-            cpu_xla.from_bits(_from_blocks(b, m), dtype)
-            for b, m in zip(blocks, members, strict=True)
+            lowering.decode(_from_blocks(b, m), dtype) for b, m in zip(blocks, members, strict=True)
         )
 
     def fun(*arrays: jax.Array) -> Any:

@@ -56,7 +56,7 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
         )
     src, dst = (request.src, request.dst) if request.src.spec.unreduced else _untyped(request)
     run = jax.named_scope(_SCOPE)(
-        functools.partial(_run(request, aval, platform), src=src, dst=dst)
+        functools.partial(_run(request, aval, platform), src=src, dst=dst, platform=platform)
     )
     return compat.lower_fun(run, ctx, [compat.array_type(aval, src)], operands[:1])
 
@@ -96,7 +96,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
         def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
             # The caller's mesh is still set, and Explicit axes would leave their annotations here.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return program.run_tile(plan, tile, mesh.axis_names)
+                return program.run_tile(plan, tile, mesh.axis_names, platform)
 
         return mesh, on_tile, result.sharding, tuple(operand.sharding for operand in given)
 
@@ -124,6 +124,8 @@ def _beyond_partitioner(request: Request, platform: str, exporting: bool) -> str
     offloads = request.host_kind and host_offload.has_device_memory(platform)
     if offloads and request.options.max_temp_bytes is not None:
         return "to offload to or from host memory within max_temp_bytes"
+    if platform == "tpu":  # libtpu cannot compile `custom_partitioning`
+        return "on a TPU"
     if exporting:
         return "to export the program"
     if shardings.devices(request.dst.mesh) is None and request.dst.mesh.size > jax.device_count():

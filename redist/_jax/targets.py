@@ -14,6 +14,7 @@ import jaxlib.version
 from jax.experimental import topologies
 
 from redist._jax.gpu_specs import GPUS, target_config
+from redist.backends.jax import compat
 from redist.typesys import limits
 from redist.typesys.errors import RedistError, show
 
@@ -173,6 +174,7 @@ def _gpus(part: str, shape: tuple[int, ...]) -> list[Any]:
     try:
         with _switched_on("JAX_SKIP_CUDA_CONSTRAINTS_CHECK"):
             plugin.load().initialize()
+        compat.announce_plugin("cuda")
         return describe()
     except Exception as error:
         raise RedistError(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import numpy as np
 from jax.extend.mlir import ir
@@ -14,6 +16,8 @@ from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
 from redist._pass.sdy import RESHARD, Axis, Sharding, annotate, on_tiles
 from redist.backends.jax import compat, program
+from redist.backends.jax.bits import BitsLowering
+from redist.backends.jax.platforms import lowering_for
 from redist.backends.jax.program import Spec
 from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.layout import Shape
@@ -36,22 +40,23 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
             callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
         if (sliced := mlir.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
             _clamp_starts(sliced)
+        as_bits = any(isinstance(lowering_for(p, plan.dtype), BitsLowering) for p in platforms)
         with ir.InsertionPoint(op), op.location:
-            mlir.replace(op, [_run(plan, callees[key], spec, op.operands[0])])
+            mlir.replace(op, [_run(plan, callees[key], spec, op.operands[0], as_bits)])
     propagation.conceal(module)
 
 
-def _run(plan: Plan, callee: str, spec: ReshardSpec, value: Value) -> Value:
+def _run(plan: Plan, callee: str, spec: ReshardSpec, value: Value, as_bits: bool) -> Value:
     src, dst = spec.ends
 
     def call(tile: Value) -> list[Value]:
         return [func.CallOp([mlir.tensor(plan.dst.tile_shape, tile)], callee, [tile]).result]
 
-    source = (_resize(value, plan.src.padded_shape, src), src, plan.src.tile_shape)
+    source = (_resize(value, plan.src.padded_shape, src, as_bits), src, plan.src.tile_shape)
     target = (mlir.tensor(plan.dst.padded_shape, value), dst)
     if src.mesh == dst.mesh:
         [moved] = on_tiles(call, [source], [target], plan.src.mesh.shape)
-        return _resize(moved, spec.shape, dst)
+        return _resize(moved, spec.shape, dst, as_bits)
 
     # A shard_map has one mesh. Tiles stacked by device lie alike on both, so they cross that way.
     def stacked(mesh: str, layout: Layout) -> Sharding:
@@ -62,7 +67,7 @@ def _run(plan: Plan, callee: str, spec: ReshardSpec, value: Value) -> Value:
     [tiles] = on_tiles(call, [source], [(stack, stacked(src.mesh, plan.src))], plan.src.mesh.shape)
     handed = (tiles, stacked(dst.mesh, plan.dst), plan.dst.tile_shape)
     [moved] = on_tiles(lambda tile: [tile], [handed], [target], plan.dst.mesh.shape)
-    return _resize(moved, spec.shape, dst)
+    return _resize(moved, spec.shape, dst, as_bits)
 
 
 def _clamp_starts(sliced: Op) -> None:
@@ -81,12 +86,12 @@ def _stacked(tile: Shape, devices: int) -> Shape:
     return (devices * tile[0], *tile[1:])
 
 
-def _resize(value: Value, shape: Shape, sharding: Sharding) -> Value:
+def _resize(value: Value, shape: Shape, sharding: Sharding, as_bits: bool = False) -> Value:
     """Pad uneven tiles to one shape, or cut the padding off. XLA holds them padded anyway."""
     growth = [new - old for new, old in zip(shape, mlir.shape(value), strict=True)]
     if not any(growth):
         return value
-    if (dtype := mlir.dtype(value)).name.startswith(("bfloat16", "float8")):
+    if as_bits and (dtype := mlir.dtype(value)).name.startswith(("bfloat16", "float8")):
         # XLA would widen a narrow float to pad it, and so change the bits of a NaN.
         raw = ir.IntegerType.get_unsigned(dtypes.bits(dtype))
         bits = stablehlo.BitcastConvertOp(ir.RankedTensorType.get(value.type.shape, raw), value)
@@ -111,7 +116,10 @@ def _tile_program(
 
     @jax.jit
     def redistribute(tile: jax.Array) -> jax.Array:
-        return program.run_tile(plan, tile, tuple(plan.src.mesh.shape))
+        run = functools.partial(program.run_tile, plan, axis_names=tuple(plan.src.mesh.shape))
+        on_each = {platform: functools.partial(run, platform=platform) for platform in platforms}
+        moved: jax.Array = jax.lax.platform_dependent(tile, **on_each)
+        return moved
 
     names, sizes = zip(*axes, strict=True)
     mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))

@@ -11,7 +11,6 @@ import pytest
 
 import redist
 from redist._jax.gpu_specs import GPUS
-from redist._jax.targets import _has_gpu
 
 
 def mesh_of(name):
@@ -61,32 +60,27 @@ auto = (jax.sharding.AxisType.Auto,) * 2
 mesh = jax.make_mesh((2, 8), ("x", "y"), auto, devices=redist.target_devices("h100:2x8"))
 rows, columns = (jax.NamedSharding(mesh, jax.P(*lead, ("x", "y"))) for lead in ([], [None]))
 x = jax.ShapeDtypeStruct((256, 256), "float32", sharding=rows)
-move = jax.jit(lambda x: redist.redistribute(x, columns, src={src}))
+move = jax.jit(lambda x: redist.redistribute(x, columns))
 print("all-to-all" in move.lower(x).compile().as_text())
 
 ones = jax.device_put(jax.numpy.ones(4), jax.devices("cpu")[0])
 print(jax.jit(jax.numpy.sum)(ones), "JAX_SKIP_CUDA_CONSTRAINTS_CHECK" in os.environ)
 """
 
-LATE = pytest.mark.xfail(
-    not _has_gpu(), reason="a plugin that registers late gets no custom partitioning", strict=True
-)
-
 
 @pytest.mark.parametrize(
-    ("platforms", "before", "src"),
+    ("platforms", "before"),
     [
-        ("cpu", "", None),
-        ("cpu", "jax.devices()", None),
-        (None, "", None),
-        (None, "jax.devices()", "rows"),
-        pytest.param(None, "jax.devices()", None, marks=LATE),
+        ("cpu", ""),
+        ("cpu", "jax.devices()"),
+        (None, ""),
+        (None, "jax.devices()"),
     ],
 )
-def test_a_fresh_process_compiles_for_gpus_and_then_runs_on_its_cpu(platforms, before, src):
+def test_a_fresh_process_compiles_for_gpus_and_then_runs_on_its_cpu(platforms, before):
     env = {k: v for k, v in os.environ.items() if not k.startswith("JAX_")}
     result = subprocess.run(
-        [sys.executable, "-c", PROGRAM.format(before=before, src=src)],
+        [sys.executable, "-c", PROGRAM.format(before=before)],
         env=env | ({"JAX_PLATFORMS": platforms} if platforms else {}),
         cwd=Path(__file__).parents[2],
         capture_output=True,

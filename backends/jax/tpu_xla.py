@@ -1,0 +1,114 @@
+"""The plain lowering, for memory that is tiled over an array's last two dimensions.
+
+There a reshape that merges dimensions is a copy. So whatever the plain lowering gathers by way of a
+reshape, this one gathers in a loop over boxes of the tile's own rank.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from redist.backends.jax import slices
+from redist.backends.jax.devices import Devices
+from redist.backends.jax.plain import Lowering, padded
+from redist.backends.jax.slices import Start, Tile, View
+from redist.typesys import Step, indexing, subaxes
+from redist.typesys.chunks import Sweep
+from redist.typesys.layout import Shape
+from redist.typesys.subaxes import SubAxes
+
+
+class BlockView(View):
+    """Takes a chunk out of one block after another."""
+
+    def shape(self, extent: Shape | None = None) -> Shape:
+        return self.tile_shape if extent is None else self._part(extent)
+
+    def read(self, tile: Tile, start: Start, extent: Shape) -> jax.Array:
+        each = self._boxes(extent)
+        if math.prod(each.counts) == 1:
+            return tile.read(start, each.extent)
+
+        def move(at: Start, source: Tile, part: Tile) -> Tile:
+            return part.write(at, source.read(self._in_tile(at, start, extent), each.extent))
+
+        dtype = jax.eval_shape(lambda: tile.read(start, each.extent)).dtype
+        return slices.fill(tile, _empty(self._part(extent), dtype), each, move).array
+
+    def write(self, tile: Tile, start: Start, extent: Shape, part: jax.Array) -> Tile:
+        each = self._boxes(extent)
+
+        def move(at: Start, source: Tile, target: Tile) -> Tile:
+            return target.write(self._in_tile(at, start, extent), source.read(at, each.extent))
+
+        return slices.fill(Tile(part, part.shape), tile, each, move)
+
+    def _boxes(self, extent: Shape) -> Sweep:
+        """Those that make up a chunk's part of the tile, where they lie in that part."""
+        dims = zip(self.tile_shape, self.chunks.block, extent, strict=True)
+        box, counts = zip(
+            *((n, size // block) if n < block else (size, 1) for size, block, n in dims),
+            strict=True,
+        )
+        return Sweep((0,) * len(box), box, counts)
+
+    def _in_tile(self, at: Start, start: Start, extent: Shape) -> list[Any]:
+        dims = zip(at, start, self.chunks.block, extent, strict=True)
+        return [i // n * block + first for i, first, block, n in dims]
+
+
+class TpuLowering(Lowering):
+    """A stack of messages lies end to end along the first dimension."""
+
+    view = BlockView
+
+    def take_apart(self, step: Step, tile: jax.Array) -> jax.Array:
+        first, *rest = indexing.message_shape(step)
+        stack = _empty((step.group_size * first, *rest), tile.dtype)
+        return _copy(step, padded(step, tile), _in_tile(step, step.gained), stack, _in_stack)
+
+    def put_together(self, step: Step, messages: jax.Array) -> jax.Array:
+        lengths = zip(step.lost, indexing.message_shape(step), strict=True)
+        tile = _empty(tuple(subaxes.size(lost) * n for lost, n in lengths), messages.dtype)
+        whole = _copy(step, messages, _in_stack, tile, _in_tile(step, step.lost))
+        return slices.resize(whole, step.after.tile_shape)
+
+    def gathered(self, step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
+        stack: jax.Array = lax.all_gather(tile, tiled=True, **devices.among(step))
+        return stack
+
+
+_Place = Callable[[Any], Sequence[Any]]  # from a member to its message's place, in messages
+
+
+def _in_stack(member: Any) -> list[Any]:
+    return [member]
+
+
+def _in_tile(step: Step, moved: Sequence[SubAxes]) -> _Place:
+    def renumbered(axis: subaxes.SubAxis) -> subaxes.SubAxis:
+        minor = step.subaxes[step.subaxes.index(axis) + 1 :]
+        return subaxes.SubAxis(subaxes.size(minor), axis.size)
+
+    return lambda member: [subaxes.coordinate(map(renumbered, axes), member) for axes in moved]
+
+
+def _copy(step: Step, x: jax.Array, there: _Place, target: Tile, here: _Place) -> jax.Array:
+    """`target` with each member's message, which is `there` in `x`, put `here`."""
+    message = indexing.message_shape(step)
+
+    def corner(place: Sequence[Any]) -> list[Any]:
+        return [i * n for i, n in zip([*place, *[0] * len(message)], message, strict=False)]
+
+    def move(member: Start, source: Tile, target: Tile) -> Tile:
+        return target.write(corner(here(*member)), source.read(corner(there(*member)), message))
+
+    members = Sweep((0,), (1,), (step.group_size,))
+    return slices.fill(Tile(x, x.shape), target, members, move).array
+
+
+def _empty(shape: Shape, dtype: Any) -> Tile:
+    return Tile(lax.empty(shape, dtype), shape)
