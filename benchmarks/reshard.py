@@ -7,7 +7,7 @@
 
 Traffic and temporaries are read from the compiled programs. Times are medians of runs in turn,
 beside a local copy of the target tile. The system "budget" is `auto` with
-max_temp_bytes at 1/16 of the larger tile.
+max_temp_bytes at 1/16 of the larger tile. For a target, "hosts" is `auto` with a slow network.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def main() -> None:
     )
     parser.add_argument("--dtype", help="float32, or bfloat16 on a target")
     parser.add_argument("--cases", type=Path, help="real problems in place of random ones")
-    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "budget"])
+    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "budget", "hosts"])
     parser.add_argument("--repeats", type=int, default=7, help="0 compiles without running")
     parser.add_argument("--json", type=Path, help="write every problem's figures here")
     parser.add_argument("--verbose", action="store_true", help="print every problem")
@@ -90,6 +90,8 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
             raise redist.RedistError(f"--target takes random problems on its {devices} devices")
         dtype = args.dtype or "bfloat16"
         return list(reshard_target.problems(mesh, args.count, args.bytes, args.seed, dtype))
+    if "hosts" in (args.systems or ()):
+        raise redist.RedistError('the system "hosts" needs --target')
     if args.cases:
         every = list(cases(args.cases, 2**29 if args.repeats else None))
         problems = [problem for problem in every if _one_program(problem)]

@@ -1,4 +1,4 @@
-"""`benchmarks.reshard --target`: what an accelerator's compiler makes of redist's and XLA's reshards.
+"""`benchmarks.reshard --target`: what an accelerator's compiler makes of the reshards.
 
 These are counts from the compiled programs, not times.
 """
@@ -14,6 +14,7 @@ import redist
 from benchmarks.copies import copied_bytes
 from benchmarks.problems import Problem, random_problems
 from redist._pass.hlo import traffic_bytes
+from redist.synthesis import Options, synthesize
 from redist.typesys import subaxes
 from redist.typesys.printing import table
 
@@ -50,11 +51,21 @@ def compiled(target: str, problem: Problem, options: dict[str, Any] | None) -> A
     return jax.jit((lambda x: x) if options is None else move, out_shardings=dst).lower(x).compile()
 
 
+def _options(target: str, problem: Problem, system: str) -> dict[str, Any] | None:
+    """Absent devices do not tell the planner of their hosts. The system "hosts" does."""
+    if system != "hosts":
+        return None if system == "xla" else problem.options(system)
+    devices = redist.target_devices(target)
+    hosts = [device.process_index for device in devices]
+    options = Options().on(devices[0].platform, problem.src.mesh, hosts)
+    return {"plan": synthesize(problem.src, problem.dst, problem.dtype, options)}
+
+
 def measure(target: str, problem: Problem, systems: Sequence[str]) -> Row:
     figures = {}
     for system in systems:
         start = time.perf_counter()
-        program = compiled(target, problem, None if system == "xla" else problem.options(system))
+        program = compiled(target, problem, _options(target, problem, system))
         figures[system] = {
             "seconds": time.perf_counter() - start,
             "traffic": traffic_bytes(program.as_text()),
@@ -69,7 +80,7 @@ def is_tie(ours: Row, xla: Row) -> bool:
 
 
 def is_worse(ours: Row, xla: Row, tile: int) -> bool:
-    """Loop counters and offsets, a ten-thousandth of a tile at most, are not held against either."""
+    """Loop counters and offsets, a ten-thousandth of a tile at most, do not count."""
     margins = {"traffic": 1.01, "copies": 1.1, "temp": 1.1}
     return any(ours[key] > margin * xla[key] + tile / 10_000 for key, margin in margins.items())
 
@@ -113,4 +124,4 @@ def summary(rows: list[Row], systems: Sequence[str]) -> Iterator[str]:
     yield from table(
         list(zip(titles, *map(column, systems), strict=True)), "<" + ">" * len(systems)
     )
-    yield f"\n{len(both)} problems, compiled and not run; XLA failed on {len(rows) - len(both)} more"
+    yield f"\n{len(both)} problems, compiled but not run; XLA failed on {len(rows) - len(both)}"

@@ -7,6 +7,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import redist
 from redist._pass import hlo
+from redist.backends import reference
+from redist.backends.jax.program import run_tile
 
 TYPES = {
     "auto": (AxisType.Auto, AxisType.Auto),
@@ -65,3 +67,31 @@ def traffic(fun, *args):
 def planned(shape, src, dst, dtype="float32", **options):
     layouts = (redist.Layout.from_jax(sharding, shape) for sharding in (src, dst))
     return redist.plan(*layouts, dtype, **options)
+
+
+def run_on_tiles(plan, tiles, platform="cpu"):
+    """Run the lowering for `platform`, compare its bits with the reference's, and return it."""
+    src, dst, names = plan.src, plan.dst, tuple(plan.src.mesh.shape)
+    grid = np.array(jax.devices()[: src.mesh.size]).reshape(tuple(src.mesh.shape.values()))
+    sharding = jax.NamedSharding(jax.sharding.Mesh(grid, names), jax.P(names))
+    padded = np.zeros((src.mesh.size, *src.tile_shape), plan.dtype)
+    for row, device in enumerate(src.mesh.devices):
+        padded[(row, *map(slice, tiles[device].shape))] = tiles[device]
+    rows = src.tile_shape or (1,)
+    x = jax.device_put(padded.reshape(src.mesh.size * rows[0], *rows[1:]), sharding)
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
+    )
+    def move(tile):
+        return run_tile(plan, tile.reshape(src.tile_shape), names, platform).reshape(
+            dst.tile_shape or (1,)
+        )
+
+    result = np.asarray(move(x)).reshape(src.mesh.size, *dst.tile_shape)
+    expected = reference.run(plan, tiles)
+    for row, device in enumerate(src.mesh.devices):
+        real = result[(row, *map(slice, expected[device].shape), ...)]
+        assert real.tobytes() == expected[device].tobytes(), f"device {device} of\n{plan}"
+    return move.lower(x).compile()

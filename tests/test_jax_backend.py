@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax_helpers import run_on_tiles
 
 import redist
 from redist import Layout, Mesh
 from redist._pass.hlo import traffic_bytes
-from redist.backends import reference
-from redist.backends.jax.program import run_tile
 from redist.testing import problems
 from redist.testing._oracle import example
 from redist.testing._strategies import SPLITS, problems_across
@@ -22,36 +21,8 @@ from redist.typesys import Schedule, chunks, dtypes
 STRATEGIES = st.sampled_from(["auto", "collectives", "exchange"])
 
 
-def run(plan, tiles):
-    """Run `plan`, compare its bits with the reference's, and return the compiled program."""
-    src, dst, names = plan.src, plan.dst, tuple(plan.src.mesh.shape)
-    grid = np.array(jax.devices()[: src.mesh.size]).reshape(tuple(src.mesh.shape.values()))
-    sharding = jax.NamedSharding(jax.sharding.Mesh(grid, names), jax.P(names))
-    padded = np.zeros((src.mesh.size, *src.tile_shape), plan.dtype)
-    for row, device in enumerate(src.mesh.devices):
-        padded[(row, *map(slice, tiles[device].shape))] = tiles[device]
-    rows = src.tile_shape or (1,)
-    x = jax.device_put(padded.reshape(src.mesh.size * rows[0], *rows[1:]), sharding)
-
-    @jax.jit
-    @jax.shard_map(
-        mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
-    )
-    def move(tile):
-        return run_tile(plan, tile.reshape(src.tile_shape), names, "cpu").reshape(
-            dst.tile_shape or (1,)
-        )
-
-    result = np.asarray(move(x)).reshape(src.mesh.size, *dst.tile_shape)
-    expected = reference.run(plan, tiles)
-    for row, device in enumerate(src.mesh.devices):
-        real = result[(row, *map(slice, expected[device].shape), ...)]
-        assert real.tobytes() == expected[device].tobytes(), f"device {device} of\n{plan}"
-    return move.lower(x).compile()
-
-
 def check(plan, tiles=None):
-    compiled = run(plan, tiles or example(plan.src, plan.dst, plan.dtype)[0])
+    compiled = run_on_tiles(plan, tiles or example(plan.src, plan.dst, plan.dtype)[0])
     assert compiled.memory_analysis().temp_size_in_bytes <= plan.temp_bytes, plan
     if plan.src.even and plan.dst.even and not plan.src.sums:
         assert traffic_bytes(compiled.as_text()) == plan.traffic_bytes, plan
@@ -86,7 +57,7 @@ def test_uneven_tiles_sums_and_other_orders(problem, strategy, in_chunks):
     if in_chunks and plan.steps and plan.dst.tile_size:
         chunk = chunks.chunk_shape(plan.steps, math.prod(chunks.block_shape(plan.steps)) // 2)
         plan = dataclasses.replace(plan, schedule=Schedule(chunk))
-    run(plan, example(*problem)[0])
+    run_on_tiles(plan, example(*problem)[0])
 
 
 def awkward_bits(layout, dtype):

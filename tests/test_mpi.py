@@ -51,6 +51,7 @@ CHECKS = {
         "values.refused_copies_are_sent_another_way:direct",
         "resources.temporaries_keep_the_budget",
         "resources.temporaries_keep_the_budget:direct",
+        "resources.a_call_keeps_a_budget_that_xla_could_not",
         "resources.a_plans_chunks_are_the_ones_that_run",
         "resources.traffic_is_the_plans",
     ],

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 import os
@@ -16,11 +17,12 @@ import redist
 from benchmarks.problems import mesh_of, random_problems
 from redist import Layout, Mesh, Plan, RedistError
 from redist.backends import reference
-from redist.synthesis import planner, search, solver
+from redist.synthesis import Options, cost, planner, search, solver, synthesize
 from redist.synthesis.problem import Problem
 from redist.testing import assert_redistributes, problems
 from redist.testing._strategies import SPLITS, problems_across
 from redist.typesys import subaxes
+from redist.typesys.errors import OverBudget
 
 STRATEGIES = ("auto", "collectives", "exchange")
 
@@ -142,9 +144,72 @@ def test_z3_saves_a_permute_and_refutes_only_what_is_cheapest():
     assert best.optimal and best.traffic_bytes > best.lower_bound_bytes
 
     cheap = search.search(Problem.of(best.src, best.dst), best.dtype, use_solver=False)
-    worse = Plan(best.src, best.dst, best.dtype, cheap.steps)
+    worse = Plan(best.src, best.dst, best.dtype, cheap)
     assert "permute" in kinds(worse) and worse.traffic_bytes > best.traffic_bytes
     assert not worse.optimal and "not proved" in str(worse)
+
+
+def timed(problems, options):
+    planner._ranked.cache_clear()
+    plans = [synthesize(*problem[1:4], options) for problem in problems]
+    return [(p, cost.seconds(p, options.machine(p.src.mesh, p.dst.mesh))) for p in plans]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "nbytes", "options"),
+    [
+        ("4x8x8", 2**33, Options(platform="gpu")),
+        ("4x8x8", 2**28, Options(max_temp_bytes=2**18)),
+        ("4x8x8", 2**33, Options(platform="gpu", topology=redist.Topology({"a": (1e10, 1e-4)}))),
+        ("2x2x2", 2**20, Options(platform="cpu")),
+    ],
+    ids=["copies", "budget", "links", "latency"],
+)
+def test_z3s_search_for_time_finds_quicker_plans(mesh, nbytes, options, monkeypatch):
+    problems = list(random_problems(mesh_of(mesh), 24, nbytes, seed=3, ranks=(2, 3, 4)))
+    searched = timed(problems, options)
+    monkeypatch.setattr(solver, "TIME_SEARCH_BUDGET", 0)
+    ratios = [
+        new / old
+        for (_, new), (_, old) in zip(searched, timed(problems, options), strict=True)
+        if old
+    ]
+    planner._ranked.cache_clear()
+    assert min(ratios) < 0.98
+    assert max(ratios) <= 1
+    for found, _ in searched:
+        redist.verify(found)
+
+
+def test_z3_spends_no_traffic_on_an_accelerator_but_where_latency_rules():
+    def extra(nbytes):
+        for _, src, dst, dtype, _ in random_problems(mesh_of("4x4x4"), 25, nbytes, ranks=(2, 3)):
+            least = redist.plan(src, dst, dtype, strategy="collectives").traffic_bytes
+            yield synthesize(src, dst, dtype, Options(platform="gpu")).traffic_bytes > least
+
+    assert not any(extra(2**36))
+    assert any(extra(2**20))
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu", "mpi"])
+@pytest.mark.parametrize("topology", [None, "cpu"])
+def test_only_the_cpu_pays_for_unpacking_small_integers(platform, topology):
+    src, dst = (Layout(Mesh({"x": 4}), (4096, 4096), spec) for spec in (["x"], [None, "x"]))
+    budget = src.tile_size // 32
+    found = synthesize(src, dst, "int4", Options("auto", budget, topology, platform))
+    assert found.traffic_bytes == found.lower_bound_bytes
+    with pytest.raises(RedistError, match="the least that can be met"):
+        synthesize(src, dst, "int4", Options("auto", budget, topology, "cpu"))
+
+
+@given(problems(max_devices=12, uneven=True, unreduced=True), st.sampled_from(["gpu", "mpi"]))
+def test_no_platform_refuses_a_budget_that_plan_takes(problem, platform):
+    preset = Options(max_temp_bytes=0, topology=platform)
+    try:
+        synthesize(*problem, "bf16", preset)
+    except OverBudget as refusal:
+        preset = dataclasses.replace(preset, max_temp_bytes=refusal.least)
+    check(synthesize(*problem, "bf16", dataclasses.replace(preset, platform=platform)))
 
 
 def test_out_of_solver_budget_a_plan_is_valid_and_claims_no_proof(monkeypatch):

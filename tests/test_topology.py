@@ -1,13 +1,19 @@
+import itertools
+import math
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import redist
+from benchmarks.problems import random_problems
 from redist import Layout, Mesh, RedistError, Topology
+from redist._jax.request import options_on
 from redist.backends import reference
-from redist.synthesis import Options, synthesize
+from redist.synthesis import Options, cost, synthesize
 from redist.testing import assert_redistributes, problems
 from redist.typesys.transfers import Transfers
 
@@ -47,14 +53,69 @@ def test_a_slow_link_carries_each_element_once_at_most(src, dst, share):
     assert crossing(aware) == share * N * N < crossing(unaware)
 
 
-def test_the_default_topology_follows_the_hosts():
-    src, dst = ends("[N@node, N]", "[N, N]")
-    src, dst = (Layout(MESH, (8 * N, 8 * N), end.spec) for end in (src, dst))
-    two, one = (
-        synthesize(src, dst, "float32", Options().on("gpu", MESH, hosts))
+def on_hosts(platform, src, dst):
+    """The default plans for two hosts and for one."""
+    src, dst = (Layout(MESH, (8 * N, 8 * N), end.spec) for end in ends(src, dst))
+    return [
+        synthesize(src, dst, "float32", Options().on(platform, MESH, hosts))
         for hosts in ("aaaabbbb", "aaaaaaaa")
-    )
+    ]
+
+
+@pytest.mark.parametrize("platform", ["gpu", "mpi"])
+def test_the_default_topology_follows_the_hosts(platform):
+    two, one = on_hosts(platform, "[N@node, N]", "[N, N]")
     assert 4 * crossing(two) == crossing(one)
+
+
+def test_an_accelerators_gather_over_hosts_is_left_whole():
+    """Its library brings each element to a host once, as two gathers would."""
+    two, _ = on_hosts("gpu", "[N@(core,node), N]", "[N, N]")
+    assert [step.kind for step in two.steps] == ["all_gather"]
+
+
+def on_torus(mesh, sizes):
+    coords = list(itertools.product(*map(range, sizes)))
+    return Options().on("tpu", mesh, [0] * mesh.size, coords)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shift", "hops"),
+    [
+        ((16, 1, 1), 1, 1),
+        ((16, 1, 1), 5, 5),
+        ((16, 1, 1), 15, 1),
+        ((8, 1, 1), 4, 4),
+        ((4, 4, 4), 3, 1),
+    ],
+)
+def test_on_a_torus_a_permute_costs_its_hops(sizes, shift, hops):
+    ids = np.arange(math.prod(sizes)).reshape(sizes)
+    here, there = (Mesh({"d": ids.size}, np.roll(ids, n, 0).ravel().tolist()) for n in (0, shift))
+    plan = redist.plan(
+        *(Layout(mesh, (2**36,), ["d"]) for mesh in (here, there)), "bf16", topology="tpu"
+    )
+    far = on_torus(here, sizes).machine(here, there)
+    assert cost.seconds(plan, far) / cost.seconds(plan, far._replace(torus=None)) == pytest.approx(
+        hops, rel=1e-3
+    )
+
+
+def test_the_coordinates_of_a_tpus_chips_change_its_plans():
+    """On 8 x 8 chips, fewer bytes that go further can take longer."""
+    mesh, changed = Mesh({"a": 8, "b": 2, "c": 4}), 0
+    chips = [
+        SimpleNamespace(platform="tpu", coords=[*place, 0], process_index=place[0])
+        for place in itertools.product(range(8), repeat=2)
+    ]
+    options = options_on(Options(), mesh, "tpu", chips)
+    assert options == on_torus(mesh, (8, 8, 1))
+    for _, src, dst, dtype, _ in random_problems(mesh, 20, 2**32, ranks=(2, 3)):
+        aware, blind = (synthesize(src, dst, dtype, o) for o in (options, Options(platform="tpu")))
+        times = [cost.seconds(plan, options.machine(mesh, mesh)) for plan in (aware, blind)]
+        assert times[0] <= times[1]
+        changed += times[0] < 0.9 * times[1]
+    assert changed
 
 
 @given(problems(max_devices=12, uneven=True, unreduced=True), st.data())

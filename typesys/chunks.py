@@ -168,11 +168,13 @@ class Buffers(NamedTuple):
         temp_bytes: what it needs besides the source and target tiles.
         good_bytes: the temporaries past which larger chunks gain nothing.
         by_message: whether it can divide an exchange's messages, and so uneven dimensions.
+        grain: what a chunk's last dimensions are multiples of, if the block and the budget allow.
     """
 
     temp_bytes: Callable[[Steps, Schedule], int]
     good_bytes: float = math.inf
     by_message: bool = True
+    grain: Shape = ()
 
 
 def fit(steps: Steps, schedule: Schedule, buffers: Buffers, budget: float) -> Schedule:
@@ -186,7 +188,9 @@ def fit(steps: Steps, schedule: Schedule, buffers: Buffers, budget: float) -> Sc
     while (needed := buffers.temp_bytes(steps, schedule)) > goal:
         # Temporaries follow the chunk, but for leftovers and for rounds outside a loop.
         elements = int(elements * max(min((goal - least) / (needed - least), 0.9), 0.5))
-        schedule = schedule._replace(chunk=chunk_shape(steps, elements, buffers.by_message))
+        schedule = schedule._replace(
+            chunk=chunk_shape(steps, elements, buffers.by_message, buffers.grain)
+        )
     return schedule
 
 
@@ -196,15 +200,18 @@ def least_bytes(steps: Steps, schedule: Schedule, buffers: Buffers) -> int:
     return min(buffers.temp_bytes(steps, schedule), buffers.temp_bytes(steps, finest))
 
 
-def chunk_shape(steps: Steps, elements: int, by_message: bool = True) -> Shape:
+def chunk_shape(steps: Steps, elements: int, by_message: bool = True, grain: Shape = ()) -> Shape:
     """The most contiguous chunk of at most `elements` in a block, or else the smallest there is."""
     block, may = block_shape(steps), divisible(steps, by_message=by_message)
-    room = elements // math.prod(n for n, ok in zip(block, may, strict=True) if not ok)
-    shape = list(block)
+    padded = (*[1] * len(block), *grain)[len(grain) :]
+    units = [math.gcd(n, g) if ok else n for n, g, ok in zip(block, padded, may, strict=True)]
+    if grain and elements < math.prod(units):
+        return chunk_shape(steps, elements, by_message)
+    shape, room = list(block), elements // math.prod(units)
     for d in reversed(range(len(block))):
-        if may[d]:
-            shape[d] = _even_length(block[d], max(room, 1))
-            room = room // block[d]
+        count = block[d] // units[d]
+        shape[d] = _even_length(count, max(room, 1)) * units[d]
+        room //= count
     return tuple(shape)
 
 

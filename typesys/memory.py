@@ -1,20 +1,27 @@
 """The buffers that each way of running a plan needs, as data for the chunker.
 
-`XLA` counts those of XLA's CPU compiler, the least frugal back end: a collective reads and writes
-whole buffers only, so messages are packed before it and unpacked after it. That count is
-`plan.temp_bytes`, and the others have their chunks fitted to keep within it.
+`XLA_CPU` counts those of XLA's CPU compiler, the least frugal back end: a collective reads and
+writes whole buffers only, so messages are packed before it and unpacked after it. That count is
+`plan.temp_bytes`, and the others keep within it, in smaller chunks if they must.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from redist.typesys import chunks, dtypes, indexing, strides
 from redist.typesys.chunks import Buffers, Chunks, Schedule
-from redist.typesys.layout import Shape
+from redist.typesys.layout import Layout, Shape
 from redist.typesys.steps import SUMMING, Step, Steps
+from redist.typesys.subaxes import SubAxes
+
+GRAIN = (32, 128)  # a TPU tiles memory by this, or by fewer rows for types wider than a byte
 
 _SCALARS = 512  # loop counters and offsets
 _BUFFER = 96  # the alignment of a buffer, and its entry in a tuple
+_ALIGNMENT = 256  # on a GPU
+_DIRECT = ("permute", "all_gather")  # these need no offsets, and may need no buffer
+_SUMMED_AS_THEY_ARE = ("bfloat16", "float16")  # an accelerator widens other small types to add
 
 
 def temp_bytes(steps: Steps, schedule: Schedule) -> int:
@@ -31,9 +38,13 @@ def temp_bytes(steps: Steps, schedule: Schedule) -> int:
         total += first.tile_size + 2 * last.tile_size
     elif dtypes.narrow(dtype) and _spare_tile(steps, schedule):
         total += last.tile_size * dtype.itemsize
-    if not total and steps[0].kind in ("permute", "all_gather"):
+    return _with_overhead(total, steps, len(sweeps))
+
+
+def _with_overhead(total: int, steps: Steps, sweeps: int) -> int:
+    if not total and steps[0].kind in _DIRECT:
         return 0
-    return total + len(sweeps) * sum(map(_overhead, steps))
+    return total + sweeps * sum(map(_overhead, steps))
 
 
 def _spare_tile(steps: Steps, schedule: Schedule) -> bool:
@@ -109,12 +120,85 @@ def copies(step: Step) -> list[int]:
             return [after.tile_size] * 3
 
 
+def filled(steps: Steps, *, chunked: bool) -> list[tuple[int, bool]]:
+    """The bytes of each buffer that an accelerator fills, the result last, and whether by a copy.
+
+    Its collectives take messages that lie end to end as they are. Whatever else happens between
+    two of them is one copy: unpacking, slicing, padding and packing.
+    """
+    dtype, buffers = steps[0].dtype, []
+    pending = chunked and not chunks.lone_exchange(steps)
+    for step in steps:
+        before, after = step.before, step.after
+        if step.kind == "slice":
+            pending = True
+            continue
+        stack = step.group_size * math.prod(indexing.message_shape(step))
+        sent = stack if any(step.gained) else before.tile_size
+        received = stack if any(step.lost) else after.tile_size
+        converts = dtypes.bits(dtype) < 8 and step.kind != "exchange"
+        if pending or converts or not _end_to_end(step, step.gained, before):
+            buffers.append((sent * dtype.itemsize, True))
+        if step.kind in SUMMING and dtype.itemsize < 4 and dtype.name not in _SUMMED_AS_THEY_ARE:
+            buffers += [(4 * sent, True), (4 * sent, False)]
+            converts = True
+        buffers.append((received * dtype.itemsize, step.kind == "exchange"))
+        pending = converts or not _end_to_end(step, step.lost, after)
+    if pending or (chunked and not chunks.lone_exchange(steps)):
+        buffers.append((steps[-1].after.tile_size * dtype.itemsize, True))
+    return buffers
+
+
+def _end_to_end(step: Step, moved: Sequence[SubAxes], whole: Layout) -> bool:
+    """Whether a tile of `whole` is the step's messages, end to end in the members' order."""
+    if not any(moved):
+        return True
+    message = indexing.message_shape(step)
+    run = strides.run_length(message, whole.tile_shape)
+    return sum(moved, ()) == step.subaxes and run * step.group_size == whole.tile_size
+
+
+def _on_accelerator(steps: Steps, schedule: Schedule) -> int:
+    if not steps or not steps[0].before.tile_size:
+        return 0
+    block, sweeps = chunks.block_shape(steps), Chunks.of(steps, schedule.chunk).sweeps()
+    if chunks.lone_exchange(steps):
+        total = _one_round(steps[0], schedule.chunk)
+    else:
+        chunked = schedule.chunk is not None
+        sizes = sorted(size for size, _ in filled(steps, chunked=chunked)[:-1])
+        alive = sum(sizes[-3 if chunked else -2 :])  # in a loop, gaps are not closed by the result
+        exchanges = (step for step in steps if step.kind == "exchange")
+        alive += sum(_one_round(s, chunks.message_chunk(s, schedule, steps)) for s in exchanges)
+        total = sum(alive * math.prod(sweep.extent) // math.prod(block) for sweep in sweeps)
+    if not total and schedule.chunk is None and all(s.kind in _DIRECT for s in steps):
+        return 0
+    return total + _scalars(steps, len(sweeps))
+
+
+def _scalars(steps: Steps, sweeps: int) -> int:
+    """Each offset and counter has an aligned buffer, and all of an exchange's may come first."""
+    rounds = sum(step.rounds for step in steps if step.kind == "exchange")
+    cut = sum(any(dims) for dims in zip(steps[0].before.dims, steps[-1].after.dims, strict=True))
+    each = 6 + 2 * len(steps) + len(steps[0].before.shape) + rounds * (2 * cut + 1)
+    return sweeps * each * _ALIGNMENT
+
+
+def _one_round(exchange: Step, chunk: Shape | None) -> int:
+    """The bytes of a chunk sent, of one received, and of one that is shifted or packed."""
+    plain = exchange.before.even and exchange.after.even and dtypes.bits(exchange.dtype) >= 8
+    elements = math.prod(chunk or chunks.block_shape((exchange,)))
+    return (2 if plain else 3) * elements * exchange.dtype.itemsize
+
+
 def _offloaded(steps: Steps, schedule: Schedule) -> int:
     """Both ends of a chunk are in device memory too. The compiler may overlap the sweeps."""
     parts = (chunks.shrink(steps, s.extent) for s in Chunks.of(steps, schedule.chunk).sweeps())
+    dtype = steps[0].dtype
+    width = 2 if dtypes.narrow(dtype) else dtype.itemsize  # some travel to the host as float16
     return sum(
-        (part[0].before.tile_size + part[-1].after.tile_size) * part[0].dtype.itemsize
-        + temp_bytes(part, Schedule())
+        (part[0].before.tile_size + part[-1].after.tile_size) * width
+        + max(_on_accelerator(part, Schedule()), _scalars(part, 1))
         for part in parts
     )
 
@@ -144,7 +228,19 @@ def mpi_buffers(steps: Steps, schedule: Schedule) -> list[int]:
     return sizes
 
 
-XLA = Buffers(temp_bytes)  # its good size depends on the platform, and is the planner's to know
-HOST_OFFLOAD = Buffers(_offloaded, 2**26, by_message=False)
+def _on_mpi(steps: Steps, schedule: Schedule) -> int:
+    """A rank packs its messages in as much again as its buffers take, or sends them as they lie."""
+    if not steps or not steps[0].before.tile_size:
+        return 0
+    own = _with_overhead(2 * sum(mpi_buffers(steps, schedule)), steps, 1)
+    return min(own, temp_bytes(steps, schedule))
+
+
+# What a budget is for on each platform. A good size is then the planner's to know.
+XLA_CPU = Buffers(temp_bytes)
+ACCELERATOR = Buffers(_on_accelerator, grain=GRAIN)
+MPI_AND_PACKING = Buffers(_on_mpi)
+
+HOST_OFFLOAD = Buffers(_offloaded, 2**26, by_message=False, grain=GRAIN)
 CROSS_MESH = Buffers(_across_meshes, 2**24)  # chunks that large hide the cost of dispatching them
 MPI = Buffers(lambda steps, schedule: sum(mpi_buffers(steps, schedule)), 2**21)  # to stay in cache

@@ -60,6 +60,12 @@ class BitsLowering(Lowering):
         return self.send(gather, tile, step.dtype, tile.ndim)
 
 
+def hidden_zero(bits: jax.Array) -> jax.Array:
+    """A zero that compilers cannot see: 3 divides n^3 - n."""
+    n = bits & 3
+    return (n * n * n - n) % 3
+
+
 def _castable(dtype: DType) -> DType:
     """No integer has 6 bits. Those floats have no NaN, and this float8 holds each one exactly."""
     return jnp.dtype("float8_e4m3fn") if dtype.name.startswith("float6") else dtype

@@ -283,16 +283,21 @@ def with_module(lowered: Lowered, module: Any, into: Lowered | None = None) -> L
     return other
 
 
-def compile_module(module: Any, devices: Sequence[Any], **options: Any) -> tuple[str, float]:
-    """The compiled HLO, and one device's flops, of a module that no JAX function stands behind."""
-    if jax.__version_info__ < (0, 11):  # it never runs, and so compiles in a third of the time
-        options["xla_cpu_use_fusion_emitters"] = False
+def executable(module: Any, devices: Sequence[Any], **options: Any) -> Any:
+    """That of a module that no JAX function stands behind."""
     grid = np.array([devices], dtype=object)
     settings = _compiler.get_compile_options(1, len(devices), grid, env_options_overrides=options)
-    executable = _compiler.backend_compile_and_load(
+    return _compiler.backend_compile_and_load(
         devices[0].client, module, _xla_client.DeviceList(tuple(devices)), settings, []
     )
-    return str(executable.hlo_modules()[0].to_string()), executable.cost_analysis().get("flops", 0)
+
+
+def compile_module(module: Any, devices: Sequence[Any], **options: Any) -> tuple[str, float]:
+    """The compiled HLO of such a module, and one device's flops."""
+    if jax.__version_info__ < (0, 11):  # it never runs, and so compiles in a third of the time
+        options["xla_cpu_use_fusion_emitters"] = False
+    compiled = executable(module, devices, **options)
+    return str(compiled.hlo_modules()[0].to_string()), compiled.cost_analysis().get("flops", 0)
 
 
 @contextlib.contextmanager

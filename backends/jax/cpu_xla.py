@@ -15,12 +15,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from redist.backends.jax import compat
-from redist.backends.jax.bits import BitsLowering
+from redist.backends.jax import compat, slices
+from redist.backends.jax.bits import BitsLowering, hidden_zero
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import dtypes
 from redist.typesys.dtypes import DType
@@ -42,7 +39,7 @@ class CpuLowering(BitsLowering):
         # It depends on `like`, or XLA shares one blank among several moves and copies it for each.
         filler = _to_bits(like)[(0,) * like.ndim]
         if dtypes.narrow(like.dtype) and not recast:
-            filler = _from_computed_bits(_hidden_zero(filler), like.dtype)
+            filler = _from_computed_bits(hidden_zero(filler), like.dtype)
         return jnp.broadcast_to(filler, shape)
 
     def empty(self, shape: Shape, dtype: DType) -> jax.Array:
@@ -50,8 +47,9 @@ class CpuLowering(BitsLowering):
         bits = jax.eval_shape(_to_bits, jax.ShapeDtypeStruct(shape, dtype))
         return _from_computed_bits(jnp.zeros(shape, bits.dtype), dtype)
 
-    def pinned(self, chunk: jax.Array) -> jax.Array:
-        return _row_major(chunk)
+    def in_turn(self, source: Tile, target: Tile) -> tuple[Tile, Tile]:
+        """It drops barriers before it schedules, so each round has buffers of its own."""
+        return source, target
 
 
 def _to_bits(x: jax.Array) -> jax.Array:
@@ -67,14 +65,8 @@ def _from_bits(x: jax.Array, dtype: DType) -> jax.Array:
     """LLVM undoes a pair of bitcasts around a choice, and x86 chooses between two bfloat16 as
     float32, which flushes subnormals and quiets NaNs. An integer operation stands in its way."""
     if dtype == jnp.bfloat16 and x.dtype != dtype:
-        x = x ^ _hidden_zero(x)
+        x = x ^ hidden_zero(x)
     return _from_computed_bits(x, dtype)
-
-
-def _hidden_zero(bits: jax.Array) -> jax.Array:
-    """A zero that compilers cannot see: 3 divides n^3 - n."""
-    n = bits & 3
-    return (n * n * n - n) % 3
 
 
 def widens_to_write(dtype: DType) -> bool:
@@ -128,7 +120,7 @@ class FlatTile(Tile):
 
     def finished(self, shape: Shape) -> jax.Array:
         array = self.array.reshape(shape)
-        return _row_major(array) if 1 in shape else array
+        return slices.row_major(array) if 1 in shape else array
 
     def _flat(self, start: Start, extent: Shape) -> list[Any]:
         return [
@@ -143,24 +135,3 @@ class FlatTile(Tile):
 
 def _merged(shape: Shape, groups: Sequence[range]) -> Shape:
     return tuple(math.prod(shape[group.start : group.stop]) for group in groups)
-
-
-_row_major_p = Primitive("row_major")
-
-
-def _row_major(x: jax.Array) -> jax.Array:
-    result: jax.Array = _row_major_p.bind(x) if x.ndim > 1 else x
-    return result
-
-
-def _constrained(ctx: Any, x: Any) -> Any:
-    if ctx.module_context.lowering_parameters.for_export:  # JAX does not export the constraint
-        return [x]
-    layout = Layout(tuple(range(ctx.avals_in[0].ndim)))
-    return mlir.lower_fun(lambda x: with_layout_constraint(x, layout), multiple_results=False)(
-        ctx, x
-    )
-
-
-_row_major_p.def_abstract_eval(lambda aval: aval)
-mlir.register_lowering(_row_major_p, _constrained)

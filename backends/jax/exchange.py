@@ -42,6 +42,7 @@ def exchange(
     target = lowering.tile(blank, smallest if looped and 1 not in blank.shape else None)
     for turn, sweep in work:
         target = slices.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
+        source, target = lowering.in_turn(source, target)
     return target.finished(target.shape)
 
 
@@ -86,6 +87,7 @@ class _Round:
 
     def move(self, extent: Shape, start: slices.Start, source: Tile, target: Tile) -> Tile:
         """Move one chunk of every message."""
+        start = self.lowering.offsets(start, self.dtype, self.devices)
         read_at, _ = self._inside(source, self.source, start, extent)
         write_at, lag = self._inside(target, self.target, start, extent)
         send = functools.partial(

@@ -6,6 +6,7 @@ tiles are padded to the largest. A compiler that needs something else has a subc
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import jax
@@ -14,7 +15,7 @@ from jax import lax
 
 from redist.backends.jax import slices
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.slices import Tile, View
+from redist.backends.jax.slices import Start, Tile, View
 from redist.typesys import Step, SubAxis, dtypes, indexing, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
@@ -51,9 +52,18 @@ class Lowering:
         blank: jax.Array = lax.empty(shape, dtype)
         return blank
 
+    def offsets(self, start: Start, dtype: DType, devices: Devices) -> Start:
+        """Where a chunk starts, as its boxes are to be told."""
+        return start
+
     def pinned(self, chunk: jax.Array) -> jax.Array:
-        """A chunk, as it enters or leaves its steps."""
-        return chunk
+        """A chunk as it enters or leaves its steps, lest XLA give their layout to a whole tile."""
+        return slices.row_major(chunk)
+
+    def in_turn(self, source: Tile, target: Tile) -> tuple[Tile, Tile]:
+        """Both tiles, once `target` is written, so that the next round reuses the buffers."""
+        old, new = lax.optimization_barrier((source.array, target.array))
+        return replace(source, array=old), replace(target, array=new)
 
     # The rules.
 
@@ -67,7 +77,7 @@ class Lowering:
         return self.send(send, tile, step.dtype, tile.ndim)
 
     def all_gather(self, step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
-        if (joined := self.tiled(step, step.lost)) is None:
+        if (joined := self.grows_along(step, step.lost)) is None:
             return self.put_together(step, self.gathered(step, tile, devices))
         tile = lax.all_gather(tile, axis=joined, tiled=True, **devices.among(step))
         return slices.resize(tile, step.after.tile_shape)
@@ -85,7 +95,7 @@ class Lowering:
     def reduce_scatter(self, step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
         if not self.adds(step.dtype):
             return self._added(step, self.take_apart(step, tile), devices, step.after.tile_shape)
-        cut = self.tiled(step, step.gained)
+        cut = self.grows_along(step, step.gained)
         addends = self.take_apart(step, tile) if cut is None else padded(step, tile)
         tile = lax.psum_scatter(
             addends, scatter_dimension=cut or 0, tiled=True, **devices.among(step)
@@ -117,6 +127,11 @@ class Lowering:
     def tiled(self, step: Step, moved: Sequence[SubAxes]) -> int | None:
         """The dimension along which the members' messages lie in their order, if there is one."""
         return next((d for d, axes in enumerate(moved) if axes == step.subaxes), None)
+
+    def grows_along(self, step: Step, moved: Sequence[SubAxes]) -> int | None:
+        """The same for a gather or a reduce-scatter, but XLA's GPU compiler may copy both its
+        operand and its result unless that is the first dimension. A stack costs one copy."""
+        return 0 if self.tiled(step, moved) == 0 else None
 
     def take_apart(self, step: Step, tile: jax.Array) -> jax.Array:
         """The messages of `tile`, stacked in the order of the members that they go to."""

@@ -82,6 +82,7 @@ def run_chunks(
     old, new = (lowering.view(each, end.tile_shape) for end in (plan.src, plan.dst))
 
     def move(extent: Shape, start: Start, source: Tile, target: Tile) -> Tile:
+        start = lowering.offsets(start, plan.dtype, devices)
         part = lowering.pinned(old.read(source, start, extent))
         moved = _run_steps(chunks.shrink(plan.steps, extent), Schedule(), part, devices, lowering)
         return new.write(target, start, extent, lowering.pinned(moved))

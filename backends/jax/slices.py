@@ -8,6 +8,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from redist.typesys.chunks import Chunks, Sweep
 from redist.typesys.layout import Shape
@@ -29,7 +32,8 @@ class Tile:
     def write(self, start: Start, box: jax.Array, wanted: Any = True) -> Self:
         """The tile with `box` written where `wanted` holds, over what was blank."""
         if wanted is not True:
-            box = jnp.where(wanted, box, self.read(start, box.shape))
+            # Fused with the write, this read can make XLA copy the tile.
+            box = lax.optimization_barrier(jnp.where(wanted, box, self.read(start, box.shape)))
         indices = self._indices(start)
         array = lax.dynamic_update_slice(self.array, box, indices, allow_negative_indices=False)
         return replace(self, array=array)
@@ -94,3 +98,25 @@ def fill(
     if trips == 1:
         return move(sweep.origin, source, target)
     return replace(target, array=lax.fori_loop(0, trips, body, target.array))
+
+
+_row_major_p = Primitive("row_major")
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, which the compiler must lay out in row-major order."""
+    result: jax.Array = _row_major_p.bind(x) if x.ndim > 1 else x
+    return result
+
+
+def _constrained(ctx: Any, x: Any) -> Any:
+    if ctx.module_context.lowering_parameters.for_export:  # JAX does not export the constraint
+        return [x]
+    layout = Layout(tuple(range(ctx.avals_in[0].ndim)))
+    return mlir.lower_fun(lambda x: with_layout_constraint(x, layout), multiple_results=False)(
+        ctx, x
+    )
+
+
+_row_major_p.def_abstract_eval(lambda aval: aval)
+mlir.register_lowering(_row_major_p, _constrained)

@@ -65,6 +65,13 @@ class TpuLowering(Lowering):
 
     view = BlockView
 
+    def pinned(self, chunk: jax.Array) -> jax.Array:
+        """Row-major order need not be the one that a TPU holds a tile in."""
+        return chunk
+
+    def grows_along(self, step: Step, moved: Sequence[SubAxes]) -> int | None:
+        return self.tiled(step, moved)
+
     def take_apart(self, step: Step, tile: jax.Array) -> jax.Array:
         first, *rest = indexing.message_shape(step)
         stack = _empty((step.group_size * first, *rest), tile.dtype)

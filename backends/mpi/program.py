@@ -24,13 +24,15 @@ class RankProgram:
     """Runs `plan` on `context`. Making one and calling it are collective; neither checks its input.
 
     It holds no large memory: a call is given `scratch_bytes` of scratch, which starts with two
-    buffers that take turns in holding the tiles between steps.
+    buffers that take turns in holding the tiles between steps. They keep within `plan.temp_bytes`,
+    and within the `budget` that the plan was made for.
     """
 
-    def __init__(self, plan: Plan, context: Context) -> None:
+    def __init__(self, plan: Plan, context: Context, budget: int | None = None) -> None:
         self.plan, self._handles, rank = plan, Handles(), context.rank
         self.source_shape, self.target_shape = shape_on(plan.src, rank), shape_on(plan.dst, rank)
-        fitted = plan.fitted(memory.MPI, plan.temp_bytes // 2)  # the rest is for packing messages
+        bound = plan.temp_bytes if budget is None else min(plan.temp_bytes, budget)
+        fitted = plan.fitted(memory.MPI, bound // 2)  # the rest is for packing messages
         self._chunks = chunks = fitted.chunks
         self._shapes = [view_on(end, rank, chunks) for end in (plan.src, plan.dst)]
 
@@ -40,7 +42,7 @@ class RankProgram:
             for number, step in enumerate(memory.between_steps(plan.steps))
         ]
         self._buffer_bytes = even + odd
-        room = _packing_room(plan, self._buffer_bytes)
+        room = _packing_room(plan, bound, self._buffer_bytes)
 
         self._stages: list[tuple[list[Box], Stage]] = []
         slices: list[Box] = []
@@ -91,8 +93,7 @@ class RankProgram:
         self._handles.free()
 
 
-def _packing_room(plan: Plan, taken: int) -> int:
+def _packing_room(plan: Plan, bound: int, taken: int) -> int:
     """What the stages may use when `taken` bytes hold tiles, less a part for Python and NumPy."""
-    bound = min(plan.temp_bytes, 2 * plan.peak_tile_bytes + _BOOKKEEPING_BYTES)
-    room = max(bound - taken, 0)
+    room = max(min(bound, 2 * plan.peak_tile_bytes + _BOOKKEEPING_BYTES) - taken, 0)
     return room - max(room // 4, min(room // 2, _BOOKKEEPING_BYTES))

@@ -47,6 +47,12 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
             )
         # A type with no mesh says replicated, even of an argument that `in_shardings` splits.
         if not task and (shardings.hides_axes(side.mesh) or aval.sharding.mesh.empty):
+            if platform == "tpu":  # libtpu has no `custom_partitioning`
+                raise RedistError(
+                    f"only the compiler can tell how x, of type {aval}, lies on the mesh "
+                    f"{dict(side.mesh.shape)}, and a TPU's cannot be asked; pass src=, or give x "
+                    "a type with Explicit axes"
+                )
             return _lower_unknown(platform, ctx, operands, request)
     if not host_offload.has_device_memory(platform):  # the result's type still tells its kind
         request = replace(
@@ -124,8 +130,6 @@ def _beyond_partitioner(request: Request, platform: str, exporting: bool) -> str
     offloads = request.host_kind and host_offload.has_device_memory(platform)
     if offloads and request.options.max_temp_bytes is not None:
         return "to offload to or from host memory within max_temp_bytes"
-    if platform == "tpu":  # libtpu cannot compile `custom_partitioning`
-        return "on a TPU"
     if exporting:
         return "to export the program"
     if shardings.devices(request.dst.mesh) is None and request.dst.mesh.size > jax.device_count():

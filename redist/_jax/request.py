@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from redist._jax import shardings
 from redist.backends.jax import compat, host_offload
 from redist.synthesis import Options, synthesize
-from redist.typesys import Layout, Mesh, Plan, RedistError, bounds, interop
+from redist.typesys import Layout, Mesh, Plan, RedistError, bounds, chunks, interop, memory
 from redist.typesys.chunks import Buffers, Schedule
 from redist.typesys.errors import OverBudget, show
 
@@ -80,7 +80,7 @@ class Request:
     def plan_for(self, aval: ShapedArray, platform: str) -> Plan:
         """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
         if self.plan is not None:
-            return self.plan
+            return self.plan if platform == "cpu" else _on_accelerator(self.plan)
         src, dst = (Layout.from_jax(side, aval.shape) for side in (self.src, self.dst))
         devices = shardings.devices(self.src.mesh)
         return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
@@ -107,6 +107,17 @@ class Request:
         return f"{src}->{dst}"
 
 
+def _on_accelerator(plan: Plan) -> Plan:
+    """`plan`, in smaller chunks if that is what it takes to keep its `temp_bytes` there."""
+    buffers, steps = memory.ACCELERATOR, plan.steps
+    if buffers.temp_bytes(steps, plan.schedule) <= plan.temp_bytes:
+        return plan
+    # The least is mostly scalars, and counts more of them than there are.
+    least = chunks.least_bytes(steps, plan.schedule, buffers)
+    goal = max(plan.temp_bytes, least + plan.temp_bytes // 4)
+    return replace(plan, schedule=chunks.fit(steps, plan.schedule, buffers, goal))
+
+
 def plan_on(
     src: Layout,
     dst: Layout,
@@ -123,16 +134,18 @@ def options_on(
 ) -> Options:
     """`options` with the default topology of `mesh`, whose `devices` may be unknown."""
     preset = platform if platform in ("cpu", "tpu") else "gpu"
-    return options.on(preset, mesh, [host(device) for device in devices] if devices else None)
+    if not devices:
+        return options.on(preset, mesh)
+    coords = [device.coords for device in devices] if devices[0].platform == "tpu" else []
+    return options.on(preset, mesh, [host(device) for device in devices], coords)
 
 
 def host(device: Any) -> int:
-    """A number shared by the devices that fast links join: a slice, or else a process."""
+    """A number shared by the devices that fast links join: a partition, or else a process."""
     if device.platform == "cpu":
         return int(device.process_index)
-    return int(
-        getattr(device, "slice_index", 0 if device.platform == "tpu" else device.process_index)
-    )
+    older = getattr(device, "slice_index", 0 if device.platform == "tpu" else device.process_index)
+    return int(getattr(device, "partition_index", older))
 
 
 def check_side(plan: Plan, name: str, sharding: NamedSharding, aval: ShapedArray) -> None:

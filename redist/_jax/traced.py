@@ -55,7 +55,9 @@ def _least(request: Request, aval: Any) -> int:
     """The least budget that a move can meet, as far as that is known before it is compiled."""
     try:
         if not request.unknown:
-            request.within(0).in_one_program().plan_for(aval, jax.default_backend())
+            request = request.within(0).in_one_program()
+            placed = shardings.devices(request.src.mesh)
+            request.plan_for(aval, request.platform if placed else jax.default_backend())
     except OverBudget as error:
         return error.least
     return 0

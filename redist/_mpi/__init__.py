@@ -66,7 +66,8 @@ def redistribute(
     keys = [task.plan or (task.src, task.dst, task.dtype, chosen) for task in tasks]
     plans = [_plan(task, key, chosen, context) for task, key in zip(tasks, keys, strict=True)]
     for task, key, found in zip(tasks, keys, plans, strict=True):
-        task.leaf.replace(_run(task, _program(key, found, context), context), in_place=donate)
+        program = _program(key, found, chosen.max_temp_bytes, context)
+        task.leaf.replace(_run(task, program, context), in_place=donate)
     return tree.rebuild()
 
 
@@ -142,7 +143,7 @@ def _plan(task: _Task, key: object, options: Options, context: Context) -> Plan:
         raise RedistError(f"x{task.leaf.path}: {error}") from None
 
 
-def _program(key: object, plan: Plan, context: Context) -> RankProgram:
+def _program(key: object, plan: Plan, budget: int | None, context: Context) -> RankProgram:
     """The program for `key`, from the context's cache of the most recently used ones."""
     program: RankProgram | None = context.cache.pop(key, None)
     if program is None:
@@ -150,7 +151,7 @@ def _program(key: object, plan: Plan, context: Context) -> RankProgram:
             check_plan(plan, agreement)
         if len(context.cache) >= CACHED_PROGRAMS:
             context.cache.pop(next(iter(context.cache))).free()
-        program = RankProgram(plan, context)
+        program = RankProgram(plan, context, budget)
     context.cache[key] = program
     return program
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import jax
 import numpy as np
 from jax.extend.mlir import ir
@@ -23,7 +21,7 @@ from redist.typesys import Layout, Plan, dtypes
 from redist.typesys.layout import Shape
 
 
-def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...]) -> None:
+def lower_reshards(module: Module, planner: Planner, platform: str) -> None:
     callees: dict[tuple[Plan, str, frozenset[str]], str] = {}
     for op in mlir.find(module, RESHARD):
         spec = ReshardSpec.of(op)
@@ -36,11 +34,11 @@ def lower_reshards(module: Module, planner: Planner, platforms: tuple[str, ...])
         mesh = spec.ends[0].mesh
         if (key := (plan, mesh, spec.manual)) not in callees:
             axes = tuple(planner.axes(mesh).items())
-            code = _tile_program(plan, axes, platforms)
+            code = _tile_program(plan, axes, platform)
             callees[key] = _link(module, code, f"plan{len(callees)}", mesh)
         if (sliced := mlir.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
             _clamp_starts(sliced)
-        as_bits = any(isinstance(lowering_for(p, plan.dtype), BitsLowering) for p in platforms)
+        as_bits = isinstance(lowering_for(platform, plan.dtype), BitsLowering)
         with ir.InsertionPoint(op), op.location:
             mlir.replace(op, [_run(plan, callees[key], spec, op.operands[0], as_bits)])
     propagation.conceal(module)
@@ -109,17 +107,12 @@ def _scalar(number: int, like: Value) -> Value:
 
 
 @program.cached
-def _tile_program(
-    plan: Plan, axes: tuple[tuple[str, int], ...], platforms: tuple[str, ...]
-) -> bytes:
+def _tile_program(plan: Plan, axes: tuple[tuple[str, int], ...], platform: str) -> bytes:
     """A module whose function `redistribute` runs `plan` on a tile, all of `axes` being manual."""
 
     @jax.jit
     def redistribute(tile: jax.Array) -> jax.Array:
-        run = functools.partial(program.run_tile, plan, axis_names=tuple(plan.src.mesh.shape))
-        on_each = {platform: functools.partial(run, platform=platform) for platform in platforms}
-        moved: jax.Array = jax.lax.platform_dependent(tile, **on_each)
-        return moved
+        return program.run_tile(plan, tile, tuple(plan.src.mesh.shape), platform)
 
     names, sizes = zip(*axes, strict=True)
     mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))
@@ -129,7 +122,7 @@ def _tile_program(
     with compat.no_context(), jax.enable_x64(plan.dtype.itemsize > 4):
         shape = _stacked(plan.src.tile_shape, mesh.size)
         tiles = jax.ShapeDtypeStruct(shape, plan.dtype, sharding=NamedSharding(mesh, spec))
-        lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=platforms)
+        lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=(platform,))
     return module_to_bytecode(lowered.compiler_ir())
 
 

@@ -26,7 +26,7 @@ class Rewrite(NamedTuple):
 def rewrite(
     original: Module,
     synthesize: Synthesize,
-    platforms: tuple[str, ...],
+    platform: str,
     probe: Probe,
     definition: str,
 ) -> Rewrite:
@@ -39,7 +39,7 @@ def rewrite(
         def finish(module: Module) -> None:
             local_ops.keep_split(module, planner)
             rules.apply_rules(module, planner)
-            lowering.lower_reshards(module, planner, platforms)
+            lowering.lower_reshards(module, planner, platform)
 
         decisions = per_op.decide(module, finish, probe)
         notes = [_note(op, v.reason, definition) for op, v in decisions.items() if v.reason]
@@ -52,7 +52,7 @@ def rewrite(
         rules.apply_rules(module, planner)
         real = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]
         reshards = [_describe(op, planner, definition) for op in real]
-        lowering.lower_reshards(module, planner, platforms)
+        lowering.lower_reshards(module, planner, platform)
         module.operation.verify()
     moving = [r for r in reshards if r.count and (r.plan is None or r.plan.traffic_bytes)]
     changed = spared_a_gather or had_traffic or any(reshard.plan for reshard in moving)

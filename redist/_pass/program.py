@@ -65,11 +65,13 @@ class Program:
             return Rewrite()
         if not compat.uses_shardy():
             return Rewrite(notes=(_give_up("jax_use_shardy_partitioner is off"),))
+        if len(self._platforms) > 1:
+            return Rewrite(notes=(_give_up("a plan is for one platform"),))
         if compat.has_symbolic_shapes(self.original):
             return Rewrite(notes=(_give_up("a plan needs shapes that are numbers"),))
         try:
             return pipeline.rewrite(
-                module, self._synthesize, self._platforms, self._probe, definition
+                module, self._synthesize, self._platforms[0], self._probe, definition
             )
         except RedistError:
             raise

@@ -1,21 +1,20 @@
-"""The plans that are worth costing for one problem: sequences of steps, and their schedules."""
+"""The sequences of steps that are worth costing for one problem."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from redist.synthesis import cpu_tuning, reductions, search
+from redist.synthesis import cost, cpu_tuning, quickest, reductions, search
 from redist.synthesis.builder import Builder
-from redist.synthesis.problem import Problem, padded_shape
-from redist.synthesis.topology import Machine, Preset
-from redist.typesys import Layout, Schedule, Step, bounds, chunks, dtypes, memory, subaxes
+from redist.synthesis.problem import Problem, Stacks, padded_shape
+from redist.synthesis.topology import Machine
+from redist.typesys import Layout, Plan, Step, bounds, dtypes, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.steps import Steps
 from redist.typesys.subaxes import SubAxes
 
 _DETOUR = Fraction(4, 3)  # the most traffic, over the bound, that is spent to save local copies
-_SLACK = 2**16
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,55 @@ class Candidates:
     dtype: DType
     strategy: str
     machine: Machine
+    least_traffic: bool = True  # whether Z3 is to find the native plan that has it
 
     def between(self, src: Layout, dst: Layout) -> Iterator[Steps]:
+        for steps in self._summing(src, dst):
+            yield from self._variants(steps)
+
+    def quicker(self, natives: Sequence[Plan], seconds: float, spare: float) -> Iterator[Steps]:
+        """What Z3 finds under `seconds`, for the problem of these native plans, the quickest first.
+
+        With `least_traffic`, it may receive `spare` bytes more than the least that they do.
+        """
+        like = natives[0]
+        if (problem := Problem.of(like.src, like.dst)) is None:
+            return
+        prices, common = cost.prices(like, self.machine)
+        whole = dtypes.nbytes(math.prod(like.src.shape), self.dtype)
+        least, most = Fraction(like.lower_bound_bytes, whole), None
+        if self.least_traffic:
+            least = Fraction(min(plan.traffic_bytes for plan in natives), whole)
+            most = least + Fraction(math.ceil(spare), whole)
+        for steps in quickest.quicker(
+            problem,
+            self.dtype,
+            prices,
+            seconds=seconds - common,
+            traffic=(least, most),
+            all_to_alls=1 + sum(step.kind == "all_to_all" for step in like.steps),
+        ):
+            if _within_bound(steps):
+                yield from self._variants(steps)
+
+    def _variants(self, steps: Steps) -> Iterator[Steps]:
+        """An accelerator gathers along the first dimension with no copy, so that may go last."""
+        yield steps
+        if self.strategy != "auto" or self.machine.preset.kind != "accelerator":
+            return
+        if steps and (gather := steps[-1]).kind == "all_gather" and gather.before.even:
+            first = next((d for d, size in enumerate(gather.after.tile_shape) if size > 1), 0)
+            last = tuple(lost if d == first else () for d, lost in enumerate(gather.lost))
+            early = tuple(() if d == first else lost for d, lost in enumerate(gather.lost))
+            if any(last) and any(early):
+                middle = Builder(gather.after, self.dtype, gather.after.shape).split(last).layout
+                yield (
+                    *steps[:-1],
+                    _gather(gather.before, middle, self.dtype, early),
+                    _gather(middle, gather.after, self.dtype, last),
+                )
+
+    def _summing(self, src: Layout, dst: Layout) -> Iterator[Steps]:
         if src.sums == dst.sums:
             yield from self._moving(src, dst)
             return
@@ -43,7 +89,7 @@ class Candidates:
         return (Step("exchange", src, dst, self.dtype, near),)
 
     def _moving(self, src: Layout, dst: Layout) -> Iterator[Steps]:
-        yield from self._straight(src, dst)
+        yield from self._straight(src, dst, use_solver=self.least_traffic)
         if self.strategy != "exchange" and (needed := bounds.most_missing(src, dst)):
             most = _DETOUR * needed if self.machine.uniform else math.inf
             for gather in self._relays(src, dst):
@@ -51,7 +97,7 @@ class Candidates:
                     if _received((*steps, gather)) <= most:
                         yield (*steps, gather)
 
-    def _straight(self, src: Layout, dst: Layout, *, use_solver: bool = True) -> Iterator[Steps]:
+    def _straight(self, src: Layout, dst: Layout, *, use_solver: bool) -> Iterator[Steps]:
         if bounds.same_tiles(src, dst):
             yield ()
             return
@@ -61,7 +107,7 @@ class Candidates:
         yield from native
         preset = self.machine.preset
         met = needed in map(_received, native)
-        settled = met and (not needed or (preset.native_first and self.machine.uniform))
+        settled = met and (not needed or (preset.kind == "accelerator" and self.machine.uniform))
         small = exchange[0].rounds * dst.mesh.size <= preset.exchange_messages
         if not native or (self.strategy == "auto" and small and not settled):
             yield exchange
@@ -71,20 +117,13 @@ class Candidates:
         problem = Problem.of(src, dst)
         if problem is None:
             return []
-        found = [search.search(problem, self.dtype, use_solver=use_solver).steps]
+        found = [search.search(problem, self.dtype, use_solver=use_solver)]
         if _received(found[0]) > needed and (self.strategy == "auto" or not self.machine.uniform):
             found.append(
                 search.steps_along(problem, search.weak_path(problem, thrifty=True), self.dtype)
             )
-        # The search sees sub-axes only. It misses that padding can make a tile too large, and that
-        # uneven tiles or another device order can leave nothing to send.
-        bound = max(src.tile_size, dst.tile_size)
-        return [
-            steps
-            for steps in found
-            if all(step.after.tile_size <= bound for step in steps)
-            and (needed or not _received(steps))
-        ]
+        # The search misses that uneven tiles or another device order can leave nothing to send.
+        return [s for s in found if _within_bound(s) and (needed or not _received(s))]
 
     def _fast(self) -> list[SubAxes]:
         """For each speed of link but the lowest, the sub-axes at least as fast; else none."""
@@ -105,54 +144,21 @@ class Candidates:
             for fast in self._fast()
             for gained in end.placements(subaxes.within(dst.free, fast), src.dims)
         ]
-        if self.strategy == "auto" and self.machine.preset.xla_cpu and dst.even:
+        if self.strategy == "auto" and self.machine.preset.kind == "cpu" and dst.even:
             choices.append(cpu_tuning.leading(dst))
         for gained in filter(any, dict.fromkeys(choices)):
-            middle = end.split(gained).layout
-            yield Step("all_gather", middle, dst, self.dtype, sum(gained, ()), gained)
+            yield _gather(end.split(gained).layout, dst, self.dtype, gained)
+
+
+def _gather(before: Layout, after: Layout, dtype: DType, lost: Stacks) -> Step:
+    return Step("all_gather", before, after, dtype, sum(lost, ()), lost)
+
+
+def _within_bound(steps: Steps) -> bool:
+    """The searches see sub-axes only, and miss that padding can make a tile too large."""
+    sizes = [step.before.tile_size for step in steps[:1]] + [step.after.tile_size for step in steps]
+    return all(size <= max(sizes[0], sizes[-1]) for size in sizes)
 
 
 def _received(steps: Steps) -> int:
     return sum(step.most_received for step in steps)
-
-
-def schedules(steps: Steps, preset: Preset, budget: int | None) -> list[Schedule]:
-    """Schedules worth costing: chunks that stay in cache, and those that fit in one more tile."""
-    cached = schedule(steps, preset, budget)
-    if cached.chunk is None or preset.scratch_bytes is None:
-        return [cached]
-    one_tile = max(_larger_tile(steps), preset.scratch_bytes)
-    found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), budget)]
-    piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
-    pieced = Schedule(recast=cached.recast, piece=piece)
-    divides = any(chunks.message_chunk(s, pieced, steps) for s in steps)
-    if divides and memory.temp_bytes(steps, pieced) <= _limit(steps, budget):
-        found.append(pieced)
-    return list(dict.fromkeys(found))
-
-
-def schedule(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
-    """The largest chunks that suit the preset and keep the budget, else the smallest there are.
-
-    With no budget, temporaries still keep to two of the larger tile, where chunks can see to that.
-    """
-    if not steps or not steps[0].before.tile_size:
-        return Schedule()
-    limit, wish = _limit(steps, budget), preset.scratch_bytes or _limit(steps, None)
-    may_recast = preset.xla_cpu and dtypes.narrow(steps[0].dtype)
-    for whole in [Schedule(recast=True)] * may_recast + [Schedule()]:
-        if memory.temp_bytes(steps, whole) <= min(wish, limit):
-            return whole
-        if (least := chunks.least_bytes(steps, whole, memory.XLA)) < limit:
-            return chunks.fit(steps, whole, memory.XLA, min(least + wish, limit))
-    whole, limit = Schedule(recast=may_recast and budget is None), least + wish
-    return chunks.fit(steps, whole, memory.XLA, limit if budget is None else min(limit, budget))
-
-
-def _larger_tile(steps: Steps) -> int:
-    return max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
-
-
-def _limit(steps: Steps, budget: int | None) -> int:
-    usual = 2 * _larger_tile(steps) + _SLACK
-    return usual if budget is None else min(usual, budget)

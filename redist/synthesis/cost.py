@@ -1,68 +1,82 @@
 """The cost model: the seconds that a plan takes on a machine."""
 
+import math
+
 import numpy as np
 
 from redist.synthesis import cpu_tuning
-from redist.synthesis.topology import Link, Machine
+from redist.synthesis.objective import LocalCopies, Prices
+from redist.synthesis.topology import Link, Machine, Preset
 from redist.typesys import Plan, Step, chunks, dtypes, indexing, memory, subaxes
 from redist.typesys.chunks import Chunks
 from redist.typesys.mesh import Ints
-from redist.typesys.steps import POINT_TO_POINT
+from redist.typesys.steps import POINT_TO_POINT, SUMMING
 from redist.typesys.transfers import Transfers
-
-# The cost of a byte, in local copies from memory to memory, as measured on a CPU.
-_CLEARED = 0.6  # a result is filled before messages are written into it
-_HALF_CACHED = 0.7  # from memory into a temporary in cache, or back
-_CACHED = 0.3
-_FRESH = 1.1  # into a large temporary
 
 
 def seconds(plan: Plan, machine: Machine) -> float:
     """Latency for every round of every chunk, the bytes on each link, and the local copies."""
     if not plan.steps or not plan.dst.tile_size:
         return 0.0
-    copied = _copies(plan, machine.preset.scratch_bytes) * plan.dtype.itemsize
-    if machine.preset.xla_cpu:
-        copied += cpu_tuning.memory_penalty(plan)
-    total = copied / machine.preset.copy_bytes_per_second
+    total = copied_bytes(plan, machine.preset) / machine.preset.copy_bytes_per_second
     for step in plan.steps:
         loads = _loads(step, machine)
+        if machine.torus and machine.preset.link in loads:
+            loads[machine.preset.link] *= machine.torus.hops(step)
         latency = max((link.latency_seconds for link in loads), default=0.0)
         total += _waits(plan, step) * latency
         total += sum(load / link.bytes_per_second for link, load in loads.items())
     return total
 
 
+def copied_bytes(plan: Plan, preset: Preset) -> float:
+    """What a device writes outside its collectives. On a CPU, weighted by how slowly."""
+    steps, itemsize = plan.steps, plan.dtype.itemsize
+    match preset.kind:
+        case "cpu":
+            return cpu_tuning.copied_bytes(plan, preset.scratch_bytes)
+        case "accelerator":
+            filled = memory.filled(steps, chunked=plan.schedule.chunk is not None)
+            packed = sum(step.most_received for step in steps if step.kind == "exchange")
+            return sum(size for size, by_copy in filled if by_copy) + packed * itemsize
+        case "mpi":
+            results = (step.after.tile_size for step in (*memory.between_steps(steps), steps[-1]))
+            added = (step.most_received for step in steps if step.kind in SUMMING)
+            return (sum(results) + sum(added)) * itemsize
+
+
+def prices(plan: Plan, machine: Machine) -> tuple[Prices, float]:
+    """Z3's model of plans in chunks like this one's; and the seconds that they all add."""
+    preset, common = machine.preset, 0.0
+    chunked = plan.schedule.chunk is not None
+    match preset.kind:
+        case "cpu":
+            copies, common = cpu_tuning.copies_like(plan, preset.scratch_bytes)
+        case "accelerator":
+            copies = LocalCopies(repacks=True, reorders_gathers=1)
+            if chunked and plan.dst.tile_size > plan.src.tile_size:  # a gather's result is written
+                common = plan.dst.tile_size * plan.dtype.itemsize
+        case "mpi":
+            copies = LocalCopies(0, 1, 1, 1)
+    elements = math.prod(plan.src.shape)
+    sent, speeds = (
+        dtypes.nbytes(elements, plan.dtype),
+        dict.fromkeys(link for _, link in machine.links),
+    )
+    links = zip(speeds, [*machine.slower_than_fastest(), ()], strict=True)
+    found = Prices(
+        tuple((sent / link.bytes_per_second, slow) for link, slow in links),
+        plan.chunks.count * min(link.latency_seconds for link in speeds),
+        elements * plan.dtype.itemsize / preset.copy_bytes_per_second,
+        copies,
+        chunked,
+    )
+    return found, common / preset.copy_bytes_per_second
+
+
 def _waits(plan: Plan, step: Step) -> int:
     chunk = chunks.message_chunk(step, plan.schedule, plan.steps)
     return step.rounds * (Chunks.of((step,), chunk) if chunk else plan.chunks).count
-
-
-def _copies(plan: Plan, cache_bytes: int | None) -> float:
-    """The elements that a device writes, weighted by where they come from and go to."""
-    steps, schedule = plan.steps, plan.schedule
-    scratch_bytes = memory.temp_bytes(steps, schedule._replace(recast=False))
-    cached = cache_bytes is not None and scratch_bytes <= 1.25 * cache_bytes
-    if chunks.lone_exchange(steps):
-        return _exchange_copies(steps[0], cached)
-    total, buffers = 0.0, []
-    for step in steps:
-        if step.kind == "exchange":
-            total += _exchange_copies(step, cached or schedule.piece is not None)
-        else:
-            buffers += memory.copies(step)
-    edge, inner = (_HALF_CACHED, _CACHED) if cached else (1.0, _FRESH)
-    if schedule.chunk is None:
-        return total + inner * sum(buffers[:-1]) + edge * sum(buffers[-1:])
-    taken = min(plan.src.tile_size, steps[0].after.tile_size)
-    return total + edge * taken + inner * sum(buffers) + (_CLEARED + edge) * plan.dst.tile_size
-
-
-def _exchange_copies(step: Step, cached: bool) -> float:
-    """Each block that travels is packed, sent and unpacked; each that stays is copied once."""
-    tile, sent = step.after.tile_size, step.most_received
-    trip = 2 * _HALF_CACHED + _CACHED if cached else 2 * _FRESH + 1
-    return _CLEARED * tile + trip * sent + (tile - sent)
 
 
 def _loads(step: Step, machine: Machine) -> dict[Link, float]:
@@ -80,6 +94,7 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
         sender = before.mesh.ids[indexing.member(step, 0, np.arange(step.group_size))]
         receiver = np.full_like(sender, sender[0])
         size = np.full(len(sender), step.traffic_bytes / (len(sender) - 1))
+    in_ring = machine.preset.kind == "accelerator" and step.kind in ("all_gather", *SUMMING)
     there, here = before.mesh.positions(sender), before.mesh.positions(receiver)
     loads: dict[Link, float] = {}
     waiting = sender != receiver
@@ -93,6 +108,10 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
         if crossing.any():
             loads[link] = max(_busiest(end[crossing], size[crossing]) for end in (sender, receiver))
         waiting &= ~crossing
+        if in_ring and crossing.any() and waiting.any():
+            # The members on this side share the work, and pass on what each has received.
+            loads[link] /= waiting.sum() + 1
+            size = np.where(waiting, size + loads[link], size)
     return loads
 
 

@@ -10,65 +10,72 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from redist.synthesis.problem import Parts, Problem, Segments, Stacks, parts, prime_subaxes
 from redist.typesys import SubAxis, subaxes
+from redist.typesys.subaxes import SubAxes
 
-Model = Mapping[str, int]  # the integer variables; one that the solver left open is 0
+Model = Mapping[str, Any]  # the numeric variables; one that the solver left open is 0
 
 
-def _term(operator: str, *operands: object) -> str:
+def term(operator: str, *operands: object) -> str:
     return f"({operator} {' '.join(map(str, operands))})"
 
 
-def _all(terms: Iterable[str]) -> str:
-    return _term("and", "true", *terms)
+def all_of(terms: Iterable[str]) -> str:
+    return term("and", "true", *terms)
 
 
-def _any(terms: Iterable[str]) -> str:
-    return _term("or", "false", *terms)
+def any_of(terms: Iterable[str]) -> str:
+    return term("or", "false", *terms)
 
 
-def _not(term: str) -> str:
-    return _term("not", term)
+def _not(claim: str) -> str:
+    return term("not", claim)
 
 
-def _real(number: Fraction) -> str:
+def real(number: Fraction) -> str:
     return f"(/ {number.numerator}.0 {number.denominator}.0)"
 
 
-def cheaper_than(cost: Fraction) -> str:
-    return _term("assert", _term("<", "cost", _real(cost)))
+def less_than(name: str, limit: Fraction) -> str:
+    return term("assert", term("<", name, real(limit)))
 
 
-def _cost(
+def divided(
+    problem: Problem, name: str, whole: str, at_least: Callable[[int, int], str]
+) -> Iterator[str]:
+    """Define `name` as `whole` over the size of some sub-axes, `at_least(p, k)` of size p.
+
+    Dividing by one constant power at a time keeps this linear.
+    """
+    for prime, most in Counter(subaxes.primes(problem.most_tiles)).items():
+        value = whole
+        for k in range(1, most + 1):
+            smaller = term("*", real(Fraction(1, prime**k)), whole)
+            value = term("ite", at_least(prime, k), smaller, value)
+        whole = f"{name}_over_{prime}"
+        yield term("define-fun", whole, "() Real", value)
+    yield term("define-fun", name, "() Real", whole)
+
+
+def _traffic(
     problem: Problem, rounds: int, permute: bool, at_least: Callable[[int, int, int], str]
 ) -> Iterator[str]:
-    """Define `cost`. `at_least(stage, p, k)` says that k sub-axes of size p move to reach `stage`.
+    """Define `traffic`. `at_least(stage, p, k)` says that k sub-axes of size p move to `stage`.
 
     An all-to-all over n devices receives the tile less the 1/n that stays, and the gather receives
-    the target tile less the tile. Dividing by one constant power at a time keeps this linear.
+    the target tile less the tile.
     """
-    powers = Counter(subaxes.primes(problem.most_tiles))
-
-    def divided(name: str, whole: str, stage: int) -> Iterator[str]:
-        for prime, most in powers.items():
-            value = whole
-            for k in range(1, most + 1):
-                smaller = _term("*", _real(Fraction(1, prime**k)), whole)
-                value = _term("ite", at_least(stage, prime, k), smaller, value)
-            whole = f"{name}_over_{prime}"
-            yield _term("define-fun", whole, "() Real", value)
-        yield _term("define-fun", name, "() Real", whole)
-
     src, dst = (Fraction(1, math.prod(parts(end.dims))) for end in (problem.src, problem.dst))
-    yield from divided("tile", _real(src), 1)
-    received = [_term("-", _real(dst), "tile"), "tile" if permute else "0.0"]
+    yield from divided(problem, "tile", real(src), partial(at_least, 1))
+    received = [term("-", real(dst), "tile"), "tile" if permute else "0.0"]
     for stage in range(2, rounds + 2):
-        yield from divided(f"stays_{stage}", "tile", stage)
-        received.append(_term("-", "tile", f"stays_{stage}"))
-    yield _term("define-fun", "cost () Real", _term("+", *received))
+        yield from divided(problem, f"stays_{stage}", "tile", partial(at_least, stage))
+        received.append(term("-", "tile", f"stays_{stage}"))
+    yield term("define-fun", "traffic () Real", term("+", *received))
 
 
 def _useful_dims(problem: Problem) -> list[int]:
@@ -97,39 +104,61 @@ class WithPermute:
             for d in self.dims:
                 yield f"(declare-const gives_{s}_{d} Bool)"
                 yield from (f"(declare-const count_{s}_{d}_{p} Int)" for p in self.powers)
-        yield from (_term("assert", rule) for p in self.powers for rule in self._rules(p))
-        yield from _cost(self.problem, self.rounds, True, self._at_least)
+        yield from (term("assert", rule) for p in self.powers for rule in self._rules(p))
+        yield from _traffic(self.problem, self.rounds, True, self.at_least)
 
     def _count(self, stage: int, d: int, prime: int) -> str:
-        if stage == 0:
-            return str(subaxes.primes(subaxes.size(self.problem.src.dims[d])).count(prime))
+        if stage not in self.stages:
+            end = self.problem.dst if stage else self.problem.src
+            return str(subaxes.primes(subaxes.size(end.dims[d])).count(prime))
         return f"count_{stage}_{d}_{prime}"
 
     def _total(self, stage: int, prime: int) -> str:
-        return _term("+", 0, *(self._count(stage, d, prime) for d in self.dims))
+        return term("+", 0, *(self._count(stage, d, prime) for d in self.dims))
 
     def _rules(self, p: int) -> Iterator[str]:
-        yield _term("<=", self._total(1, p), self.powers[p])  # the mesh has only so many
+        yield term("<=", self._total(1, p), self.powers[p])  # the mesh has only so many
         for s in self.stages[1:]:
-            yield _term("=", self._total(s, p), self._total(1, p))  # an all-to-all keeps the tile
+            yield term("=", self._total(s, p), self._total(1, p))  # an all-to-all keeps the tile
         for d in self.dims:
             counts = [self._count(s, d, p) for s in (0, *self.stages)]
-            target = subaxes.primes(subaxes.size(self.problem.dst.dims[d])).count(p)
-            yield _term("<=", counts[0], counts[1])  # slices only add
-            yield _term(">=", counts[-1], target)  # the gather only removes
+            target = self._count(self.rounds + 2, d, p)
+            yield term("<=", counts[0], counts[1])  # slices only add
+            yield term(">=", counts[-1], target)  # the gather only removes
             for count in counts[1:]:
-                yield _term("<=", 0, count, subaxes.primes(self.problem.room[d]).count(p))
+                yield term("<=", 0, count, subaxes.primes(self.problem.room[d]).count(p))
             for s in self.stages[1:]:  # in one all-to-all, a dimension gives or takes
                 old, new = counts[s - 1 : s + 1]
-                yield _term("ite", f"gives_{s}_{d}", _term("<=", new, old), _term(">=", new, old))
+                yield term("ite", f"gives_{s}_{d}", term("<=", new, old), term(">=", new, old))
 
-    def _at_least(self, stage: int, prime: int, k: int) -> str:
-        changes = (
-            _term("-", self._count(stage, d, prime), self._count(stage - 1, d, prime))
-            for d in self.dims
+    def _gained(self, stage: int, d: int, prime: int) -> str:
+        return term("-", self._count(stage, d, prime), self._count(stage - 1, d, prime))
+
+    def at_least(self, stage: int, prime: int, k: int, among: SubAxes = ()) -> str:
+        """A weak type does not say which sub-axes move, so all count as being `among` any."""
+        if stage not in self.stages:
+            return term(
+                "<=",
+                term("+", 0, *(self._gained(stage, d, prime) for d in self.dims)),
+                term("-", k),
+            )
+        changes = (self._gained(stage, d, prime) for d in self.dims)
+        gains = (term("ite", term(">", change, 0), change, 0) for change in changes)
+        return term(">=", term("+", 0, *gains), k)
+
+    def gains(self, stage: int, d: int) -> str:
+        return any_of(term(">", self._gained(stage, d, p), 0) for p in self.powers)
+
+    def loses(self, stage: int, d: int) -> str:
+        return any_of(term("<", self._gained(stage, d, p), 0) for p in self.powers)
+
+    def gathers(self, d: int, prime: int, k: int) -> str:
+        """Whether the gather takes k sub-axes of size `prime` from dimension d."""
+        return (
+            term("<=", self._gained(self.rounds + 2, d, prime), term("-", k))
+            if d in self.dims
+            else "false"
         )
-        gains = (_term("ite", _term(">", change, 0), change, 0) for change in changes)
-        return _term(">=", _term("+", 0, *gains), k)
 
     def decode(self, model: Model) -> list[Parts]:
         def weak_type(s: int) -> Parts:
@@ -183,11 +212,11 @@ class WithoutPermute:
             yield f"(declare-const rank_{f.name} (_ BitVec 5))"
             for s in range(1, self.last + 1):
                 yield f"(declare-const dim_{s}_{f.name} (_ BitVec 6))"
-                changed = _term("distinct", self._dim(s - 1, f), self._dim(s, f))
-                yield _term("define-fun", self._moves(s, f), "() Bool", changed)
+                changed = term("distinct", self._dim(s - 1, f), self._dim(s, f))
+                yield term("define-fun", self._moves(s, f), "() Bool", changed)
         rules = (self._ends(), self._room(), self._all_to_alls(), self._stacks(), self._ranks())
-        yield from (_term("assert", rule) for rule in itertools.chain(*rules))
-        yield from _cost(self.problem, self.rounds, False, self._at_least)
+        yield from (term("assert", rule) for rule in itertools.chain(*rules))
+        yield from _traffic(self.problem, self.rounds, False, self.at_least)
 
     def _dim(self, stage: int, f: _Token) -> str:
         return (
@@ -198,7 +227,7 @@ class WithoutPermute:
         return f"(_ bv{d} 6)"
 
     def _on(self, stage: int, f: _Token, d: int) -> str:
-        return _term("=", self._dim(stage, f), self._constant(d))
+        return term("=", self._dim(stage, f), self._constant(d))
 
     def _moves(self, stage: int, f: _Token) -> str:
         """Stage `last + 1` is the gather, which takes whatever the target does not use."""
@@ -207,11 +236,28 @@ class WithoutPermute:
         return f"moves_{stage}_{f.name}"
 
     def _rests(self, stages: range, f: _Token) -> str:
-        return _all(_not(self._moves(s, f)) for s in stages)
+        return all_of(_not(self._moves(s, f)) for s in stages)
 
-    def _at_least(self, stage: int, prime: int, k: int) -> str:
-        found = (self._moves(stage, f) for f in self.tokens if f.prime == prime)
-        return _term(f"(_ at-least {k})", *found)
+    def at_least(self, stage: int, prime: int, k: int, among: SubAxes = ()) -> str:
+        alike = [f for f in self.tokens if f.prime == prime]
+        counted = (
+            f for f in alike if not among or any(subaxes.overlap(f.segment, a) for a in among)
+        )
+        return term(f"(_ at-least {k})", *[self._moves(stage, f) for f in counted] or ["false"])
+
+    def _crosses(self, stage: int, f: _Token, d: int, when: int) -> str:
+        return all_of([self._moves(stage, f), self._on(when, f, d)])
+
+    def gains(self, stage: int, d: int) -> str:
+        return any_of(self._crosses(stage, f, d, stage) for f in self.tokens)
+
+    def loses(self, stage: int, d: int) -> str:
+        return any_of(self._crosses(stage, f, d, stage - 1) for f in self.tokens)
+
+    def gathers(self, d: int, prime: int, k: int) -> str:
+        alike = (f for f in self.tokens if f.prime == prime)
+        taken = (self._crosses(self.last + 1, f, d, self.last) for f in alike)
+        return term(f"(_ at-least {k})", *taken)
 
     def _ends(self) -> Iterator[str]:
         for f in self.tokens:
@@ -220,8 +266,8 @@ class WithoutPermute:
             if f.dst:
                 yield self._on(self.last, f, f.dst[0])
             for s in range(1, self.last + 1):
-                yield _any(self._on(s, f, d) for d in (*self.dims, self.FREE))
-                yield _term("=", self._on(s, f, self.FREE), self._on(1, f, self.FREE))
+                yield any_of(self._on(s, f, d) for d in (*self.dims, self.FREE))
+                yield term("=", self._on(s, f, self.FREE), self._on(1, f, self.FREE))
 
     def _room(self) -> Iterator[str]:
         """A dimension's sub-axes divide its size."""
@@ -229,59 +275,55 @@ class WithoutPermute:
             alike = [f for f in self.tokens if f.prime == prime]
             most = subaxes.primes(self.problem.room[d]).count(prime)
             for s in range(1, self.last + 1) if most < len(alike) else ():
-                yield _term(f"(_ at-most {most})", *(self._on(s, f, d) for f in alike))
+                yield term(f"(_ at-most {most})", *(self._on(s, f, d) for f in alike))
 
     def _all_to_alls(self) -> Iterator[str]:
         """In one all-to-all a dimension gives or takes, and the empty ones come last."""
         for s in range(2, self.last + 1):
             for d in self.dims:
-                gives, takes = (
-                    _any(_all([self._moves(s, f), self._on(when, f, d)]) for f in self.tokens)
-                    for when in (s - 1, s)
-                )
-                yield _not(_all([gives, takes]))
+                yield _not(all_of([self.loses(s, d), self.gains(s, d)]))
             if s > 2:
-                now, earlier = (_any(self._moves(k, f) for f in self.tokens) for k in (s, s - 1))
-                yield _term("=>", now, earlier)
+                now, earlier = (any_of(self._moves(k, f) for f in self.tokens) for k in (s, s - 1))
+                yield term("=>", now, earlier)
 
     def _below(self, f: _Token, g: _Token, a: tuple[int, int], b: tuple[int, int]) -> str:
         """Whether f is major to g at an end that has them at `a` and `b`."""
         if a != b:
             return str(a[0] == b[0] and a < b).lower()
-        return _term("bvult", f"rank_{f.name}", f"rank_{g.name}")
+        return term("bvult", f"rank_{f.name}", f"rank_{g.name}")
 
     def _stacks(self) -> Iterator[str]:
         for f, g in itertools.permutations(self.tokens, 2):
             # g lies above f from the start, or because it arrived at stage k while f was there.
             above = [(0, self._below(f, g, f.src, g.src))] if f.src and g.src else []
             for k in range(1, self.last + 1):
-                together = _term("=", self._dim(k, f), self._dim(k, g))
-                above.append((k, _all([self._moves(k, g), _not(self._moves(k, f)), together])))
+                together = term("=", self._dim(k, f), self._dim(k, g))
+                above.append((k, all_of([self._moves(k, g), _not(self._moves(k, f)), together])))
             for k, reason in above:
                 if reason == "false":
                     continue
                 # Then f cannot leave before g does, and the target must not want f above g.
                 for s in range(max(k + 1, 2), self.last + 2):
                     f_first = [self._rests(range(k + 1, s), f), self._moves(s, f)]
-                    yield _not(_all([reason, *f_first, self._rests(range(k + 1, s + 1), g)]))
+                    yield _not(all_of([reason, *f_first, self._rests(range(k + 1, s + 1), g)]))
                 if f.dst and g.dst and (inverted := self._below(g, f, g.dst, f.dst)) != "false":
                     both_stay = (self._rests(range(k + 1, self.last + 1), h) for h in (f, g))
-                    yield _not(_all([reason, inverted, *both_stay]))
+                    yield _not(all_of([reason, inverted, *both_stay]))
 
     def _ranks(self) -> Iterator[str]:
         """Equal primes of one segment are interchangeable, so their order is fixed."""
         for f, g in itertools.combinations(self.tokens, 2):
             if f.segment == g.segment:
                 relation = "bvult" if f.prime == g.prime else "distinct"
-                yield _term(relation, f"rank_{f.name}", f"rank_{g.name}")
+                yield term(relation, f"rank_{f.name}", f"rank_{g.name}")
 
     def decode(self, model: Model) -> list[Stacks]:
         def rank(f: _Token) -> int:
-            return model.get(f"rank_{f.name}", 0)
+            return int(model.get(f"rank_{f.name}", 0))
 
         def dim(stage: int, f: _Token) -> int:
             if 0 < stage <= self.last:
-                return model.get(f"dim_{stage}_{f.name}", 0)
+                return int(model.get(f"dim_{stage}_{f.name}", 0))
             place = f.dst if stage else f.src
             return place[0] if place else self.FREE
 

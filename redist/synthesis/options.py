@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from redist.synthesis.topology import PRESETS, Machine, Topology, remote_subaxes
-from redist.typesys import Mesh, RedistError, SubAxis
+from redist.synthesis.torus import Torus
+from redist.typesys import Mesh, RedistError, SubAxis, memory
+from redist.typesys.chunks import Buffers
 from redist.typesys.errors import show
 
 NAMES = ("strategy", "max_temp_bytes", "topology")
 STRATEGIES = ("auto", "collectives", "exchange")
+
+_BUFFERS = {"cpu": memory.XLA_CPU, "accelerator": memory.ACCELERATOR, "mpi": memory.MPI_AND_PACKING}
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Options:
     topology: str | Topology | None = None
     platform: str = "cpu"
     remote: tuple[SubAxis, ...] = ()  # the sub-axes of the source's mesh that lead to another host
+    coords: tuple[tuple[int, ...], ...] = ()  # of its chips, on a torus
+    portable: bool = False  # whether the plan may come to run on another platform
 
     @classmethod
     def parse(cls, **options: Any) -> "Options":
@@ -42,15 +48,29 @@ class Options:
             )
         return cls(strategy, _budget(options.get("max_temp_bytes")), topology)
 
-    def on(self, preset: str, mesh: Mesh, hosts: Sequence[Hashable] | None = None) -> "Options":
-        """These options on a platform, where `hosts` names the host at each position of `mesh`."""
-        return replace(self, platform=preset, remote=remote_subaxes(mesh, hosts) if hosts else ())
+    def on(
+        self,
+        preset: str,
+        mesh: Mesh,
+        hosts: Sequence[Hashable] | None = None,
+        coords: Sequence[Sequence[int]] = (),
+    ) -> "Options":
+        """These options on a platform, with the host and the chip at each position of `mesh`."""
+        remote = remote_subaxes(mesh, hosts) if hosts else ()
+        return replace(self, platform=preset, remote=remote, coords=tuple(map(tuple, coords)))
+
+    @property
+    def buffers(self) -> Buffers:
+        """Those that the budget is for: the platform's, whatever the topology."""
+        return _BUFFERS["cpu" if self.portable else PRESETS[self.platform].kind]
 
     def machine(self, src: Mesh, dst: Mesh) -> Machine:
-        """A preset's name asks for that preset alone, whatever is known of the hosts."""
+        """A preset's name asks for that preset alone, whatever is known of the devices."""
         if isinstance(self.topology, str):
             return Machine.of(PRESETS[self.topology], None, (), src, dst)
-        return Machine.of(PRESETS[self.platform], self.topology, self.remote, src, dst)
+        machine = Machine.of(PRESETS[self.platform], self.topology, self.remote, src, dst)
+        on_torus = self.coords and self.topology is None
+        return machine._replace(torus=Torus(src, self.coords)) if on_torus else machine
 
 
 def _among(value: object, names: Any) -> bool:

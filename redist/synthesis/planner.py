@@ -1,14 +1,14 @@
 """From a request to its plan: gather the candidates, cost them, remember the best."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from redist.synthesis import candidates, cost
+from redist.synthesis import cost, schedules
 from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
-from redist.synthesis.topology import Machine
 from redist.typesys import Layout, Plan
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
@@ -26,51 +26,113 @@ def synthesize(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
 @functools.lru_cache(maxsize=4096)
 def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[Plan, ...]:
     """The plans that the options allow, the best first."""
-    machine = options.machine(src.mesh, dst.mesh)
-    found = list(dict.fromkeys(Candidates(dtype, options.strategy, machine).between(src, dst)))
-
-    def ranked(sequences: Iterable[Steps], budget: int | None) -> list[Plan]:
-        plans = [
-            Plan(src, dst, dtype, steps, schedule)
-            for steps in sequences
-            for schedule in candidates.schedules(steps, machine.preset, budget)
-        ]
-        return sorted(plans, key=lambda p: _rank(p, options, machine)) if plans[1:] else plans
-
-    budget, free = options.max_temp_bytes, ranked(found, None)
+    ranking, budget = _Ranking(src, dst, dtype, options), options.max_temp_bytes
     if budget is None:
-        return tuple(free)
-    tight = ranked(found, budget)
+        # Z3's search for time makes its search for traffic needless, unless that sets a limit.
+        by_traffic = options.strategy != "auto" or ranking.cautious or src.sums != dst.sums
+        candidates = Candidates(dtype, options.strategy, ranking.machine, by_traffic)
+        return tuple(ranking.improved(ranking.plans(candidates.between(src, dst))))
+
+    free = _ranked(src, dst, dtype, replace(options, max_temp_bytes=None))
+    tight = ranking.plans(plan.steps for plan in free)
     may_exchange = options.strategy == "auto" or not (src.even and dst.even)
-    if may_exchange and src.sums == dst.sums and all(plan.temp_bytes > budget for plan in tight):
+    if may_exchange and src.sums == dst.sums and min(map(ranking.temp_bytes, tight)) > budget:
         # Some chunks, such as those along an uneven dimension, only an exchange can take.
-        tight += ranked([Candidates(dtype, "exchange", machine).exchange(src, dst)], budget)
-    fitting = [plan for plan in tight if plan.temp_bytes <= budget]
-    if not fitting:
-        raise OverBudget(budget, f"{src} -> {dst}", min(plan.temp_bytes for plan in tight))
+        tight += ranking.plans([Candidates(dtype, "exchange", ranking.machine).exchange(src, dst)])
+    if not (fitting := ranking.fitting(tight)):
+        raise OverBudget(budget, f"{src} -> {dst}", min(map(ranking.temp_bytes, tight)))
     # A budget costs time, not traffic.
-    return tuple(sorted(fitting, key=lambda plan: plan.traffic_bytes > free[0].traffic_bytes))
+    most = free[0].traffic_bytes
+    return tuple(sorted(ranking.improved(fitting), key=lambda plan: plan.traffic_bytes > most))
 
 
-def _rank(plan: Plan, options: Options, machine: Machine) -> tuple[float, ...]:
-    """`auto` goes by modelled time. The others go by traffic, unless the links differ."""
-    seconds, traffic = cost.seconds(plan, machine), plan.traffic_bytes
-    if not machine.uniform:
-        return seconds, traffic, len(plan.steps)
-    if options.strategy == "auto":
-        return traffic >= _WASTEFUL * plan.lower_bound_bytes > 0, seconds, traffic, len(plan.steps)
-    return traffic, len(plan.steps), seconds
+class _Ranking:
+    def __init__(self, src: Layout, dst: Layout, dtype: DType, options: Options) -> None:
+        self.src, self.dst, self.dtype, self.options = src, dst, dtype, options
+        self.machine = options.machine(src.mesh, dst.mesh)
+        self.seconds = functools.cache(cost.seconds)
+        # No time has been measured on an accelerator. So where its links are alike, a large plan
+        # spends no traffic or memory for a gain that only the model sees.
+        self.cautious = self.machine.preset.kind == "accelerator" and self.machine.uniform
+        link = self.machine.preset.link
+        self.negligible_bytes = link.bytes_per_second * link.latency_seconds
+
+    def plans(self, sequences: Iterable[Steps]) -> list[Plan]:
+        return [
+            Plan(self.src, self.dst, self.dtype, steps, schedule)
+            for steps in dict.fromkeys(sequences)
+            for schedule in schedules.schedules(
+                steps, self.machine.preset, self.options.buffers, self.options.max_temp_bytes
+            )
+        ]
+
+    def temp_bytes(self, plan: Plan) -> int:
+        return schedules.temp_bytes(plan.steps, plan.schedule, self.options.buffers)
+
+    def fitting(self, plans: list[Plan]) -> list[Plan]:
+        budget = self.options.max_temp_bytes
+        return [plan for plan in plans if budget is None or self.temp_bytes(plan) <= budget]
+
+    def improved(self, plans: list[Plan]) -> list[Plan]:
+        """`plans`, and for `auto` any quicker ones that Z3 finds, the best first."""
+        machine = self.machine._replace(torus=None)  # which Z3 knows nothing of
+        natives = sorted(filter(_is_native, plans), key=lambda plan: self.seconds(plan, machine))
+        if self.options.strategy == "auto" and natives and len(natives[0].steps) > 1:
+            best = min(
+                self.seconds(plan, machine) for plan in (natives if self.cautious else plans)
+            )
+            candidates = Candidates(self.dtype, "auto", machine, self.cautious)
+            found = candidates.quicker(natives, best, self.negligible_bytes)
+            plans = list(dict.fromkeys(plans + self.fitting(self.plans(found))))
+        if len(plans) == 1:
+            return plans
+        plans = sorted(plans, key=self._rank)
+        return sorted(plans, key=self._spends(plans)) if self.cautious else plans
+
+    def _rank(self, plan: Plan) -> tuple[float, ...]:
+        """`auto` goes by modelled time. The others go by traffic, unless the links differ."""
+        seconds, traffic = self.seconds(plan, self.machine), plan.traffic_bytes
+        if not self.machine.uniform:
+            return seconds, traffic, len(plan.steps)
+        if self.options.strategy == "auto":
+            wasteful = traffic >= _WASTEFUL * plan.lower_bound_bytes > 0
+            return wasteful, seconds, traffic, len(plan.steps)
+        return traffic, len(plan.steps), seconds
+
+    def _spends(self, plans: list[Plan]) -> Callable[[Plan], bool]:
+        """Whether a plan saves no traffic over the leanest native one, yet takes more."""
+
+        def figures(plan: Plan) -> tuple[float, ...]:
+            copied = cost.copied_bytes(plan, self.machine.preset)
+            return plan.traffic_bytes, copied, self.temp_bytes(plan)
+
+        leanest = min(map(figures, filter(_is_native, plans)), default=(math.inf,) * 3)
+        return lambda plan: (
+            plan.traffic_bytes >= leanest[0]
+            and any(
+                ours > least + self.negligible_bytes
+                for ours, least in zip(figures(plan), leanest, strict=True)
+            )
+        )
+
+
+def _is_native(plan: Plan) -> bool:
+    return bool(plan.traffic_bytes) and all(step.kind != "exchange" for step in plan.steps)
 
 
 def tuning_plans(
     src: Layout, dst: Layout, dtype: DType, options: Options, scratch_sizes: Sequence[int | None]
 ) -> list[Plan]:
     """For `tune`: the ranked plans, and each chunked for every size of scratch, in budget."""
+    options = replace(options, portable=True)
     planned, budget = _ranked(src, dst, dtype, options), options.max_temp_bytes
     preset = options.machine(src.mesh, dst.mesh).preset
     resized = [
         replace(
-            plan, schedule=candidates.schedule(plan.steps, preset._replace(scratch_bytes=n), budget)
+            plan,
+            schedule=schedules.schedule(
+                plan.steps, preset._replace(scratch_bytes=n), options.buffers, budget
+            ),
         )
         for plan in planned
         for n in scratch_sizes

@@ -17,7 +17,6 @@ meet. Primes do not compete for devices or for room in a dimension, so each is p
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
 
 from redist.synthesis import solver
 from redist.synthesis.builder import Builder
@@ -42,44 +41,40 @@ from redist.typesys.subaxes import SubAxes
 _MOST_ROUNDS = 8
 
 
-class Found(NamedTuple):
-    steps: Steps
-    solver_ran: bool = False
-    solver_improved: bool = False
-
-
-def search(problem: Problem, dtype: DType, *, use_solver: bool = True) -> Found:
+def search(problem: Problem, dtype: DType, *, use_solver: bool = True) -> Steps:
     segments = problem.segments
     if segments and (stages := _without_permute(problem, segments)):
-        return Found(_follow(problem, stages, dtype))
+        return follow(problem, stages, dtype)
 
-    path, stages, ran = weak_path(problem), None, False
-    first = best = traffic(path, permute=True)
-    if use_solver and best > (bound := _bound_with_permute(problem)):
-        relabelling, ran = WithPermute(problem, _rounds(problem, best, permute=True)), True
+    path, stages = weak_path(problem), None
+    best = traffic(path, permute=True)
+    if use_solver and best > (bound := bound_with_permute(problem)):
+        relabelling = WithPermute(problem, _rounds(problem, best, permute=True))
         model = solver.minimise(
             relabelling.formula(),
+            "traffic",
             lambda model: traffic(relabelling.decode(model), permute=True),
             below=best,
             bound=bound,
+            budget=solver.SEARCH_BUDGET,
         )
         path = relabelling.decode(model) if model else path
         best = traffic(path, permute=True)
-    if use_solver and segments and best > (bound := _bound_without_permute(problem, segments)):
-        exact, ran = WithoutPermute(problem, segments, _rounds(problem, best, permute=False)), True
+    if use_solver and segments and best > (bound := bound_without_permute(problem, segments)):
+        exact = WithoutPermute(problem, segments, _rounds(problem, best, permute=False))
         model = solver.minimise(
             exact.formula(),
+            "traffic",
             lambda model: traffic(map(parts, exact.decode(model)), permute=False),
             below=best,
             bound=bound,
+            budget=solver.SEARCH_BUDGET,
         )
         stages = exact.decode(model) if model else None
-    if stages:
-        return Found(_follow(problem, stages, dtype), ran, True)
-    return Found(steps_along(problem, path, dtype), ran, best < first)
+    return follow(problem, stages, dtype) if stages else steps_along(problem, path, dtype)
 
 
-def _follow(problem: Problem, stages: list[Stacks], dtype: DType) -> Steps:
+def follow(problem: Problem, stages: list[Stacks], dtype: DType) -> Steps:
     builder = Builder(problem.src, dtype, problem.padded)
     for transition in transitions(stages):
         builder = builder.transition(transition)
@@ -164,7 +159,7 @@ def _park(
     return True
 
 
-def _bound_without_permute(problem: Problem, segments: Segments) -> Fraction:
+def bound_without_permute(problem: Problem, segments: Segments) -> Fraction:
     """No plan without a permute receives less.
 
     A dimension with a tail at both ends gives in one all-to-all and takes in a later one. With k
@@ -201,7 +196,7 @@ def weak_path(problem: Problem, *, thrifty: bool = False) -> list[Parts]:
     return [src, first, *_all_to_alls(first, last), dst]
 
 
-def _bound_with_permute(problem: Problem) -> Fraction:
+def bound_with_permute(problem: Problem) -> Fraction:
     """No plan with a permute receives less: it is `weak_path`'s cost if one all-to-all sufficed."""
     path = weak_path(problem)
     first, last, dst = path[1], path[-2], path[-1]

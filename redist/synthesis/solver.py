@@ -4,41 +4,48 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
 
-from redist.synthesis.encoding import Model, cheaper_than
+from redist.synthesis.encoding import Model, less_than
 
 # Z3's own count of its work. A limit by the clock would let the processes of one job disagree.
 SEARCH_BUDGET = 1_500_000
+TIME_SEARCH_BUDGET = 400_000
 PROOF_BUDGET = 2_000_000
 
 
 def minimise(
-    formula: Iterable[str], cost: Callable[[Model], Fraction], *, below: Fraction, bound: Fraction
+    formula: Iterable[str],
+    name: str,
+    value: Callable[[Model], Fraction],
+    *,
+    below: Fraction,
+    bound: Fraction,
+    budget: int,
 ) -> Model | None:
-    """The cheapest model under `below` that the budget finds. None is sought under `bound`."""
+    """The model with the least `name` under `below` that `budget` finds. None is under `bound`."""
     import z3
 
     solver, best, spent = _solver(formula), None, 0
-    while below > bound and spent < SEARCH_BUDGET:
-        solver.set(rlimit=SEARCH_BUDGET - spent)
-        solver.from_string(cheaper_than(below))
+    while below > bound and spent < budget:
+        solver.set(rlimit=budget - spent)
+        solver.from_string(less_than(name, below))
         if solver.check() != z3.sat:
             break
         model = solver.model()
-        values = ((name.name(), model[name]) for name in model.decls())
+        values = ((variable.name(), model[variable]) for variable in model.decls())
         best = {
-            name: value.as_long()
-            for name, value in values
-            if z3.is_bv_value(value) or z3.is_int_value(value)
+            variable: number.as_fraction() if z3.is_rational_value(number) else number.as_long()
+            for variable, number in values
+            if z3.is_bv_value(number) or z3.is_int_value(number) or z3.is_rational_value(number)
         }
-        below, spent = cost(best), solver.statistics().get_key_value("rlimit count")
+        below, spent = value(best), solver.statistics().get_key_value("rlimit count")
     return best
 
 
-def refutes(formula: Iterable[str], cost: Fraction) -> bool:
-    """Whether no model is cheaper than `cost`. Out of budget, that is not known."""
+def refutes(formula: Iterable[str], traffic: Fraction) -> bool:
+    """Whether no model has less than this `traffic`. Out of budget, that is not known."""
     import z3
 
-    solver = _solver([*formula, cheaper_than(cost)])
+    solver = _solver([*formula, less_than("traffic", traffic)])
     solver.set(rlimit=PROOF_BUDGET)
     return bool(solver.check() == z3.unsat)
 

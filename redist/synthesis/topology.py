@@ -3,11 +3,12 @@
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from redist.synthesis.problem import prime_subaxes
+from redist.synthesis.torus import Torus
 from redist.typesys import Mesh, RedistError, SubAxis
 from redist.typesys.errors import sequence, show
 
@@ -18,23 +19,23 @@ class Link(NamedTuple):
 
 
 class Preset(NamedTuple):
-    """Round figures for one kind of machine. They rank plans; `redist.tune` measures."""
+    """Figures for one kind of machine. They rank plans; `redist.tune` measures."""
 
+    kind: Literal["cpu", "accelerator", "mpi"]  # whose local copies to count
     link: Link  # between devices of one host
     network: Link  # between hosts
     copy_bytes_per_second: float  # a local copy
     scratch_bytes: int | None  # temporaries up to this size stay in cache; None for no such size
     exchange_messages: int  # `auto` weighs an exchange only up to this many messages in all
-    native_first: bool = False  # no exchange where native collectives meet the lower bound
-    xla_cpu: bool = False  # plan around the copies that XLA's CPU compiler makes
 
 
 PRESETS = {
-    "cpu": Preset(Link(10e9, 150e-6), Link(0.5e9, 500e-6), 1.6e9, 5 * 2**18, 2**12, xla_cpu=True),
-    "gpu": Preset(Link(200e9, 10e-6), Link(25e9, 20e-6), 1000e9, None, 2**12, native_first=True),
-    "tpu": Preset(Link(90e9, 5e-6), Link(6e9, 50e-6), 600e9, None, 2**12, native_first=True),
-    # A node's ranks share its network card, and MPI makes half the copies that the model counts.
-    "mpi": Preset(Link(6e9, 2e-6), Link(0.25e9, 20e-6), 12e9, 2**23, 2**20),
+    "cpu": Preset("cpu", Link(10e9, 150e-6), Link(0.5e9, 500e-6), 1.6e9, 5 * 2**18, 2**12),
+    # An H100, from XLA's tables: docs/planning.md has the fit.
+    "gpu": Preset("accelerator", Link(268e9, 18e-6), Link(24e9, 82e-6), 1676e9, None, 2**12),
+    "tpu": Preset("accelerator", Link(90e9, 5e-6), Link(6e9, 50e-6), 600e9, None, 2**12),
+    # A node's ranks share its network card.
+    "mpi": Preset("mpi", Link(6e9, 2e-6), Link(0.25e9, 20e-6), 6e9, 2**23, 2**20),
 }
 
 
@@ -83,6 +84,7 @@ class Machine(NamedTuple):
 
     preset: Preset
     links: tuple[tuple[SubAxis, Link], ...]  # the slowest first
+    torus: Torus | None = None
 
     @classmethod
     def of(

@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 from mpi4py import MPI
 
@@ -18,7 +19,16 @@ from redist import Layout, Mesh, _mpi
 from redist.backends.mpi import pipeline, prepare
 from redist.backends.mpi.comm import context_of
 from redist.typesys import Schedule
-from tests.on_mpi.support import METHODS, assert_runs, assert_same, by, tiles, transpose
+from tests.on_mpi.support import (
+    METHODS,
+    STRATEGIES,
+    assert_runs,
+    assert_same,
+    by,
+    refused,
+    tiles,
+    transpose,
+)
 from tests.on_mpi.values import random_plans
 
 
@@ -112,6 +122,25 @@ def temporaries_keep_the_budget(comm, methods=METHODS[1:]):
             tracemalloc.stop()
             assert (out == (2 if source is partial else 1)).all()
             assert used <= min(plan.temp_bytes, budget or 2 * out.nbytes), (used, plan, method)
+
+
+def a_call_keeps_a_budget_that_xla_could_not(comm):
+    mesh, shape = Mesh({"x": 2, "y": 2}), (64, 512, 512)
+    src, dst = Layout(mesh, shape, ("x", "y")), Layout(mesh, shape, (None, "x", "y"))
+    tile, want = tiles(src, dst, ml_dtypes.int4, comm.rank)
+    budget = tile.nbytes // 16
+    for strategy in STRATEGIES:
+        options = {"strategy": strategy, "max_temp_bytes": budget}
+        with refused("the least that can be met"):
+            redist.plan(src, dst, tile.dtype, **options)
+        own = comm.Dup()
+        assert_same(redist.redistribute(tile, dst, src=src, comm=own, **options), want)
+        tracemalloc.start()
+        redist.redistribute(tile, dst, src=src, comm=own, **options)
+        used = tracemalloc.get_traced_memory()[1] + context_of(own).memory.rank_bytes
+        tracemalloc.stop()
+        own.Free()
+        assert used - want.nbytes <= budget, (used, strategy)
 
 
 def a_plans_chunks_are_the_ones_that_run(comm):

@@ -40,7 +40,7 @@ def random_plans(comm, count):
         plan = redist.plan(*random_problem(rng, comm.size, kind), "int32", strategy=strategy)
         if plan.steps and rng.random() < 0.5:
             schedule = chunks.fit(
-                plan.steps, Schedule(), memory.XLA, 1024 + plan.peak_tile_bytes // 2
+                plan.steps, Schedule(), memory.XLA_CPU, 1024 + plan.peak_tile_bytes // 2
             )
             plan = Plan(plan.src, plan.dst, plan.dtype, plan.steps, schedule)
         mine.append(plan)

@@ -1,0 +1,67 @@
+"""The schedules that are worth costing for a sequence of steps.
+
+The preset says which chunks are quick, and the buffers of the platform what they take.
+"""
+
+from functools import partial
+
+from redist.synthesis.topology import Preset
+from redist.typesys import Schedule, chunks, dtypes, memory
+from redist.typesys.chunks import Buffers
+from redist.typesys.steps import Steps
+
+_SLACK = 2**16
+
+
+def schedules(steps: Steps, preset: Preset, buffers: Buffers, budget: int | None) -> list[Schedule]:
+    """Schedules worth costing: chunks that stay in cache, and those that fit in one more tile."""
+    cached = schedule(steps, preset, buffers, budget)
+    if cached.chunk is None or preset.scratch_bytes is None:
+        return [cached]
+    one_tile = max(_larger_tile(steps), preset.scratch_bytes)
+    found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), buffers, budget)]
+    piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
+    pieced = Schedule(recast=cached.recast, piece=piece)
+    divides = any(chunks.message_chunk(s, pieced, steps) for s in steps)
+    if divides and buffers.temp_bytes(steps, pieced) <= _limit(steps, budget):
+        found.append(pieced)
+    return list(dict.fromkeys(found))
+
+
+def temp_bytes(steps: Steps, schedule: Schedule, buffers: Buffers) -> int:
+    """What counts against a budget. No platform refuses one that `redist.plan` takes."""
+    return min(buffers.temp_bytes(steps, schedule), memory.temp_bytes(steps, schedule))
+
+
+def schedule(steps: Steps, preset: Preset, buffers: Buffers, budget: int | None) -> Schedule:
+    """The largest chunks that suit the preset and keep the budget, else the smallest there are.
+
+    With no budget, temporaries still keep to two of the larger tile, where chunks can see to that.
+    """
+    if not steps or not steps[0].before.tile_size:
+        return Schedule()
+    if budget is not None and chunks.least_bytes(steps, Schedule(), buffers) > budget // 2:
+        # So small a budget goes mostly to scalars, of which an accelerator's model counts too many.
+        buffers = min(buffers, memory.XLA_CPU, key=partial(chunks.least_bytes, steps, Schedule()))
+    if preset.kind == "accelerator":
+        buffers = buffers._replace(grain=memory.GRAIN)
+    limit, wish = _limit(steps, budget), preset.scratch_bytes or _limit(steps, None)
+    may_recast = (
+        preset.kind == "cpu" and buffers is memory.XLA_CPU and dtypes.narrow(steps[0].dtype)
+    )
+    for whole in [Schedule(recast=True)] * may_recast + [Schedule()]:
+        if buffers.temp_bytes(steps, whole) <= min(wish, limit):
+            return whole
+        if (least := chunks.least_bytes(steps, whole, buffers)) < limit:
+            return chunks.fit(steps, whole, buffers, min(least + wish, limit))
+    whole, limit = Schedule(recast=may_recast and budget is None), least + wish
+    return chunks.fit(steps, whole, buffers, limit if budget is None else min(limit, budget))
+
+
+def _larger_tile(steps: Steps) -> int:
+    return max(steps[0].before.tile_size, steps[-1].after.tile_size) * steps[0].dtype.itemsize
+
+
+def _limit(steps: Steps, budget: int | None) -> int:
+    usual = 2 * _larger_tile(steps) + _SLACK
+    return usual if budget is None else min(usual, budget)
