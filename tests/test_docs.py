@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import itertools
 import os
 import pkgutil
 import re
@@ -16,6 +17,7 @@ import redist
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FOR_GPU = re.compile("# make test-gpu")
 
 
 def blocks(page):
@@ -26,11 +28,11 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=name)
+@pytest.mark.parametrize("page", [page for page in PAGES if not all(map(FOR_GPU.match, blocks(page)))], ids=name)
 def test_a_pages_code_runs(page, tmp_path):
     """Blocks run in order as one program; those marked `# mpirun -n N` as one for each N."""
     programs = {}
-    for block in blocks(page):
+    for block in itertools.filterfalse(FOR_GPU.match, blocks(page)):
         marked = re.match(r"# mpirun -n (\d+)", block)
         programs.setdefault(marked and int(marked[1]), []).append(block)
     for ranks, parts in programs.items():
