@@ -77,6 +77,7 @@ def main() -> None:
         rows.append(row)
         if args.verbose:
             print(reshard_target.line(row, systems) if args.target else _line(row), flush=True)
+    worker.close()
     print("\n".join((reshard_target.summary if args.target else _summary)(rows, systems)))
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
@@ -113,6 +114,11 @@ class _Worker:
     def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
 
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._pool = None
+
     def run(self, measure: Callable[[Sequence[str]], Row], systems: Sequence[str]) -> Row:
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
@@ -120,7 +126,7 @@ class _Worker:
         except (BrokenProcessPool, TimeoutError):
             for child in multiprocessing.active_children():
                 child.kill()
-            self._pool = None
+            self.close()
             if "xla" not in systems:
                 raise
         return self.run(measure, [system for system in systems if system != "xla"])
