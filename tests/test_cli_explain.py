@@ -1,7 +1,10 @@
 """`redist explain`. The logs in data/ are what the named versions of JAX printed."""
 
 import io
+import os
 import re
+import subprocess
+import sys
 import textwrap
 
 import jax
@@ -80,6 +83,13 @@ def test_a_live_warning(capfd):
 
     jax.jit(program).lower(jax.ShapeDtypeStruct((16, 16, 16), "float32", sharding=src)).compile()
     assert headings(explained(capfd.readouterr().err, "--mesh", "x=4,y=2")) == [FIRST]
+
+
+def test_the_tests_see_warnings_that_the_environment_turns_off():
+    quiet = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "JAX_LOGGING_LEVEL": "CRITICAL"}
+    run = [sys.executable, "-m", "pytest", f"{__file__}::test_a_live_warning"]
+    done = subprocess.run(run, env=quiet, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @settings(max_examples=40)
