@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -124,23 +125,66 @@ def test_no_two_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_the_wheel_holds_every_module_and_runs_the_demo(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    for folder in SOURCES:
-        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    python("-c", "from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(site)
+FOR_TESTS = ("benchmarks", "docs", "examples", "tests")
 
-    modules = [
-        path.relative_to(ROOT) for folder in SOURCES for path in (ROOT / folder).rglob("*.py")
-    ]
+
+def files(root, folders):
+    paths = (path for folder in folders for path in (root / folder).rglob("*") if path.is_file())
+    return {path.relative_to(root) for path in paths if "__pycache__" not in path.parts}
+
+
+def build(kind, source, into):
+    """Builds an sdist, a wheel or an editable wheel, and unpacks it."""
+    code = f"import sys, setuptools.build_meta as backend; backend.build_{kind}(sys.argv[1])"
+    python("-c", code, into, cwd=source)
+    [archive] = into.iterdir()
+    if kind == "sdist":
+        with tarfile.open(archive) as sdist:
+            sdist.extractall(
+                into, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {})
+            )
+        return into / archive.name.removesuffix(".tar.gz")
+    with zipfile.ZipFile(archive) as wheel:
+        wheel.extractall(into)
+    return into
+
+
+def installed(site, code, cwd):
+    """Runs `code` with the redist in `site`. Under -S, no other editable install fills its gaps."""
+    libraries = [path for path in sys.path if "-packages" in path]
+    start = f"import site, sys; site.addsitedir({str(site)!r}); sys.path += {libraries!r}\n"
+    return python("-S", "-c", start + code, cwd=cwd, env=os.environ | {"PYTHONPATH": ""})
+
+
+@pytest.fixture(scope="module")
+def trees(tmp_path_factory):
+    """A copy of the checkout, and the source distribution that is made from it."""
+    source = tmp_path_factory.mktemp("source")
+    for folder in SOURCES + FOR_TESTS:
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
+    for path in filter(Path.is_file, ROOT.iterdir()):
+        shutil.copy(path, source)
+    return source, build("sdist", source, tmp_path_factory.mktemp("sdist"))
+
+
+def test_the_source_distribution_holds_what_the_tests_need_once(trees, tmp_path):
+    source, sdist = trees
+    assert files(sdist, SOURCES + FOR_TESTS) == files(source, SOURCES + FOR_TESTS)
+    assert (sdist / "Makefile").exists()
+
+    site = build("editable", sdist, tmp_path)  # as `make test` installs it
+    code = "import pytest; sys.exit(pytest.main(['-q', 'tests/test_docs.py', '-k', 'links']))"
+    assert " passed" in installed(site, code, cwd=sdist)
+
+
+def test_its_wheel_holds_every_module_and_runs_the_demo(trees, tmp_path):
+    source, sdist = trees
+    site = build("wheel", sdist, tmp_path)
+    modules = files(source, SOURCES)
     expected = {path if path.parts[0] == "redist" else "redist" / path for path in modules}
-    assert {path.relative_to(site) for path in site.rglob("*.py")} == expected
+    assert files(site, ["redist"]) == expected
 
     demo = (ROOT / "examples/demo.py").read_text() + "\nprint(redist.backends.jax.__file__)"
-    output = python("-c", demo, cwd=site, env=os.environ | {"PYTHONPATH": str(site)})
+    output = installed(site, demo, cwd=site)
     assert "Every device holds the right values." in output
     assert str(site) in output
