@@ -1,10 +1,13 @@
 """`redist plan` and `redist verify`, with input as people type it."""
 
+import pprint
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import redist
@@ -64,11 +67,59 @@ def test_an_unreduced_spec(sums):
     [
         "4x2", "4 \u00d7 2", "4,2", "(4, 2)", " x = 4 , y = 2 ", "x:4 y:2", '{"x": 4, "y": 2}',
         "Mesh('x': 4, 'y': 2, axis_types=(Auto, Auto))", "OrderedDict([('x', 4), ('y', 2)])",
-        "Mesh({'x': 4, 'y': 2})", "dict(x=4, y=2)",
+        "Mesh({'x': 4, 'y': 2})", "dict(x=4, y=2)", "OrderedDict({'x': np.int64(4), 'y': 2})",
+        "Mesh(axis_sizes=(4, 2), axis_names=('x', 'y'))", "jax.make_mesh((4, 2), ('x', 'y'))",
+        "AbstractMesh('x': 4, 'y': 2, axis_types=(Auto, Auto), device_kind=TPU v5, num_cores=1)",
     ],
 )  # fmt: skip
 def test_meshes_as_people_have_them(text):
     assert flags.mesh(text) == MESH
+
+
+def pasted(value):
+    """As printed, as wrapped, and as a shell passes it on from between single quotes."""
+    texts = [repr(value), str(value), pprint.pformat(value, width=10, sort_dicts=False)]
+    return [*texts, repr(value).replace(", ", ",\n    "), repr(value).replace("'", "")]
+
+
+@pytest.mark.parametrize(
+    "shape", [{"x": 4, "y": 2}, {"devices": 8}, {"a": 2, "b.1": 1, "0": 4}, {}]
+)
+def test_every_printed_mesh_reads_back(shape):
+    ours = Mesh(shape)
+    theirs = jax.sharding.Mesh(np.reshape(jax.devices()[: ours.size], [*shape.values()]), [*shape])
+    abstract = jax.sharding.AbstractMesh(theirs.axis_sizes, theirs.axis_names)
+    for value in (ours, ours.shape, theirs, theirs.shape, theirs.abstract_mesh, abstract):
+        assert {flags.mesh(text) for text in pasted(value)} == {ours}
+    placed = Mesh(shape, range(ours.size, 0, -1))
+    assert {flags.mesh(text) for text in pasted(placed)} == {placed}
+
+
+def test_a_printed_mesh_brings_its_devices():
+    src, dst = Mesh({"x": 2}, [3, 1]), Mesh({"p": 2}, [1, 3])
+    plan = planned("--mesh", repr(src), "--dst-mesh", dst, "f32[8@x]", "[8@p]")
+    assert (plan.src.mesh, plan.dst.mesh) == (src, dst)
+    sharding = "NamedSharding(mesh=Mesh('x': 2, axis_types=(Auto,)), spec=P('x',))"
+    plan = planned("--mesh", src, "--devices=3,1", sharding, "f32[8]")
+    assert (plan.src.mesh, plan.dst.mesh) == (src, src)
+    assert "(3, 1) in --mesh, but x=2 in --devices" in refusal(
+        "plan", "--mesh", src, "--devices=0,1", "f32[8@x]", "[8]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (str(Mesh({"x": 16}, range(16, 0, -1))), "give every device's id, as repr(mesh) does"),
+        ("Mesh(axis_sizes=(4, 2), axis_names=('x',))", "give a name for each of the 2 sizes"),
+        ("Mesh(axis_sizes=(4,), axis_names=('x', 'y'))", "give a size for each name"),
+        ("Mesh(axis_sizes=(4, 2), axis_names=('x', 'x'))", "names the axis 'x' twice"),
+        ("Mesh({'x': 2}, devices=[1])", "the mesh has 2 places, but devices lists 1"),
+        ("()", "give x=4,y=2 or 4x2"),
+    ],
+)
+def test_a_printed_mesh_that_lacks_something_is_refused(text, message):
+    assert message in refusal("plan", "--mesh", text, "f32[8]", "[8]")
 
 
 @pytest.mark.parametrize(

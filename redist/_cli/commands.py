@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import redist
-from redist._cli import flags, logs
+from redist._cli import ends, flags, logs
 from redist._cli.logs import LoggedReshard, Sightings
 from redist.typesys import Plan, RedistError, bounds, dtypes, limits, pictures
 from redist.typesys.printing import format_bytes
 
 
 def plan(arguments: Namespace) -> int:
-    found = redist.plan(*flags.read(arguments), **_options(arguments))
+    found = redist.plan(*ends.read(arguments), **_options(arguments))
     if arguments.svg is not None:
         Path(arguments.svg).write_text(pictures.plan_svg(found), encoding="utf-8")
     print(found.to_json().rstrip() if arguments.json else _report(found, arguments.show))
