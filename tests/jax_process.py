@@ -10,13 +10,13 @@ from jax import P
 from jax.sharding import NamedSharding
 from jax_helpers import assert_holds, grid, noise, numbers, planned
 
-from redist import RedistError, redistribute
+from redist import RedistError, audit, redistribute
 from redist._jax import request
 
-address = f"127.0.0.1:{sys.argv[1]}"
+address, number = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
-jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+jax.distributed.initialize(address, 2, number, coordinator_bind_address=address)
 
 mesh, value = grid("auto", (2, 2)), noise((64, 64), jnp.float32)
 src, dst = NamedSharding(mesh, P("x", "y")), NamedSharding(mesh, P(None, ("y", "x")))
@@ -48,6 +48,26 @@ tree = redistribute(values, src)
 for y, small in zip(redistribute(tree, dst, donate=True), values, strict=True):
     assert_holds(y, small, dst)
 assert all(leaf.is_deleted() for leaf in tree)
+
+# Processes with different plans all refuse, with nothing lost, and can go on.
+mine = planned(
+    value.shape,
+    src,
+    dst,
+    value.dtype,
+    strategy=["collectives", "exchange"][number],
+    max_temp_bytes=4000,
+)
+there = NamedSharding(grid("auto", (2,), ("z",), [0, 2]), P("z"))
+for where, options in [(dst, {"plan": mine}), (there, {"max_temp_bytes": 1000 + 2000 * number})]:
+    with pytest.raises(RedistError, match=rf"the processes \[{1 - number}\] have another plan"):
+        redistribute(x, where, donate=True, **options)
+assert_holds(redistribute(x, dst), value, dst)
+
+# One process alone may lower and audit.
+if jax.process_index() == 0:
+    jax.jit(lambda x: redistribute(x, dst, strategy="exchange")).lower(x)
+    assert audit(lambda x: redistribute(x, dst, strategy="collectives"), x).traffic_bytes
 
 assert [request.host(device) for device in mesh.devices.flat] == [0, 0, 1, 1]
 with pytest.raises(RedistError, match="which the other processes of dst cannot know of"):

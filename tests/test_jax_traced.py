@@ -1,6 +1,8 @@
 """`redistribute` inside `jit` and under JAX's transformations."""
 
 import itertools
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.experimental import io_callback
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax_helpers import (
     TYPES,
@@ -267,6 +270,28 @@ def test_a_batch_by_a_given_plan_keeps_to_one_members_memory(dtype):
     compiled = jax.jit(jax.vmap(lambda x: redistribute(x, dst, plan=plan))).lower(x).compile()
     assert_holds(compiled(x), value, NamedSharding(dst.mesh, P(None, *DST)))
     assert compiled.memory_analysis().temp_size_in_bytes <= plan.temp_bytes + plan.peak_tile_bytes
+
+
+def test_loading_redist_inside_a_trace_costs_no_second_trace():
+    code = """
+import jax, redist
+traces, mesh = [], jax.make_mesh((4, 2), ("x", "y"))
+x = jax.device_put(jax.numpy.ones((8, 8)), jax.NamedSharding(mesh, jax.P("x", "y")))
+step = jax.jit(lambda x: traces.append(1) or redist.redistribute(x, jax.P("y", "x")))
+step(x), step(x)
+print(len(traces))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"1"]
+
+
+@pytest.mark.parametrize("callback", [io_callback, jax.pure_callback])
+def test_a_callbacks_result_lies_on_one_device(callback):
+    x, src, dst = problem("auto")
+
+    def load(x):
+        return x + redistribute(callback(lambda: VALUE, jax.typeof(VALUE)), src)
+
+    assert_holds(jax.jit(load, out_shardings=dst)(x), 2 * VALUE, dst)
 
 
 def test_the_budget_holds_forwards_and_backwards():

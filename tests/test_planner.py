@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
+import z3
 from brute_force import least_traffic
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -309,6 +310,25 @@ def test_every_process_finds_the_same_plans_in_any_order():
         return subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": seed})
 
     assert fingerprint("1", 1) == fingerprint("2", -1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("smt.random_seed", 7), ("smt.arith.solver", 2), ("timeout", 1), ("proof", True)],
+)
+def test_a_users_settings_of_z3_change_no_plan(name, value):
+    def plans():
+        planner._ranked.cache_clear()
+        work = random_problems(mesh_of("4x6x2"), 25, 2**30)
+        return [redist.plan(*problem[1:4], topology="gpu") for problem in work]
+
+    before = plans()
+    z3.set_param(name, value)
+    try:
+        assert plans() == before
+        assert z3.get_param(name) == str(value).lower()
+    finally:
+        z3.reset_params()
 
 
 def test_threads_find_the_same_plans():

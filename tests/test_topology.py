@@ -138,6 +138,19 @@ def test_accelerators_use_native_collectives_wherever_they_meet_the_bound(proble
         assert found.traffic_bytes == found.lower_bound_bytes
 
 
+@pytest.mark.parametrize("budget", [None, 2**24])
+def test_an_exchange_with_too_many_messages_to_list_is_priced(budget):
+    mesh, shape = Mesh({"x": 64, "y": 64}), (1_000_003, 999_983)
+    specs = [("x", "y")], [None, ("y", "x")]
+    src, dst = (Layout(mesh, shape, spec, split="balanced") for spec in specs)
+    options = Options(max_temp_bytes=budget, topology=Topology({"x": (1e8, 0), "y": (1e12, 0)}))
+    plan = synthesize(src, dst, "f32", options)
+    machine = options.machine(mesh, mesh)
+    copying = cost.copied_bytes(plan, machine.preset) / machine.preset.copy_bytes_per_second
+    across = plan.traffic_bytes * 63 / 64 / 1e8
+    assert cost.seconds(plan, machine) - copying == pytest.approx(across, rel=0.01)
+
+
 @pytest.mark.parametrize("link", [(0, 1), (1, -1), (1,), 5, (float("nan"), 0), ("fast", 0)])
 def test_a_bad_link_is_refused(link):
     with pytest.raises(RedistError, match="the link of axis 'x' must be"):

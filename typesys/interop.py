@@ -38,8 +38,13 @@ def read_sharding(sharding: Any) -> tuple[Mesh, Any]:
     )
 
 
-def named_sharding(mesh: Mesh, spec: Sequence[Any], unreduced: Sequence[Any]) -> Any:
-    """A sharding on `jax.set_mesh`'s mesh if that is `mesh`, else on a new one."""
+def named_sharding(
+    mesh: Mesh, spec: Sequence[Any], unreduced: Sequence[Any], near: Any = None
+) -> Any:
+    """A sharding on `jax.set_mesh`'s mesh if that is `mesh`, else on a new one.
+
+    Ids are those of one platform: that of the device `near`, or of that mesh, or JAX's default.
+    """
     import jax
 
     try:
@@ -47,7 +52,8 @@ def named_sharding(mesh: Mesh, spec: Sequence[Any], unreduced: Sequence[Any]) ->
     except ValueError:  # inside jit, JAX shows only the abstract mesh
         found = None
     if found is None or found.empty or mesh_from_jax(found) != mesh:
-        by_id = {device.id: device for device in jax.devices()}
+        near = near or (jax.devices()[0] if found is None or found.empty else found.devices.flat[0])
+        by_id = {device.id: device for device in near.client.devices()}
         if missing := [device for device in mesh.devices if device not in by_id]:
             raise RedistError(
                 f"the mesh names devices {show(missing)}, but JAX has {show(list(by_id))}"

@@ -112,6 +112,9 @@ class Layout:
 
     def to_jax(self) -> Any:
         """This layout as a `NamedSharding`, on `jax.set_mesh`'s mesh if that matches."""
+        return self._to_jax_near(None)
+
+    def _to_jax_near(self, device: Any) -> Any:
         if any(isinstance(axis, SubAxis) for axis in sum(self.axes, self.unreduced)):
             raise RedistError(f"JAX cannot represent the sub-axes of {self}; split the mesh's axes")
         if any(
@@ -119,7 +122,7 @@ class Layout:
             for partition in self.partitions
         ):
             raise RedistError(f"JAX cannot represent the tiles of {self}; it has only split='ceil'")
-        return interop.named_sharding(self.mesh, self.spec, self.unreduced)
+        return interop.named_sharding(self.mesh, self.spec, self.unreduced, device)
 
     @property
     def spec(self) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -29,7 +29,6 @@ from jax._src import tree_util as _tree_util
 from jax._src import xla_bridge as _xla_bridge
 from jax._src.interpreters import pxla as _pxla
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.stages import Compiled, Lowered, Traced
@@ -37,6 +36,13 @@ from jaxlib import _jax
 from jaxlib import utils as _utils
 from jaxlib import xla_client as _xla_client
 from numpy.typing import NDArray
+
+# Importing `jax.extend` adds to the key of jit's cache. redist may be loading in the middle of a
+# trace, which would then be compiled twice.
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive as Primitive
+else:
+    Primitive = type(jax.lax.add_p)
 
 # From 0.11 on, an unreduced array wraps a plain one that has a leading dimension for each
 # unreduced axis. Before, it is a plain array whose replicas differ.

@@ -24,7 +24,7 @@ from redist.typesys.chunks import Chunks
 from redist.typesys.layout import Shape
 from redist.typesys.transfers import Transfers
 
-Tiles = dict[int, jax.Array]  # those of this process, by device id
+Tiles = dict[int, jax.Array]  # those of this process, by the plan's device id
 Order = tuple[Any, ...]  # of devices
 
 
@@ -33,7 +33,9 @@ class CrossMesh:
 
     def __init__(self, plan: Plan, aval: ShapedArray, src: Sharding, dst: Sharding) -> None:
         self._plan, self._aval, self._dst = plan, aval, dst
-        self._devices = {d.id: d for side in (src, dst) for d in compat.device_order(side)}
+        order = compat.device_order(src) + compat.device_order(dst)
+        self._devices = dict(zip((*plan.src.mesh.order, *plan.dst.mesh.order), order, strict=True))
+        self._ids = {device: i for i, device in self._devices.items()}
         self._chunks = Chunks.of(plan.steps, plan.schedule.chunk)
         extents = [sweep.extent for sweep in self._chunks.sweeps() if plan.steps[1:]]
         self._shrunk = {extent: chunks.shrink(plan.steps, extent) for extent in extents}
@@ -43,7 +45,7 @@ class CrossMesh:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         with compat.no_context(), jax.transfer_guard_host_to_device("allow"):  # for the offsets
-            tiles = {tile.device.id: tile for tile in compat.buffers(x)}
+            tiles = {self._ids[tile.device]: tile for tile in compat.buffers(x)}
             out = self._blank(self._plan.dst, self._dst.memory_kind)
             if self._shrunk:
                 self._run_chunks(tiles, out)
@@ -75,7 +77,7 @@ class CrossMesh:
         """Steps that stay on one side, such as sums, run there as collectives."""
         if step not in self._rounds:
             order = tuple(self._devices[i] for i in step.before.mesh.order)
-            return _on_stack(_step(step, order), order, tiles)
+            return self._on_stack(_step(step, order), order, tiles)
         out = self._blank(step.after, None)
         self._send(step, tiles, out, None)
         return out
@@ -105,17 +107,28 @@ class CrossMesh:
                 arrived[j] = jax.device_put(sent.pop(i), receiver)
         order = tuple(dict.fromkeys(device for pair in far for device in pair))
         for device in filter(_is_local, order):
-            if device.id not in sent:  # every device gives a chunk, sender or not
-                sent[device.id] = _empty(box, self._aval.dtype, device, None)()
+            if self._ids[device] not in sent:  # every device gives a chunk, sender or not
+                sent[self._ids[device]] = _empty(box, self._aval.dtype, device, None)()
         moved = (
-            jax.block_until_ready(_on_stack(_hop(tuple(far), order), order, sent)) if sent else {}
+            jax.block_until_ready(self._on_stack(_hop(tuple(far), order), order, sent))
+            if sent
+            else {}
         )
         sent.clear()
-        return arrived | {to.id: moved[to.id] for _, to in far if _is_local(to)}
+        return arrived | {i: moved[i] for _, to in far if (i := self._ids[to]) in moved}
+
+    def _on_stack(self, run: Callable[..., jax.Array], order: Order, tiles: Tiles) -> Tiles:
+        if not tiles:
+            return {}
+        rows = [jnp.atleast_1d(tile) for tile in tiles.values()]
+        shape = (len(rows[0]) * len(order), *rows[0].shape[1:])
+        stack = run(jax.make_array_from_single_device_arrays(shape, program.line(order), rows))
+        scalar = next(iter(tiles.values())).ndim == 0
+        return {self._ids[t.device]: t.reshape(()) if scalar else t for t in compat.buffers(stack)}
 
     def _blank(self, layout: Layout, kind: str | None) -> Tiles:
         local = filter(_is_local, (self._devices[i] for i in layout.mesh.order))
-        return {d.id: _empty(layout.tile_shape, self._aval.dtype, d, kind)() for d in local}
+        return {self._ids[d]: _empty(layout.tile_shape, self._aval.dtype, d, kind)() for d in local}
 
 
 def _rounds(step: Step) -> list[Transfers]:
@@ -195,13 +208,3 @@ def _hop(pairs: tuple[Order, ...], order: Order) -> Callable[..., jax.Array]:
         return lowering.decode(lowering.send(permute, lowering.encode(x), x.dtype, x.ndim), x.dtype)
 
     return jax.jit(program.on_tiles(send, line.mesh, line.spec, line.spec), out_shardings=line)
-
-
-def _on_stack(run: Callable[..., jax.Array], order: Order, tiles: Tiles) -> Tiles:
-    if not tiles:
-        return {}
-    rows = [jnp.atleast_1d(tile) for tile in tiles.values()]
-    shape = (len(rows[0]) * len(order), *rows[0].shape[1:])
-    stack = run(jax.make_array_from_single_device_arrays(shape, program.line(order), rows))
-    scalar = next(iter(tiles.values())).ndim == 0
-    return {t.device.id: t.reshape(()) if scalar else t for t in compat.buffers(stack)}

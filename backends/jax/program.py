@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
+from numpy.typing import NDArray
 
 from redist.backends.jax import compat, platforms, slices
 from redist.backends.jax.devices import Devices
@@ -97,6 +98,14 @@ def run_chunks(
 def line(order: Sequence[Any]) -> NamedSharding:
     """That of a *stack*: the tiles of these devices, end to end in the first dimension."""
     return NamedSharding(Mesh(np.array(order, dtype=object), ("devices",)), Spec("devices"))
+
+
+def from_each(order: Sequence[Any], row: NDArray[Any]) -> NDArray[Any]:
+    """The `row` of each of these devices' processes, which all make this call."""
+    where = line(order)
+    with jax.transfer_guard("allow"):
+        rows = jax.make_array_from_callback((len(order), *row.shape), where, lambda _: row[None])
+        return np.asarray(jax.jit(jnp.copy, out_shardings=where.update(spec=Spec()))(rows))
 
 
 def run_stack(plan: Plan, stack: jax.Array, where: NamedSharding) -> jax.Array:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from redist.backends.jax.compat import Primitive
 from redist.typesys.chunks import Chunks, Sweep
 from redist.typesys.layout import Shape
 

@@ -114,10 +114,11 @@ def _from_layout(layout: Layout, shape: Shape, meshes: Sequence[AnyMesh]) -> Nam
     if layout.shape != shape:
         raise RedistError(f"it has shape {layout.shape}, but x has shape {shape}")
     twin = next((mesh for mesh in meshes if mesh.shape_tuple == layout.mesh.axes), None)
-    if twin is not None and twin.size > jax.device_count() and _has_spec(layout):
+    near = next((order[0] for mesh in meshes if (order := shardings.devices(mesh))), None)
+    if near is None and twin is not None and twin.size > jax.device_count() and _has_spec(layout):
         # A program is being lowered for devices that are not here.
         return _from_spec(Spec(*layout.spec, unreduced=set(layout.unreduced)), shape, twin)
-    sharding = layout.to_jax()
+    sharding = layout._to_jax_near(near)
     mesh = sharding.mesh
     if twin is not None:
         mesh = shardings.on_devices(twin, mesh.devices.flat)

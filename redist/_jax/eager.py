@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from redist._jax import arguments, buckets, compiled, shardings
+from redist._jax import agreement, arguments, buckets, compiled, shardings
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, check_side
 from redist.backends.jax import compat, host_offload, program
@@ -170,6 +170,13 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
                 "leave out src, and x's own sharding is used"
             )
     if plan is not None:
+        if not shardings.same_platform(src, dst) and {*plan.src.mesh.order} & {
+            *plan.dst.mesh.order
+        }:
+            raise RedistError(
+                f"plan = {plan!r} takes equal ids for one device, but x and dst lie on different "
+                "platforms; leave out plan"
+            )
         check_side(plan, "dst", dst, aval)
         if leaf.committed or plan.src.sums:
             check_side(plan, "src", src, aval)
@@ -197,7 +204,7 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
 
 
 def _exchange(aval: Any, src: NamedSharding, dst: NamedSharding) -> Plan:
-    old, new = (Layout.from_jax(side, aval.shape) for side in (src, dst))
+    old, new = shardings.layouts(src, dst, aval.shape)
     return synthesize(old, new, aval.dtype, Options(strategy="exchange"))
 
 
@@ -214,6 +221,13 @@ def _host_copy(aval: Any, src: NamedSharding, dst: NamedSharding, own: Sharding)
 @program.cached
 def _cross_mesh(aval: Any, request: Request) -> Run:
     plan = request.fitted_plan(aval, request.platform, memory.CROSS_MESH, "on other devices")
+    sides = request.src, request.dst
+    if not shardings.same_platform(*sides) and not all(s.is_fully_addressable for s in sides):
+        raise RedistError(
+            "x and dst lie on different platforms and in several processes, and no collective "
+            "joins those; move each process's tiles by itself"
+        )
+    agreement.check([plan], sum(map(compat.device_order, sides), ()))
     return CrossMesh(plan, aval, request.src, request.dst)
 
 

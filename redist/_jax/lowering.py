@@ -91,9 +91,14 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
     # Lowering only counts the devices, so any will do.
     mesh = shardings.on_devices(dst.mesh, devices or jax.devices()[: dst.mesh.size])
 
+    def spread(told: Any) -> Any:
+        """XLA broadcasts what one device has alone, such as a callback's result."""
+        alone = compat.hlo_sharding(told.sharding, told.ndim).is_maximal()
+        return NamedSharding(mesh, Spec()) if alone else told.sharding
+
     def partition(_: Any, given: Any, result: Any) -> Any:
         src, dst = (
-            Layout.from_jax(shardings.named(told.sharding, rank, side.mesh), told.shape)
+            Layout.from_jax(shardings.named(spread(told), rank, side.mesh), told.shape)
             for told, side in ((given[0], request.src), (result, request.dst))
         )
         plan = plan_on(src, dst, avals[0].dtype, request.options, platform, devices)
@@ -104,7 +109,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
                 return program.run_tile(plan, tile, mesh.axis_names, platform)
 
-        return mesh, on_tile, result.sharding, tuple(operand.sharding for operand in given)
+        return mesh, on_tile, spread(result), tuple(map(spread, given))
 
     found: Any = custom_partitioning(lambda x, *like: x)
     found.def_partition(partition, sharding_rule=_rule(request, rank), decode_shardings=False)

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 from jax.sharding import Mesh, NamedSharding
 
@@ -21,7 +20,7 @@ from redist._jax.request import Request
 from redist.backends.jax import compat, cpu_xla
 from redist.typesys import RedistError
 
-redistribute_p = Primitive("redistribute")
+redistribute_p = compat.Primitive("redistribute")
 
 
 def bind(request: Request, x: Any, *like: Any) -> jax.Array:

@@ -68,7 +68,8 @@ class Request:
             there, here = (interop.mesh_from_jax(side.mesh) for side in (self.src, self.dst))
             raise RedistError(
                 f"x lies on the mesh {there} and dst on {here}, but inside jit JAX allows only one "
-                "list of devices, in one order; call redistribute outside jit"
+                "list of devices, in one order; call redistribute outside jit, or if you meant one "
+                "mesh, give a Layout its order with Layout.from_jax"
             )
         if not (order := src or dst):
             return self
@@ -81,7 +82,7 @@ class Request:
         """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
         if self.plan is not None:
             return self.plan if platform == "cpu" else _on_accelerator(self.plan)
-        src, dst = (Layout.from_jax(side, aval.shape) for side in (self.src, self.dst))
+        src, dst = shardings.layouts(self.src, self.dst, aval.shape)
         devices = shardings.devices(self.src.mesh)
         return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
 
@@ -161,5 +162,6 @@ def check_side(plan: Plan, name: str, sharding: NamedSharding, aval: ShapedArray
     if planned.mesh.order != actual.mesh.order or not bounds.same_tiles(planned, actual):
         raise RedistError(
             f"plan = {show(plan)} has {name} {planned} on {planned.mesh}, but here {name} is "
-            f"{actual} on {actual.mesh}; make a plan for these layouts, or leave it out"
+            f"{actual} on {actual.mesh}; plan for these layouts, as Layout.from_jax gives them, or "
+            "leave it out"
         )

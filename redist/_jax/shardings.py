@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
+import redist.typesys
 from redist.backends.jax import compat
 from redist.backends.jax.program import Spec, line
+from redist.typesys import Layout
+from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
 
 AnyMesh = Mesh | AbstractMesh
 Devices = tuple[Any, ...]
 Span = tuple[int, int]  # a sub-axis: its stride, and that of the next
+
+_OTHER_PLATFORM = 2**32
 
 
 def entries(sharding: NamedSharding, rank: int) -> tuple[tuple[str, ...], ...]:
@@ -38,6 +43,20 @@ def on_mesh(sharding: NamedSharding, mesh: AnyMesh) -> NamedSharding:
 def devices(mesh: AnyMesh) -> Devices | None:
     """The devices in row-major order, or None for an abstract mesh."""
     return tuple(mesh.devices.flat) if isinstance(mesh, Mesh) else None
+
+
+def same_platform(src: NamedSharding, dst: NamedSharding) -> bool:
+    here, there = devices(src.mesh), devices(dst.mesh)
+    return not (here and there) or here[0].client is there[0].client
+
+
+def layouts(src: NamedSharding, dst: NamedSharding, shape: Shape) -> tuple[Layout, Layout]:
+    """Both ends. Each platform numbers its devices from 0, so another's get ids past those."""
+    old, new = Layout.from_jax(src, shape), Layout.from_jax(dst, shape)
+    if same_platform(src, dst):
+        return old, new
+    apart = redist.typesys.Mesh(new.mesh.shape, new.mesh.ids + _OTHER_PLATFORM)
+    return old, Layout(apart, shape, dst.spec)
 
 
 def on_devices(mesh: AnyMesh, order: Sequence[Any]) -> Mesh:

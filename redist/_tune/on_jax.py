@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from redist._api import redistribute
-from redist._jax import request
+from redist._jax import agreement, request
 from redist._tune.testbed import Run
 from redist.backends.jax import compat, program
 from redist.synthesis import Options, tuning_plans
@@ -43,6 +43,7 @@ class JaxTestbed:
             tuning_plans(src, dst, element, chosen, sizes),
             jax.process_index() == 0,
         )
+        agreement.check(self.plans, (*devices, *self._target.mesh.devices.flat))
         self._stacked = set(src.mesh.order) == set(dst.mesh.order)
         if self._stacked:
             source = program.line(devices)

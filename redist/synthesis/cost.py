@@ -13,6 +13,8 @@ from redist.typesys.mesh import Ints
 from redist.typesys.steps import POINT_TO_POINT, SUMMING
 from redist.typesys.transfers import Transfers
 
+_MOST_MESSAGES = 2**14  # a larger exchange is not listed, but taken to join all devices alike
+
 
 def seconds(plan: Plan, machine: Machine) -> float:
     """Latency for every round of every chunk, the bytes on each link, and the local copies."""
@@ -22,7 +24,9 @@ def seconds(plan: Plan, machine: Machine) -> float:
     for step in plan.steps:
         loads = _loads(step, machine)
         if machine.torus and machine.preset.link in loads:
-            loads[machine.preset.link] *= machine.torus.hops(step)
+            loads[machine.preset.link] *= machine.torus.hops(
+                *_messages(step)[:2], in_ring=_in_ring(step)
+            )
         latency = max((link.latency_seconds for link in loads), default=0.0)
         total += _waits(plan, step) * latency
         total += sum(load / link.bytes_per_second for link, load in loads.items())
@@ -79,6 +83,30 @@ def _waits(plan: Plan, step: Step) -> int:
     return step.rounds * (Chunks.of((step,), chunk) if chunk else plan.chunks).count
 
 
+def _in_ring(step: Step) -> bool:
+    """Whether an accelerator passes the step's messages on from neighbour to neighbour."""
+    return step.kind in ("all_gather", *SUMMING)
+
+
+def _messages(step: Step) -> tuple[Ints, Ints, np.typing.NDArray[np.floating]]:
+    """Senders, receivers and bytes: of all messages, or where devices fare alike, of one's."""
+    ids = step.before.mesh.ids
+    if step.kind not in POINT_TO_POINT:
+        sender = ids[indexing.member(step, 0, np.arange(step.group_size))]
+        receiver = np.full_like(sender, sender[0])
+    elif step.kind == "permute" or step.rounds * step.after.mesh.size <= _MOST_MESSAGES:
+        table = Transfers.of(step)
+        return (
+            table.sender,
+            table.receiver,
+            table.extent.prod(axis=1) * (dtypes.bits(step.dtype) / 8),
+        )
+    else:
+        sender, receiver = ids, np.full_like(ids, step.after.mesh.ids[0])
+    others = max((sender != receiver).sum(), 1)
+    return sender, receiver, np.full(len(sender), step.traffic_bytes / others)
+
+
 def _loads(step: Step, machine: Machine) -> dict[Link, float]:
     """For each kind of link, the most bytes that any device sends or receives over it."""
     if not step.traffic_bytes:
@@ -86,15 +114,8 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
     before, after = step.before, step.after
     if machine.uniform:  # with fewer senders than receivers, the senders are the busiest
         return {machine.slowest: step.traffic_bytes * max(after.mesh.size / before.mesh.size, 1)}
-    if step.kind in POINT_TO_POINT:
-        table = Transfers.of(step)
-        sender, receiver = table.sender, table.receiver
-        size = table.extent.prod(axis=1) * (dtypes.bits(step.dtype) / 8)
-    else:  # all members of a collective fare alike, so one of them stands for all
-        sender = before.mesh.ids[indexing.member(step, 0, np.arange(step.group_size))]
-        receiver = np.full_like(sender, sender[0])
-        size = np.full(len(sender), step.traffic_bytes / (len(sender) - 1))
-    in_ring = machine.preset.kind == "accelerator" and step.kind in ("all_gather", *SUMMING)
+    sender, receiver, size = _messages(step)
+    in_ring = machine.preset.kind == "accelerator" and _in_ring(step)
     there, here = before.mesh.positions(sender), before.mesh.positions(receiver)
     loads: dict[Link, float] = {}
     waiting = sender != receiver

@@ -1,5 +1,7 @@
 """Z3. No term of it leaves this module, and the typing rules check whatever it finds."""
 
+import functools
+import re
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
@@ -54,7 +56,27 @@ def _solver(formula: Iterable[str]) -> Any:
     import z3
 
     # A context of its own makes the answer independent of earlier calls and of other threads.
-    solver = z3.SimpleSolver(ctx=z3.Context())
-    solver.set(ctrl_c=False)  # else an interrupt would read as "unknown", in one process only
+    solver = z3.SimpleSolver(ctx=z3.Context(proof=False))
+    # With `ctrl_c`, an interrupt would read as "unknown", in one process only.
+    solver.set(**_defaults() | {"ctrl_c": False})
     solver.from_string("\n".join(formula))
     return solver
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    """Z3's own values of a solver's parameters, which override those of `z3.set_param`."""
+    import z3
+
+    solver = z3.SimpleSolver(ctx=z3.Context())
+    kinds: dict[str, Callable[[str], Any]] = {
+        "bool": "true".__eq__,
+        "unsigned int": int,
+        "double": float,
+    }
+    listed = re.findall(
+        rf"^(\S+) \(({'|'.join(kinds)})\).*\(default: (\S+)\)$",
+        z3.Z3_solver_get_help(solver.ctx.ref(), solver.solver),
+        re.MULTILINE,
+    )
+    return {name: kinds[kind](default) for name, kind, default in listed}

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redist.typesys import Mesh, Step, indexing
+from redist.typesys import Mesh
 from redist.typesys.mesh import Ints
-from redist.typesys.transfers import Transfers
-
-_MOST_MESSAGES = 2**14  # a larger exchange is taken to join any chip with any other
 
 
 class Torus:
@@ -24,30 +21,15 @@ class Torus:
         flat = len(sizes) < 3 or sizes[2] == 1
         self._wraps = sizes >= 16 if flat else np.full(len(sizes), (sizes % 4 == 0).all())
 
-    def hops(self, step: Step) -> float:
-        """How far the messages of `step` go in the mean, along the axis where that is furthest."""
-        mesh = step.before.mesh
-        if step.kind == "permute":
-            return self._mean(*indexing.pairs(step))
-        if step.kind == "exchange":
-            if step.rounds * step.after.mesh.size > _MOST_MESSAGES:
-                return max(float((self._sizes / np.where(self._wraps, 4, 3)).max()), 1.0)
-            return self._mean(*Transfers.of(step)[:2])
-        # All groups fare alike, so one stands for all.
-        first, *others = mesh.ids[indexing.member(step, 0, np.arange(step.group_size))]
-        senders, receivers = np.array(others), np.full(len(others), first)
-        if step.kind == "all_to_all":
-            return self._mean(senders, receivers)
-        # Gathers and sums pass their messages on from neighbour to neighbour.
-        return max(float(self._distances(senders, receivers).sum(axis=1).min()), 1.0)
+    def hops(self, senders: Ints, receivers: Ints, *, in_ring: bool) -> float:
+        """How far messages go in the mean, along the axis where that is furthest.
 
-    def _mean(self, senders: Ints, receivers: Ints) -> float:
-        moving = senders != receivers
-        distances = self._distances(senders[moving], receivers[moving])
-        return max(float(distances.mean(axis=0).max()), 1.0) if len(distances) else 1.0
-
-    def _distances(self, senders: Ints, receivers: Ints) -> Ints:
+        Those that are passed on `in_ring` go only to the nearest member.
+        """
         there, here = self._mesh.positions(senders), self._mesh.positions(receivers)
-        known = (there >= 0) & (here >= 0)
-        apart = np.abs(self._coords[there[known]] - self._coords[here[known]])
-        return np.asarray(np.where(self._wraps, np.minimum(apart, self._sizes - apart), apart))
+        moving = (there >= 0) & (here >= 0) & (there != here)
+        if not moving.any():
+            return 1.0
+        apart = np.abs(self._coords[there[moving]] - self._coords[here[moving]])
+        apart = np.where(self._wraps, np.minimum(apart, self._sizes - apart), apart)
+        return max(float(apart.sum(axis=1).min() if in_ring else apart.mean(axis=0).max()), 1.0)

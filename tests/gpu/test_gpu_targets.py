@@ -52,6 +52,14 @@ def test_meshes_of_one_target_are_equal_and_share_what_jit_lowered():
     assert first is not other
 
 
+def test_a_layout_names_devices_of_the_platform_at_hand():
+    mesh = jax.make_mesh((4, 2), ("x", "y"), devices=redist.target_devices("h100:1x8"))
+    dst = redist.Layout.parse("[256, 256@(x,y)]", redist.Mesh({"x": 4, "y": 2}))
+    with jax.set_mesh(mesh):
+        moved = jax.jit(lambda x: redist.redistribute(x, dst)).lower(array(mesh, "x")).compile()
+    assert moved.output_shardings == jax.NamedSharding(mesh, jax.P(None, ("x", "y")))
+
+
 PROGRAM = """
 import os, jax, redist
 
