@@ -6,6 +6,7 @@ one launch runs all of those for its number of ranks, and each test looks up its
 
 import functools
 import re
+from pathlib import Path
 
 import pytest
 
@@ -39,8 +40,25 @@ CHECKS = {
         "trees.donation_frees_each_source",
         "tuning.ranks_agree_on_a_plan_that_runs",
         "tuning.refusals",
+        "failures.anywhere_in_prepare",
+        "failures.anywhere_in_tune",
+        "failures.errors_that_cannot_be_printed_or_sent",
+        "failures.a_donated_tree_says_how_far_it_came",
+        "failures.a_refusal_leaves_a_donated_tree_whole",
+        "systems.page_sizes_differ",
+        "systems.one_rank_cannot_yield",
+        "systems.as_on_windows",
+        "systems.the_collector_makes_no_mpi_call",
     ],
-    3: [*ANYWHERE, "refusals.disagreements", "refusals.wrong_communicator", "trees.other_meshes"],
+    3: [
+        *ANYWHERE,
+        "refusals.disagreements",
+        "refusals.wrong_communicator",
+        "trees.other_meshes",
+        "trees.idle_ranks",
+        "failures.anywhere_in_a_call",
+        "systems.communicators_run_out",
+    ],
     4: [
         *ANYWHERE,
         "values.sums_of_every_dtype",
@@ -87,6 +105,21 @@ def test_a_check_that_fails_on_one_rank_is_reported():
     result = mpirun(2, "-m", "tests.on_mpi", "support.fails_on_the_last_rank")
     assert result.returncode != 0
     assert "passed" not in result.stdout
+
+
+def test_a_program_may_start_and_end_mpi_by_itself():
+    result = mpirun(2, "-m", "tests.on_mpi.lifetime")
+    assert result.returncode == 0 and result.stdout.count("passed") == 2, result.stdout
+
+
+def test_a_job_that_is_killed_during_set_up_leaves_no_file(tmp_path):
+    report = tmp_path / "report"
+    # Open MPI leaves files of its own.
+    env = {"REPORT": str(report), "OMPI_MCA_btl_sm_backing_directory": str(tmp_path)}
+    result = mpirun(2, "-m", "tests.on_mpi", "systems.killed_while_sharing_memory", env=env)
+    assert result.returncode not in (0, 124), result.stdout
+    shared = Path(report.read_text())
+    assert shared.parent == Path("/dev/shm").resolve() and not shared.exists()
 
 
 def test_the_fft_example_equals_numpys():

@@ -15,11 +15,11 @@ from itertools import repeat
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import NDArray
 
 from redist.backends import copy
 from redist.backends.copy import Array
+from redist.backends.mpi.agreement import Agreement
 from redist.typesys.layout import Shape
 from redist.typesys.strides import runs
 
@@ -76,7 +76,7 @@ def _system_call(name: str) -> Callable[[int, Vector, Vector, int], bool]:
 read, write = _system_call("process_vm_readv"), _system_call("process_vm_writev")
 
 
-def reachable(comm: MPI.Intracomm, hosts: tuple[int, ...]) -> tuple[int, ...]:
+def reachable(agreement: Agreement, hosts: tuple[int, ...]) -> tuple[int, ...]:
     """Collectively, each rank's process id; nothing unless all can reach all their neighbours.
 
     The system may forbid it, and in a container an id may mean another process. So a rank writes
@@ -84,13 +84,14 @@ def reachable(comm: MPI.Intracomm, hosts: tuple[int, ...]) -> tuple[int, ...]:
     """
     token = np.frombuffer(bytearray(secrets.token_bytes(16)), np.uint8)
     found = np.zeros_like(token)
-    cards = comm.allgather((os.getpid(), Place(token.ctypes.data, (1,)), token.tobytes()))
+    cards = agreement.gather((os.getpid(), Place(token.ctypes.data, (1,)), token.tobytes()))
 
     def reaches(pid: int, place: Place, expected: bytes) -> bool:
         ours, theirs = whole(found), place.vectors(found, found.size)
         copy = pid, next(ours), next(theirs), found.size
         return read(*copy) and found.tobytes() == expected and write(*copy)
 
-    near = (card for card, host in zip(cards, hosts, strict=True) if host == hosts[comm.rank])
-    works = comm.allreduce(all(reaches(*card) for card in near), MPI.LAND)
+    here = hosts[agreement.comm.rank]
+    near = (card for card, host in zip(cards, hosts, strict=True) if host == here)
+    works = agreement.everywhere(all(reaches(*card) for card in near))
     return tuple(pid for pid, _, _ in cards) if works else ()

@@ -2,94 +2,20 @@
 
 from __future__ import annotations
 
-import mmap
 import os
-import tempfile
-import weakref
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Hashable
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from redist.backends.mpi import cma
+from redist.backends.mpi.agreement import Agreement, Wait
+from redist.backends.mpi.handles import Handles, free_dropped
+from redist.backends.mpi.shared import NO_MEMORY, share
 from redist.typesys.errors import RedistError, show
-
-_DIRECTORY = "/dev/shm"
-# AMD's `rep movsb` is three times slower if, within a page, the target lies a few bytes after the
-# source. Large NumPy arrays start 16 bytes into a page, so buffers must not start at 0.
-_SKEW_BYTES = 17 * 64
-
-
-@dataclass(frozen=True)
-class SharedMemory:
-    """A node's memory. This rank writes the `rank_bytes` from `start` on, and may read it all."""
-
-    bytes: NDArray[np.uint8]
-    start: int
-    rank_bytes: int
-
-
-NO_MEMORY = SharedMemory(np.empty(0, np.uint8), 0, 0)
-
-
-def share(comm: MPI.Intracomm, hosts: tuple[int, ...], nbytes: int) -> SharedMemory | None:
-    """Collectively map `nbytes` for each rank of a node; None everywhere if any rank cannot.
-
-    It is a mapped file rather than an MPI window: a full /dev/shm is then an answer instead of a
-    SIGBUS, and letting go of it is not collective, so the garbage collector may do it.
-    """
-    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[comm.rank]]
-    rank_bytes = -(-(_SKEW_BYTES + nbytes) // mmap.PAGESIZE) * mmap.PAGESIZE
-    start, total = neighbours.index(comm.rank) * rank_bytes, len(neighbours) * rank_bytes
-    path = memory = None
-    with ExitStack() as unlink:  # the file has a name only until everyone has mapped it
-        if comm.rank == neighbours[0]:
-            with suppress(OSError):
-                file = unlink.enter_context(
-                    tempfile.NamedTemporaryFile(prefix=f"redist-{os.getpid()}-", dir=_DIRECTORY)
-                )
-                file.truncate(total)
-                path = file.name
-        path = comm.allgather(path)[neighbours[0]]
-        if path is not None:
-            with suppress(OSError), open(path, "r+b") as mapped:
-                # Each rank allocates its own part, which places the pages near its core.
-                os.posix_fallocate(mapped.fileno(), start, rank_bytes)
-                data = np.frombuffer(mmap.mmap(mapped.fileno(), total), np.uint8)
-                memory = SharedMemory(data, start + _SKEW_BYTES, rank_bytes - _SKEW_BYTES)
-        return memory if comm.allreduce(memory is not None, MPI.LAND) else None
-
-
-class _Handle(Protocol):
-    def free(self) -> None: ...
-
-
-_Owned = TypeVar("_Owned", bound=_Handle)
-
-
-class Handles:
-    """Owns MPI handles: frees them on `free()`, when it is collected, or else at exit."""
-
-    def __init__(self) -> None:
-        self._handles: list[_Handle] = []
-        weakref.finalize(self, _free_all, self._handles)
-
-    def own(self, handle: _Owned) -> _Owned:
-        self._handles.append(handle)
-        return handle
-
-    def free(self) -> None:
-        _free_all(self._handles)
-
-
-def _free_all(handles: list[_Handle]) -> None:
-    while handles:
-        handles.pop().free()  # does nothing after MPI_Finalize
 
 
 class Group(NamedTuple):
@@ -100,7 +26,7 @@ class Group(NamedTuple):
 
 
 class Context:
-    """A duplicate of a user's communicator. Making one is collective.
+    """A duplicate of `agreement`'s communicator. Making one is collective.
 
     `hosts[rank]` numbers the node of each rank. If a machine is `oversubscribed`, with more ranks
     than cores, a rank that spins inside MPI keeps the one it waits for off the processor.
@@ -109,25 +35,32 @@ class Context:
 
     def __init__(
         self,
-        comm: MPI.Intracomm,
+        agreement: Agreement,
         hosts: tuple[int, ...],
         oversubscribed: bool,
         pids: tuple[int, ...],
     ) -> None:
-        self.rank, self.size = comm.rank, comm.size
+        self.rank, self.size = agreement.comm.rank, agreement.comm.size
         self.hosts, self.oversubscribed, self.pids = hosts, oversubscribed, pids
-        self.wait: Callable[[list[MPI.Request]], object] = (
-            _wait_yielding if oversubscribed else MPI.Request.Waitall
-        )
+        self.wait: Wait = _wait_yielding if oversubscribed else MPI.Request.Waitall
         self.memory = NO_MEMORY
         self.cache: dict[Hashable, Any] = {}  # its values are freed with the context
         self._handles = Handles()
-        self.comm, request = comm.Idup()
-        self.wait([request])
-        self._handles.own(self.comm)
+        agreement.on_failure(self.close)
+        self.comm = self._handles.communicator(agreement, agreement.comm.Dup)  # MS-MPI has no Idup
 
-    def duplicate(self) -> Context:
-        return Context(self.comm, self.hosts, self.oversubscribed, self.pids)
+    def duplicate(self, agreement: Agreement) -> Context:
+        return Context(agreement, self.hosts, self.oversubscribed, self.pids)
+
+    def agreement(self) -> Agreement:
+        return Agreement(self.comm, self.wait if self.oversubscribed else None)
+
+    def call(self, name: str) -> Agreement:
+        """The agreement for the whole of the public function `name`."""
+        agreement = self.agreement()
+        agreement.state("which function to call", name)
+        agreement.on_failure(self._forget)  # ranks stop at different places, with different caches
+        return agreement
 
     def collective(self, name: str, *buffers: Any, comm: MPI.Intracomm | None = None) -> None:
         """Run the collective `name`, such as "Allreduce", in the form that suits the machine."""
@@ -137,27 +70,33 @@ class Context:
         else:
             getattr(comm, name)(*buffers)
 
-    def group(self, ranks: list[int], size: int, owner: Handles) -> Group | None:
+    def group(
+        self, agreement: Agreement, ranks: list[int], size: int, owner: Handles
+    ) -> Group | None:
         """Collectively split into groups of `size`. Each rank names its own, sorted, or none."""
         if size == self.size:
             return Group(ranks, self.comm)
-        comm = self.comm.Split(ranks[0] if ranks else MPI.UNDEFINED, self.rank)
-        return Group(ranks, owner.own(MPI.Intracomm(comm))) if ranks else None
+        color = ranks[0] if ranks else MPI.UNDEFINED
+        comm = owner.communicator(agreement, self.comm.Split, color, self.rank)
+        return Group(ranks, comm) if ranks else None
 
-    def reserve_shared(self, nbytes: int) -> bool:
+    def reserve_shared(self, agreement: Agreement, nbytes: int) -> bool:
         """Collectively give each rank at least `nbytes` in `self.memory`, if the system can."""
         if self.memory.rank_bytes < nbytes:
-            memory = share(self.comm, self.hosts, nbytes)
+            memory = share(agreement, self.hosts, nbytes)
             if memory is None:
                 return False
             self.memory = memory
         return True
 
     def close(self) -> None:
+        self._forget()
+        self._handles.free()
+
+    def _forget(self) -> None:
         while self.cache:
             self.cache.popitem()[1].free()
         self.memory = NO_MEMORY
-        self._handles.free()
 
 
 def _wait_yielding(requests: list[MPI.Request]) -> None:
@@ -165,37 +104,64 @@ def _wait_yielding(requests: list[MPI.Request]) -> None:
         os.sched_yield()
 
 
-# The context hangs on the user's communicator as an attribute, so it goes when that is freed.
-_CONTEXT_KEY = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, context: context.close())
+_KEY_LOCK = threading.Lock()
+
+
+@cache
+def _context_key() -> int:
+    """A context hangs on the user's communicator as an attribute, so it goes when that is freed."""
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, key, context: context.close())
 
 
 def context_of(comm: object) -> Context:
     """The context of a user's communicator. The first call for a communicator is collective."""
-    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
-        shown = "MPI.COMM_NULL" if isinstance(comm, MPI.Comm) and not comm else show(comm)
-        raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")
-    context = comm.Get_attr(_CONTEXT_KEY)
+    comm = _checked(comm)
+    with _KEY_LOCK:
+        key = _context_key()
+    context = comm.Get_attr(key)
+    free_dropped()
     if not isinstance(context, Context):
-        hosts, oversubscribed = _survey(comm)
-        context = Context(comm, hosts, oversubscribed, cma.reachable(comm, hosts))
-        comm.Set_attr(_CONTEXT_KEY, context)
+        with Agreement(comm) as agreement:
+            hosts, oversubscribed = _survey(agreement)
+            context = Context(agreement, hosts, oversubscribed, cma.reachable(agreement, hosts))
+            comm.Set_attr(key, context)
+            agreement.on_failure(partial(comm.Delete_attr, key))
     return context
 
 
-def _survey(comm: MPI.Intracomm) -> tuple[tuple[int, ...], bool]:
-    """Each rank's node, and whether any machine is oversubscribed."""
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    leader = node.bcast(comm.rank)
-    node.Free()
+def _checked(comm: object) -> MPI.Intracomm:
+    if not MPI.Is_initialized():
+        raise RedistError("MPI is not initialized; call MPI.Init() first")
+    if MPI.Is_finalized():
+        raise RedistError("MPI is finalized; make this call before MPI.Finalize()")
+    if isinstance(comm, MPI.Intercomm) and comm:
+        raise RedistError(
+            "comm is an intercommunicator, whose ranks number two groups apart; pass "
+            "comm.Merge(), and give each group a mesh that lists its ranks there"
+        )
+    if not isinstance(comm, MPI.Intracomm) or not comm:
+        shown = "MPI.COMM_NULL" if isinstance(comm, MPI.Comm) and not comm else show(comm)
+        raise RedistError(f"comm is {shown}; pass an intracommunicator, such as MPI.COMM_WORLD")
+    return comm
+
+
+def _survey(agreement: Agreement) -> tuple[tuple[int, ...], bool]:
+    """Each rank's node, and whether any machine is oversubscribed and all ranks can yield."""
+    comm, handles = agreement.comm, Handles()
+    agreement.on_failure(handles.free)
+    node = handles.communicator(agreement, comm.Split_type, MPI.COMM_TYPE_SHARED)
+    leader = agreement.together(node.bcast, comm.rank)
+    handles.free()
     # Cores are counted by machine name, not by node: several nodes may be one machine's guests.
-    places = comm.allgather((leader, MPI.Get_processor_name(), _usable_cores()))
+    places = agreement.gather((leader, MPI.Get_processor_name(), _usable_cores()))
     ranks = Counter(machine for _, machine, _ in places)
     cores: dict[str, set[int]] = defaultdict(set)
     numbers: dict[int, int] = {}
     for leader, machine, usable in places:
         cores[machine] |= usable
         numbers.setdefault(leader, len(numbers))
-    oversubscribed = hasattr(os, "sched_yield") and any(ranks[m] > len(cores[m]) for m in ranks)
+    yields = agreement.everywhere(hasattr(os, "sched_yield"))
+    oversubscribed = yields and any(ranks[m] > len(cores[m]) for m in ranks)
     return tuple(numbers[leader] for leader, _, _ in places), oversubscribed
 
 

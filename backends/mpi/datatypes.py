@@ -17,7 +17,8 @@ from mpi4py import MPI
 
 from redist.backends import copy
 from redist.backends.copy import Array
-from redist.backends.mpi.comm import Context, Group, Handles
+from redist.backends.mpi.comm import Context, Group
+from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import Message, Messages
 from redist.typesys.strides import runs
 

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+from mpi4py import MPI
 
 from redist.backends.copy import Array
-from redist.backends.mpi.agreement import (
-    Agreement,
-    check_meshes,
-    check_plan,
-    check_tile,
-    check_writable,
-)
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.checks import check_meshes, check_plan, check_tile, check_writable
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.program import RankProgram
 from redist.typesys import Plan, RedistError
-
-if TYPE_CHECKING:
-    from mpi4py import MPI
 
 
 def prepare(plan: Plan, comm: MPI.Intracomm) -> Move:
@@ -33,23 +24,23 @@ def prepare(plan: Plan, comm: MPI.Intracomm) -> Move:
             move(tile, out=padded[1:-1, 1:-1])
 
     Raises:
-        RedistError: on every rank, if the ranks' plans differ or do not fit `comm`.
+        RedistError: on every rank, if the ranks' plans differ or do not fit `comm`, or if any
+            rank fails to set the move up.
     """
     context = context_of(comm)
-    with Agreement(context) as agreement:
+    with context.call("prepare") as agreement:
         check_plan(plan, agreement)
         check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
-    return Move(plan, context.duplicate())
+        return Move(plan, context.duplicate(agreement), agreement)
 
 
 class Move:
     """A prepared plan. It has its own communicator and buffers, and frees them on `close()`."""
 
-    def __init__(self, plan: Plan, context: Context) -> None:
+    def __init__(self, plan: Plan, context: Context, agreement: Agreement) -> None:
         self._plan, self._context = plan, context
-        program = RankProgram(plan, context)
-        with Agreement(context):
-            self._scratch = np.empty(program.scratch_bytes, np.uint8)
+        program = RankProgram(plan, context, agreement)
+        self._scratch = np.empty(program.scratch_bytes, np.uint8)
         self._program: RankProgram | None = program
 
     def __call__(self, tile: Array | None, out: Array | None = None) -> Array | None:
@@ -68,8 +59,10 @@ class Move:
         """
         if self._program is None:
             raise RedistError("this move is closed; prepare the plan again")
+        if MPI.Is_finalized():
+            raise RedistError("MPI is finalized; call the move before MPI.Finalize()")
         plan, target_shape = self._plan, self._program.target_shape
-        with Agreement(self._context):
+        with self._context.agreement():
             source = check_tile(tile, "tile", plan.src, self._program.source_shape, plan.dtype)
             if out is None:
                 target = out = None if target_shape is None else np.empty(target_shape, plan.dtype)

@@ -8,7 +8,9 @@ import numpy as np
 
 from redist.backends import copy
 from redist.backends.copy import Array
-from redist.backends.mpi.comm import Context, Handles
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.comm import Context
+from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import RankStep, shape_on, view_on
 from redist.backends.mpi.select import Stage, make_stage
 from redist.typesys import Plan, memory
@@ -28,8 +30,11 @@ class RankProgram:
     and within the `budget` that the plan was made for.
     """
 
-    def __init__(self, plan: Plan, context: Context, budget: int | None = None) -> None:
+    def __init__(
+        self, plan: Plan, context: Context, agreement: Agreement, budget: int | None = None
+    ) -> None:
         self.plan, self._handles, rank = plan, Handles(), context.rank
+        agreement.on_failure(self.free)
         self.source_shape, self.target_shape = shape_on(plan.src, rank), shape_on(plan.dst, rank)
         bound = plan.temp_bytes if budget is None else min(plan.temp_bytes, budget)
         fitted = plan.fitted(memory.MPI, bound // 2)  # the rest is for packing messages
@@ -53,7 +58,9 @@ class RankProgram:
                 slices.append(part.kept[0] if part.kept else (slice(0),))
             else:
                 load = part.load(context.hosts, *next(arrays))
-                stage = make_stage(context, part, load, plan.schedule.method, room, self._handles)
+                stage = make_stage(
+                    context, agreement, part, load, plan.schedule.method, room, self._handles
+                )
                 self._stages.append((slices, stage))
                 slices = []
         packing = max((stage.scratch_bytes for _, stage in self._stages), default=0)
@@ -64,6 +71,7 @@ class RankProgram:
             self._move(tile, out, scratch)
         except BaseException as error:
             _INTERRUPTED.append((tile, out, scratch, error.__traceback__))
+            error.add_note("This rank stopped in the middle of a move, so end the job.")
             raise
 
     def _move(self, tile: Array | None, out: Array | None, scratch: Array) -> None:

@@ -5,7 +5,6 @@ The figures are rounded from `python -m benchmarks.mpi methods --verbose`.
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +12,10 @@ from mpi4py import MPI
 
 from redist.backends.copy import CACHE_BYTES, Array, copy
 from redist.backends.mpi import datatypes
-from redist.backends.mpi.comm import Context, Group, Handles
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.comm import Context, Group
 from redist.backends.mpi.direct import Direct
+from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import Load, Messages, RankStep
 from redist.backends.mpi.pipeline import DEPTH, Pipeline, Rings
 from redist.typesys.steps import POINT_TO_POINT, SUMMING, Step
@@ -95,25 +96,30 @@ class Stage(NamedTuple):
 
 
 def make_stage(
-    context: Context, part: RankStep, own: Load, method: str | None, room: int, owner: Handles
+    context: Context,
+    agreement: Agreement,
+    part: RankStep,
+    own: Load,
+    method: str | None,
+    room: int,
+    owner: Handles,
 ) -> Stage:
     """Collectively set up a step that may use `room` bytes. `owner` gets its MPI handles."""
-    figures = array("q", own)
-    context.collective("Allreduce", MPI.IN_PLACE, figures, MPI.MAX)
-    load, step = Load(*figures), part.step
+    load, step = Load(*agreement.largest(*own)), part.step
     if not load.peers:
         return _local(part)
     chosen = _method(method, step, load, room, context)
     if chosen == "datatypes" and step.kind not in SUMMING:
         fits = load.message_bytes <= datatypes.MAX_MESSAGE_BYTES
         collective = fits and step.kind not in POINT_TO_POINT
-        group = context.group(part.group, step.group_size, owner) if collective else None
+        group = context.group(agreement, part.group, step.group_size, owner) if collective else None
         return Stage(datatypes.Datatypes(context, part.messages(), group, owner))
     if chosen == "datatypes" and step.dtype in datatypes.DTYPES:
-        return _reduction(context, part, context.group(part.group, step.group_size, owner), room)
+        group = context.group(agreement, part.group, step.group_size, owner)
+        return _reduction(context, part, group, room)
     if chosen in ("shared", "direct"):
         rings = _rings(chosen, step, load, room)
-        if context.reserve_shared(rings.one_way_bytes):
+        if context.reserve_shared(agreement, rings.one_way_bytes):
             return _pipelined(context, part, load, chosen, rings)
     return _pipelined(context, part, load, "packed", _rings("packed", step, load, room))
 

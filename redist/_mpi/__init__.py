@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from redist._mpi.trees import Tree, TreeLeaf
-from redist.backends.mpi.agreement import Agreement, check_meshes, check_plan, check_tile
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.checks import check_meshes, check_plan, check_tile
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
@@ -35,6 +37,10 @@ class _Task:
     dtype: DType | None
     plan: Plan | None
 
+    def key(self, options: Options) -> Hashable:
+        """Ranks agree on all that is in it, so their caches stay in step."""
+        return self.plan or (self.src, self.dst, self.dtype, options)
+
 
 def redistribute(
     x: Any,
@@ -48,32 +54,56 @@ def redistribute(
 ) -> Any:
     """`redist.redistribute` on the ranks of `comm`. What it refuses, it refuses on all."""
     context = context_of(comm)
-    with Agreement(context) as agreement:
-        if dst is None:
-            raise RedistError("dst is None; pass a redist.Layout, or a tree of them")
-        chosen = checked_options(plan, donate, options)
-        agreement.state("the options", chosen)
-        tree = Tree(x, dst=dst, src=src, plan=plan)
-        leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
-        agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
-        tasks = [_task(leaf, agreement) for leaf in leaves]
-        check_meshes([end.mesh for task in tasks for end in (task.src, task.dst)], context.size)
-        for task in tasks:
-            _check_tile(task, context, agreement)
-    _share_dtypes([task for task in tasks if _dtype_is_private(task, context)], context)
+    donated: list[str] = []
+    try:
+        with context.call("redistribute") as agreement:
+            if dst is None:
+                raise RedistError("dst is None; pass a redist.Layout, or a tree of them")
+            chosen = checked_options(plan, donate, options)
+            agreement.state("the options", chosen)
+            tree = Tree(x, dst=dst, src=src, plan=plan)
+            if donate:
+                tree.rebuild()  # a container that cannot be rebuilt must fail while x is whole
+            tasks = _tasks(tree, context, agreement)
+            # Every leaf is planned before the first one moves, so a refusal leaves x as it was.
+            plans = [_plan(task, chosen, context, agreement) for task in tasks]
+            for task, found in zip(tasks, plans, strict=True):
+                task.leaf.value = _move(task, found, chosen, context, agreement)
+                if donate and task.leaf.write_back():
+                    donated.append(task.leaf.path)
+            return tree.rebuild()
+    except BaseException as error:
+        if donated:
+            _tell_donated(error, donated)
+        raise
 
-    # From here on all ranks know the same, so they refuse alike and their caches stay in step.
-    keys = [task.plan or (task.src, task.dst, task.dtype, chosen) for task in tasks]
-    plans = [_plan(task, key, chosen, context) for task, key in zip(tasks, keys, strict=True)]
-    for task, key, found in zip(tasks, keys, plans, strict=True):
-        program = _program(key, found, chosen.max_temp_bytes, context)
-        task.leaf.replace(_run(task, program, context), in_place=donate)
-    return tree.rebuild()
+
+def _tell_donated(error: BaseException, paths: list[str]) -> None:
+    told = (
+        f"With donate=True, these leaves already lie as dst: {', '.join('x' + p for p in paths)}. "
+        "The rest of x is as it was."
+    )
+    if isinstance(error, RedistError):
+        error.args = (f"{error}\n{told}",)
+    else:
+        error.add_note(told)
 
 
 def options_on(options: Options, mesh: Mesh, context: Context) -> Options:
     """`options` with the topology that follows from which ranks share a node."""
     return options.on("mpi", mesh, [context.hosts[rank] for rank in mesh.order])
+
+
+def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
+    leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
+    agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
+    tasks = [_task(leaf, agreement) for leaf in leaves]
+    check_meshes([end.mesh for task in tasks for end in (task.src, task.dst)], context.size)
+    for task in tasks:
+        _check_tile(task, context, agreement)
+    if private := [task for task in tasks if _dtype_is_private(task, context)]:
+        _share_dtypes(private, agreement)
+    return tasks
 
 
 def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
@@ -114,52 +144,46 @@ def _dtype_is_private(task: _Task, context: Context) -> bool:
     return task.plan is None and task.src.mesh.size < context.size
 
 
-def _share_dtypes(tasks: list[_Task], context: Context) -> None:
+def _share_dtypes(tasks: list[_Task], agreement: Agreement) -> None:
     """Give every rank the dtype that the first rank of each source has."""
-    if not tasks:
-        return
     told = {
-        root: context.comm.bcast([task.dtype for task in tasks], root)
+        root: agreement.broadcast([task.dtype for task in tasks], root)
         for root in sorted({task.src.mesh.order[0] for task in tasks})
     }
-    with Agreement(context) as agreement:
-        for number, task in enumerate(tasks):
-            if task.dtype is None:
-                task.dtype = told[task.src.mesh.order[0]][number]
-            agreement.state(f"the dtype of x{task.leaf.path}", task.dtype)
+    for number, task in enumerate(tasks):
+        if task.dtype is None:
+            task.dtype = told[task.src.mesh.order[0]][number]
+        agreement.state(f"the dtype of x{task.leaf.path}", task.dtype)
 
 
-def _plan(task: _Task, key: object, options: Options, context: Context) -> Plan:
-    cached: RankProgram | None = context.cache.get(key)
+def _plan(task: _Task, options: Options, context: Context, agreement: Agreement) -> Plan:
+    if task.plan is not None:
+        return task.plan
+    cached: RankProgram | None = context.cache.get(task.key(options))
     if cached is not None:
         return cached.plan
     try:
-        return task.plan or synthesize(
-            task.src, task.dst, task.dtype, options_on(options, task.src.mesh, context)
-        )
+        placed = options_on(options, task.src.mesh, context)
+        plan = synthesize(task.src, task.dst, task.dtype, placed)
     except RedistError as error:
         if not task.leaf.path:
             raise
         raise RedistError(f"x{task.leaf.path}: {error}") from None
+    return check_plan(plan, agreement)  # ranks with other versions of Z3 might plan apart
 
 
-def _program(key: object, plan: Plan, budget: int | None, context: Context) -> RankProgram:
-    """The program for `key`, from the context's cache of the most recently used ones."""
+def _move(task: _Task, plan: Plan, options: Options, context: Context, agreement: Agreement) -> Any:
+    """The leaf's new tile. The context's cache keeps the most recently used programs."""
+    key = task.key(options)
     program: RankProgram | None = context.cache.pop(key, None)
     if program is None:
-        with Agreement(context) as agreement:  # ranks with other versions of Z3 might plan apart
-            check_plan(plan, agreement)
         if len(context.cache) >= CACHED_PROGRAMS:
             context.cache.pop(next(iter(context.cache))).free()
-        program = RankProgram(plan, context, budget)
+        program = RankProgram(plan, context, agreement, options.max_temp_bytes)
     context.cache[key] = program
-    return program
 
-
-def _run(task: _Task, program: RankProgram, context: Context) -> Any:
     shape, tile = program.target_shape, task.leaf.value
-    with Agreement(context):  # one rank alone may run out of memory
-        out = None if shape is None else np.empty(shape, program.plan.dtype)
-        scratch = np.empty(program.scratch_bytes, np.uint8)
-    program(None if tile is None else np.asarray(tile), out, scratch)
+    out = None if shape is None else np.empty(shape, program.plan.dtype)
+    scratch = np.empty(program.scratch_bytes, np.uint8)
+    agreement.run(program, None if tile is None else np.asarray(tile), out, scratch)
     return out

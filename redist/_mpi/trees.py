@@ -23,11 +23,12 @@ class TreeLeaf:
     container: Any = None
     key: Any = None
 
-    def replace(self, value: Any, *, in_place: bool) -> None:
-        """Give the leaf a new value; `in_place`, in the caller's own dict or list too."""
-        self.value = value
-        if in_place and isinstance(self.container, list | MutableMapping):
-            self.container[self.key] = value
+    def write_back(self) -> bool:
+        """Put the value in the caller's own dict or list, if the leaf came from one."""
+        if not isinstance(self.container, list | MutableMapping):
+            return False
+        self.container[self.key] = self.value
+        return True
 
 
 @dataclass(slots=True)

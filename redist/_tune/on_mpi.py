@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from array import array
+import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 
 from redist._mpi import options_on
 from redist._tune.testbed import Run
-from redist.backends.mpi.agreement import Agreement, check_meshes, check_plan
-from redist.backends.mpi.comm import Handles, context_of
+from redist.backends.mpi.checks import check_meshes, check_plan
+from redist.backends.mpi.comm import context_of
 from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
 from redist.backends.mpi.select import METHODS
@@ -26,38 +26,50 @@ _SCRATCH_SIZES = (2**23, 2**21, 2**19)
 
 
 class MpiTestbed:
-    """All candidates share one communicator, one pair of tiles and one scratch buffer."""
+    """All candidates share one communicator, one pair of tiles and one scratch buffer.
+
+    One agreement lasts until `close`, so an error between two runs reaches all ranks too.
+    """
 
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any) -> None:
         context = context_of(comm)
-        with Agreement(context) as agreement:
+        self._handled_before = sys.exception()
+        with ExitStack() as stack:
+            self._agreement = agreement = stack.enter_context(context.call("tune"))
             element, chosen = check_problem("tune", src, dst, dtype), Options.parse(**options)
             check_meshes((src.mesh, dst.mesh), context.size)
             agreement.state("the options", chosen)
             plans = tuning_plans(
                 src, dst, element, options_on(chosen, src.mesh, context), _SCRATCH_SIZES
             )
-            for plan in plans:
+            check_plan(plans[0], agreement)
+            agreement.state("the number of candidates", len(plans))
+            for plan in plans[1:]:
                 check_plan(plan, agreement)
             self._tiles = [_tile(layout, element, context.rank) for layout in (src, dst)]
-        self.plans, self.leads = _with_methods(plans), not context.rank
-        self._context, self._programs = context.duplicate(), Handles()
+            self.plans, self.leads = _with_methods(plans), not context.rank
+            self._context = context.duplicate(agreement)
+            stack.callback(self._context.close)
+            self._stack = stack.pop_all()
 
     def load(self) -> list[Run]:
-        programs = [self._programs.own(RankProgram(plan, self._context)) for plan in self.plans]
-        with Agreement(self._context):
-            scratch = np.empty(max(program.scratch_bytes for program in programs), np.uint8)
-        source, target = self._tiles
-        return [functools.partial(program, source, target, scratch) for program in programs]
+        programs = [RankProgram(plan, self._context, self._agreement) for plan in self.plans]
+        for program in programs:
+            self._stack.callback(program.free)
+        scratch = np.empty(max(program.scratch_bytes for program in programs), np.uint8)
+        run = self._agreement.run  # it votes first, as a prepared call does
+        return [functools.partial(run, program, *self._tiles, scratch) for program in programs]
 
     def slowest(self, seconds: float) -> float:
-        figure = array("d", (seconds,))
-        self._context.collective("Allreduce", MPI.IN_PLACE, figure, MPI.MAX)
-        return figure[0]
+        return self._agreement.largest(round(seconds * 1e9))[0] / 1e9
 
     def close(self) -> None:
-        self._programs.free()
-        self._context.close()
+        """If an exception is on its way out of the race, it is raised on all ranks."""
+        error = sys.exception()
+        if error is None or error is self._handled_before:
+            self._stack.close()
+        else:
+            self._stack.__exit__(type(error), error, error.__traceback__)
 
 
 def _tile(layout: Layout, dtype: DType, rank: int) -> Any:

@@ -104,22 +104,31 @@ def disagreements(comm):
         prepare(by(plan, "packed") if odd else plan, comm)
     with refused("disagree about dst: rank 2"):
         prepare(redist.plan(src, src, "f4") if odd else plan, comm)
+    with refused("disagree about which function to call: rank 2 has 'prepare'"):
+        prepare(plan, comm) if odd else redist.redistribute(tile, dst, src=src, comm=comm)
     assert_same(redist.redistribute(tile, dst, src=src, comm=comm), want)
 
 
 def wrong_communicator(comm):
-    for size, message in [
-        (4, "comm has 3 ranks, but .* has device 3"),
-        (2, "comm has 3 ranks, but .* has 2 devices"),
-    ]:
-        mesh = Mesh({"x": size})
-        src, dst = Layout(mesh, (4,), ("x",)), Layout(mesh, (4,))
-        with refused("ranks 0-2: " + message):
-            redist.redistribute(np.zeros(4 // size), dst, src=src, comm=comm)
-        with refused("ranks 0-2: " + message):
-            prepare(redist.plan(src, dst, "f8"), comm)
+    mesh = Mesh({"x": 4})
+    src, dst = Layout(mesh, (4,), ("x",)), Layout(mesh, (4,))
+    plan = redist.plan(src, dst, "f8")
+
+    def all_are_refused(bad, message):
+        with refused(message):
+            redist.redistribute(np.zeros(1), dst, src=src, comm=bad)
+        with refused(message):
+            prepare(plan, bad)
+        with refused(message):
+            redist.tune(src, dst, "f8", comm=bad)
+
+    all_are_refused(comm, "ranks 0-2: comm has 3 ranks, but .* has device 3")
     freed = comm.Dup()
     freed.Free()
     for bad in [MPI.COMM_NULL, freed, "world", 0]:
-        with refused("comm is .*; pass an intracommunicator"):
-            prepare(redist.plan(src, dst, "f8"), bad)
+        all_are_refused(bad, "comm is .*; pass an intracommunicator")
+    side = comm.Split(comm.rank == 2)
+    between = side.Create_intercomm(0, comm, 0 if comm.rank == 2 else 2)
+    all_are_refused(between, r"comm is an intercommunicator.*comm.Merge\(\)")
+    between.Free()
+    side.Free()

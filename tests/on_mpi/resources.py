@@ -18,6 +18,7 @@ import redist
 from redist import Layout, Mesh, _mpi
 from redist.backends.mpi import pipeline, prepare
 from redist.backends.mpi.comm import context_of
+from redist.backends.mpi.handles import free_dropped
 from redist.typesys import Schedule
 from tests.on_mpi.support import (
     METHODS,
@@ -57,12 +58,13 @@ def user_messages_are_left_alone(comm):
 def _in_use():
     """Counts that a leak raises. Both libraries give out the lowest free Fortran handles."""
     gc.collect()
+    free_dropped()
     comms = [MPI.COMM_SELF.Dup() for _ in range(200)]
     types = [MPI.BYTE.Create_contiguous(2) for _ in range(2000)]
     highest = [max(handle.py2f() & 0xFFFFF for handle in handles) for handles in (comms, types)]
     for handle in comms + types:
         handle.Free()
-    maps = Path("/proc/self/maps").read_text().count("/redist-")
+    maps = Path("/proc/self/maps").read_text().count("/dev/shm/#")
     return [*highest, maps, len(os.listdir("/proc/self/fd"))]
 
 
@@ -98,7 +100,6 @@ def nothing_leaks(comm):
             blocks.append(sys.getallocatedblocks())
         assert blocks[1] - blocks[0] < 500
         assert _in_use() != before  # the measure does see a move that is open
-    assert not list(Path("/dev/shm").glob(f"redist-{os.getpid()}-*"))
 
 
 def temporaries_keep_the_budget(comm, methods=METHODS[1:]):

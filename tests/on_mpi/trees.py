@@ -7,7 +7,7 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh
-from tests.on_mpi.support import assert_same, refused, tiles, transpose
+from tests.on_mpi.support import assert_runs, assert_same, refused, tiles, transpose
 
 Velocity = collections.namedtuple("Velocity", "u v")
 
@@ -79,3 +79,21 @@ def other_meshes(comm):
         redist.redistribute(np.zeros(3) if a is None else a, dst, src=src, comm=comm)
     with refused(r"disagree about the dtype of x: rank 1 has dtype\('complex64'\)"):
         redist.redistribute(b if comm.rank == 1 else a, dst, src=src, comm=comm)
+
+
+def idle_ranks(comm):
+    """Beside any mesh, whether or not it lists its devices."""
+    meshes = [Mesh({"x": 2}, devices) for devices in (None, [0, 1], [1, 0], [1, 2], [2, 0])]
+    for mesh in [*meshes, Mesh({"x": 1})]:
+        dst = Layout(mesh, (4, 6), (None, "x"))
+        for src in (Layout(mesh, (4, 6), ("x",)), Layout(mesh, (4, 6), unreduced="x")):
+            tile, want = tiles(src, dst, "f4", comm.rank)
+            assert_same(redist.redistribute(tile, dst, src=src, comm=comm), want)
+            x = None if tile is None else [tile]
+            assert_same(redist.redistribute(x, [dst], src=src, comm=comm, donate=True)[0], want)
+            assert_runs(redist.plan(src, dst, "f4"), comm)
+    src, dst = Layout(meshes[0], (4,), ("x",)), Layout(meshes[0], (4,))
+    best = redist.tune(src, dst, "f4", comm=comm)
+    assert_runs(best, comm, [best.schedule.method])
+    with refused("^rank 2: x must be None on a rank outside the mesh.*use a mesh that has it"):
+        redist.redistribute(np.zeros(2), dst, src=src, comm=comm)

@@ -1,0 +1,110 @@
+"""What one rank can check by itself, inside an `Agreement`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TypeGuard
+
+import numpy as np
+
+from redist.backends.copy import Array
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.select import METHODS
+from redist.typesys import Layout, Mesh, Plan
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import RedistError, show
+from redist.typesys.layout import Shape
+
+
+def check_plan(plan: object, agreement: Agreement) -> Plan:
+    """`plan`, if this back end can run it. All ranks must have the same."""
+    if not isinstance(plan, Plan):
+        raise RedistError(f"plan must be a redist.Plan, got {show(plan)}; redist.plan makes one")
+    if plan.schedule.method not in (None, *METHODS):
+        raise RedistError(
+            f"the plan's method is {show(plan.schedule.method)}, but on MPI it must be None or "
+            f"one of {', '.join(map(repr, METHODS))}"
+        )
+    agreement.state("src", plan.src)
+    agreement.state("dst", plan.dst)
+    agreement.state("the dtype", plan.dtype)
+    agreement.state("the plan", _identify(plan))
+    return plan
+
+
+@lru_cache(maxsize=128)
+def _identify(plan: Plan) -> str:
+    digest = hashlib.blake2b(plan.to_json().encode(), digest_size=8).hexdigest()
+    return f"{', '.join(step.title for step in plan.steps)} with {plan.schedule}, digest {digest}"
+
+
+def check_meshes(meshes: Iterable[Mesh], size: int) -> None:
+    """Refuse a communicator that lacks ranks. Those that it has to spare stand idle."""
+    for mesh in dict.fromkeys(meshes):
+        last = mesh.size - 1 if isinstance(mesh.order, range) else max(mesh.order)
+        if last >= size:
+            raise RedistError(
+                f"comm has {size} ranks, but the mesh ({mesh}) has device {last}, and a device id "
+                f"is a rank; run on {last + 1} ranks, or use a smaller mesh"
+            )
+
+
+def check_tile(
+    tile: object, name: str, layout: Layout, shape: Shape | None, dtype: DType | None
+) -> Array | None:
+    """`tile` as an array, if it has `shape`, this rank's under `layout`, and `dtype`, if given."""
+    if shape is None:
+        if tile is not None:
+            raise RedistError(
+                f"{name} must be None on a rank outside the mesh of {layout} ({layout.mesh}), "
+                f"got {_describe(tile)}; if this rank should hold a tile, use a mesh that has it"
+            )
+        return None
+    if not _is_plain(tile):
+        raise RedistError(
+            f"{name} must be a plain NumPy array of shape {shape}, this rank's tile of {layout}, "
+            f"got {_describe(tile)}"
+        )
+    if tile.shape != shape:
+        raise RedistError(
+            f"{name} has shape {tile.shape}, but this rank's tile of {layout} has shape {shape}"
+        )
+    if dtype is not None and tile.dtype != dtype:
+        raise RedistError(
+            f"{name} has dtype {tile.dtype}, but the plan is for {dtype}; convert it, or plan again"
+        )
+    return np.asarray(tile)
+
+
+def check_writable(out: object, tile: Array | None) -> None:
+    if not isinstance(out, np.ndarray) or not out.flags.writeable:
+        raise RedistError(f"out must be a writable array, got a read-only {type(out).__name__}")
+    if 0 in out.strides and out.size and max(np.compress(np.equal(out.strides, 0), out.shape)) > 1:
+        raise RedistError(f"out has strides {out.strides}, so its elements overlap; copy it")
+    if tile is not None and _may_overlap(tile, out):
+        raise RedistError("out overlaps the input tile; pass another array, or None for a new one")
+
+
+def _may_overlap(a: Array, b: Array) -> bool:
+    """Exact, so that interleaved views pass, unless that would take long."""
+    try:
+        return bool(np.shares_memory(a, b, 100_000))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _is_plain(tile: object) -> TypeGuard[Array]:
+    """A mask would be lost on the way. The first test spares most calls the import of numpy.ma."""
+    return type(tile) is np.ndarray or (
+        isinstance(tile, np.ndarray | np.generic) and not isinstance(tile, np.ma.MaskedArray)
+    )
+
+
+def _describe(value: object) -> str:
+    if value is None:
+        return "None"
+    shape = getattr(value, "shape", None)
+    kind = f"{type(value).__module__}.{type(value).__name__}"
+    return show(value) if shape is None else f"a {kind} of shape {show(shape)}"
