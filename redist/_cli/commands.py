@@ -1,7 +1,6 @@
 """What each command does and says. Bad input leaves as a `RedistError`."""
 
 import contextlib
-import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,10 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import redist
-from redist._cli import ends, flags, logs
-from redist._cli.logs import LoggedReshard, Sightings
-from redist.typesys import Plan, RedistError, bounds, dtypes, limits, pictures
-from redist.typesys.printing import format_bytes
+from redist._cli import ends, explanations, flags, logs
+from redist.typesys import Plan, RedistError, limits, pictures
 
 
 def plan(arguments: Namespace) -> int:
@@ -31,13 +28,16 @@ def explain(arguments: Namespace) -> int:
             findings.read(stream, _name(path))
     findings.check()
     for number, (reshard, sightings) in enumerate(findings.reshards.items(), 1):
-        print(heading(number, len(findings.reshards), reshard, sightings), end="\n\n")
+        print(explanations.heading(number, len(findings.reshards), reshard, sightings), end="\n\n")
+        if reshard.transformed:
+            print(explanations.fft(reshard), end="\n\n")
+            continue
         try:
             found = redist.plan(reshard.src, reshard.dst, reshard.dtype, **options)
         except RedistError as error:
             raise RedistError(f"{sightings.first}: {error}") from None
-        print(_report(found, arguments.show), comparison(found), sep="\n", end="\n\n")
-    print(REMEDY if findings.reshards else NOTHING)
+        print(_report(found, arguments.show), explanations.comparison(found), sep="\n", end="\n\n")
+    print(explanations.remedies(findings.reshards))
     if findings.unread:
         complain(f"passed over {findings.unread} of the warnings; the first: {findings.fault}")
     return 0
@@ -93,28 +93,3 @@ def _opened(path: str) -> Iterator[BinaryIO]:
 
 def _name(path: str) -> str:
     return "standard input" if path == "-" else path
-
-
-NOTHING = 'The log has no "Involuntary full rematerialization" warning.'
-
-REMEDY = """\
-To run such plans in place of XLA's, change jax.jit(f) to redist.jit(f).
-To find the line behind each reshard, print(redist.audit(f, *args))."""
-
-
-def heading(number: int, total: int, reshard: LoggedReshard, sightings: Sightings) -> str:
-    times = "once" if sightings.count == 1 else f"{sightings.count} times, first"
-    lines = [
-        f"Reshard {number} of {total}, seen {times} in {sightings.first}",
-        *(f"  in {operation}" for operation in sightings.operations),
-        *(f"  {note}" for note in reshard.notes),
-    ]
-    return "\n".join(map(pictures.printable, lines))
-
-
-def comparison(plan: Plan) -> str:
-    """A last row for the plan's totals: what replicating the array takes."""
-    whole = math.prod(plan.src.shape)
-    received = dtypes.nbytes(whole - int(bounds.held(plan.src).min()), plan.dtype)
-    held = format_bytes(whole * plan.dtype.itemsize)
-    return f"XLA replicates the array: a device receives {format_bytes(received)} and holds {held}."
