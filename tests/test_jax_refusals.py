@@ -112,3 +112,35 @@ def test_a_spec_may_not_reach_into_a_keys_data():
     keys = put(jax.random.split(jax.random.key(0), 8), grid(), P("x"))
     with pytest.raises(RedistError, match=r"shape \(8,\) has rank 1"):
         redistribute(keys, P("x", "y"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dst", "message"),
+    [
+        (
+            "explicit",
+            P("x"),
+            r"inside a shard_map over \('x',\), so dst can only use the other axes",
+        ),
+        ("explicit", jax.NamedSharding(grid("explicit", (8,), ("z",)), P("z")), "the other axes"),
+        ("auto", P(None, "y"), "inside a shard_map, pass src="),
+    ],
+)
+def test_inside_a_shard_map(kind, dst, message):
+    mesh = grid(kind)
+    move = jax.shard_map(
+        lambda x: redistribute(x, dst),
+        mesh=mesh,
+        in_specs=P("x"),
+        out_specs=P("x"),
+        axis_names={"x"},
+    )
+    with pytest.raises(RedistError, match=message):
+        jax.jit(move)(put(numbers(32, 8), mesh, P("x")))
+
+
+def test_inside_a_shard_map_over_all_axes():
+    mesh, spec = grid("explicit"), P(("x", "y"))
+    move = jax.shard_map(lambda x: redistribute(x, P()), mesh=mesh, in_specs=spec, out_specs=spec)
+    with pytest.raises(RedistError, match="redistribute the whole array, outside it"):
+        jax.jit(move)(put(numbers(32, 8), mesh, spec))

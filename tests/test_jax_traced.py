@@ -369,6 +369,59 @@ def test_gradients_through_unreduced_and_reduced_axes(wrap):
             assert_holds(gradient, a.T @ (a @ b), NamedSharding(mesh, P("x")))
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("spec", [P("x"), P(reduced={"x"}), P(unreduced={"x"}, reduced={"y"})])
+def test_an_array_may_have_unreduced_and_reduced_axes_at_once(wrap, spec):
+    mesh = grid("explicit")
+    x, value = partial_sums(mesh, P(unreduced={"x"}))
+    with jax.set_mesh(mesh):
+        x = wrap(lambda x: redistribute(x, P(unreduced={"x"}, reduced={"y"})))(x)
+        y = wrap(lambda x: redistribute(x, spec))(x)
+        assert (y.sharding.spec.unreduced, y.sharding.spec.reduced) == (
+            spec.unreduced,
+            spec.reduced,
+        )
+        assert_holds(redistribute(y, P()), value, NamedSharding(mesh, P()))
+
+
+@pytest.mark.parametrize(("sizes", "names"), [((2, 4), "xy"), ((4, 2), "ab"), ((8,), "a")])
+def test_an_abstract_mesh_may_rename_the_callers(sizes, names):
+    x, src, _ = problem("explicit")
+    renamed = AbstractMesh(sizes, tuple(names), axis_types=(AxisType.Explicit,) * len(sizes))
+
+    def move(x):
+        with jax.sharding.use_abstract_mesh(renamed):
+            return redistribute(x, P(names[-1]))
+
+    with jax.set_mesh(src.mesh):
+        y = jax.jit(move)(x)
+    assert_holds(y, VALUE, NamedSharding(grid("explicit", sizes, tuple(names)), P(names[-1])))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("manual", "xyz")
+@pytest.mark.parametrize("options", [{}, {"strategy": "exchange", "max_temp_bytes": 8000}])
+def test_inside_a_shard_map_on_the_axes_that_it_leaves_open(kind, manual, options):
+    mesh = jax.make_mesh((2, 2, 2), ("x", "y", "z"), (kind,) * 3)
+    a, b = (axis for axis in "xyz" if axis != manual)
+    value = numbers(4, 32, 48)
+    x, dst = put(value, mesh, P(manual, a, b)), NamedSharding(mesh, P(manual, None, (b, a)))
+
+    @jax.shard_map(mesh=mesh, in_specs=P(manual), out_specs=P(manual), axis_names={manual})
+    def move(block):
+        src = P(None, a, b) if kind == AxisType.Auto else None
+        return redistribute(block, P(None, None, (b, a)), src=src, **options)
+
+    compiled = jax.jit(move, out_shardings=dst).lower(x).compile()
+    assert_holds(compiled(x), value, dst)
+    ours = ["redistribute" in c.op_name for c in hlo.collectives(compiled.as_text())]
+    # JAX 0.10 gathers the Explicit axes at the edge of any such shard_map.
+    assert any(ours) and (all(ours) or (kind, jax.__version_info__[1]) == (AxisType.Explicit, 10))
+    with jax.set_mesh(mesh):
+        slope = jax.jit(jax.grad(lambda x: (move(x) ** 2).sum() / 2), out_shardings=x.sharding)
+        assert_holds(slope(x), value, x.sharding)
+
+
 memories = pytest.mark.parametrize(
     ("kind", "kinds"),
     [

@@ -179,7 +179,9 @@ def lower_fun(fun: Callable[..., Any], ctx: Any, avals: Sequence[Any], operands:
         return _plain(fun(*(a.raise_val(v) for a, v in zip(avals, values, strict=True))))
 
     ctx = ctx.replace(avals_in=tuple(aval.lo_ty()[0] for aval in avals))
-    return mlir.lower_fun(on_plain, multiple_results=False)(ctx, *operands)
+    # JAX 0.10 would lower a `shard_map` on an abstract mesh with the axes of the caller's.
+    with jax.core.eval_context(), jax.set_mesh(None) if is_eager() else contextlib.nullcontext():
+        return mlir.lower_fun(on_plain, multiple_results=False)(ctx, *operands)
 
 
 def is_sum(spec: PartitionSpec) -> bool:

@@ -131,7 +131,7 @@ def run(
 
     Each side is padded to whole tiles of its own, which XLA does without a collective.
     """
-    move = functools.partial(on_tile, plan, axis_names=src.mesh.axis_names, platform=platform)
+    move = functools.partial(on_tile, plan, axis_names=open_axes(src.mesh), platform=platform)
     resize = functools.partial(_resize, platforms.lowering_for(platform, plan.dtype))
     with jax.sharding.use_abstract_mesh(src.mesh.abstract_mesh):
         x = resize(x, plan.src.padded_shape, src)
@@ -157,4 +157,12 @@ def _resize(lowering: Lowering, x: jax.Array, shape: Shape, side: NamedSharding)
 
 def on_tiles(fun: Callable[..., Any], mesh: Any, old: Any, new: Any) -> Callable[..., jax.Array]:
     """`fun` on each device's tiles of arrays with the specs `old`, for results with `new`."""
-    return jax.shard_map(fun, mesh=mesh, in_specs=old, out_specs=new, check_vma=False)
+    axes = frozenset(open_axes(mesh))
+    return jax.shard_map(
+        fun, mesh=mesh, in_specs=old, out_specs=new, axis_names=axes, check_vma=False
+    )
+
+
+def open_axes(mesh: Any) -> tuple[str, ...]:
+    """Those that no `shard_map` around the call has taken."""
+    return tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)

@@ -29,7 +29,9 @@ _SCOPE = "redistribute"  # names the operations in profiles
 
 def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: Any) -> Any:
     request = request.in_one_program()
-    if (count := ctx.module_context.axis_context.num_devices) != request.dst.mesh.size:
+    axes = ctx.module_context.axis_context
+    count = axes.mesh.size if request.dst.mesh.manual_axes else axes.num_devices
+    if count != request.dst.mesh.size:
         raise RedistError(
             f"dst is on the mesh {dict(request.dst.mesh.shape)}, but this program is compiled for "
             f"{count} device(s); pass a NamedSharding with devices, or use jax.set_mesh"
@@ -60,11 +62,19 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
             src=request.src.update(memory_kind=None),
             dst=request.dst.update(memory_kind=None),
         )
-    src, dst = (request.src, request.dst) if request.src.spec.unreduced else _untyped(request)
+    src, dst = _sums_only(request) if request.src.spec.unreduced else _untyped(request)
     run = jax.named_scope(_SCOPE)(
         functools.partial(_run(request, aval, platform), src=src, dst=dst, platform=platform)
     )
     return compat.lower_fun(run, ctx, [compat.array_type(aval, src)], operands[:1])
+
+
+def _sums_only(request: Request) -> tuple[NamedSharding, NamedSharding]:
+    """A reduced axis only tells how gradients lie, and `shard_map` fails on it beside sums."""
+    src, dst = (
+        s.update(spec=s.spec.update(reduced=frozenset())) for s in (request.src, request.dst)
+    )
+    return src, dst
 
 
 def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
@@ -135,6 +145,8 @@ def _beyond_partitioner(request: Request, platform: str, exporting: bool) -> str
     offloads = request.host_kind and host_offload.has_device_memory(platform)
     if offloads and request.options.max_temp_bytes is not None:
         return "to offload to or from host memory within max_temp_bytes"
+    if request.dst.mesh.manual_axes:
+        return "inside a shard_map"
     if exporting:
         return "to export the program"
     if shardings.devices(request.dst.mesh) is None and request.dst.mesh.size > jax.device_count():

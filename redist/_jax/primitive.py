@@ -24,14 +24,15 @@ redistribute_p = compat.Primitive("redistribute")
 
 
 def bind(request: Request, x: Any, *like: Any) -> jax.Array:
-    placed = [side for side in (request.dst, request.src) if isinstance(side.mesh, Mesh)]
+    sides = () if request.dst.mesh.manual_axes else (request.dst, request.src)
+    placed = [side for side in sides if isinstance(side.mesh, Mesh)]
     witness = compat.device_witness(placed[0].mesh, request.host_kind) if placed else None
     result: jax.Array = redistribute_p.bind(x, *like, request=request, devices=witness)
     return result
 
 
 def _type(x: ShapedArray, *like: ShapedArray, request: Request, devices: Any) -> Any:
-    return compat.array_type(x, request.dst)
+    return compat.array_type(x, request.dst).update(manual_axis_type=x.manual_axis_type)
 
 
 def _jvp(primals: Any, tangents: Any, *, request: Request, devices: Any) -> tuple[Any, Any]:

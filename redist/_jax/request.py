@@ -83,7 +83,7 @@ class Request:
         if self.plan is not None:
             return self.plan if platform == "cpu" else _on_accelerator(self.plan)
         src, dst = shardings.layouts(self.src, self.dst, aval.shape)
-        devices = shardings.devices(self.src.mesh)
+        devices = shardings.devices(shardings.one_group(self.src.mesh))
         return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
 
     def fitted_plan(self, aval: ShapedArray, platform: str, buffers: Buffers, path: str) -> Plan:

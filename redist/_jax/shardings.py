@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 import redist.typesys
 from redist.backends.jax import compat
-from redist.backends.jax.program import Spec, line
+from redist.backends.jax.program import Spec, line, open_axes
 from redist.typesys import Layout
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
@@ -50,9 +50,20 @@ def same_platform(src: NamedSharding, dst: NamedSharding) -> bool:
     return not (here and there) or here[0].client is there[0].client
 
 
+def one_group(mesh: AnyMesh) -> AnyMesh:
+    """Inside a `shard_map`, the axes that it leaves open, at the start of those that it takes."""
+    if not mesh.manual_axes:
+        return mesh
+    names = open_axes(mesh)
+    kinds = tuple(kind for kind in mesh.axis_types if kind != AxisType.Manual)
+    group = AbstractMesh(tuple(mesh.shape[axis] for axis in names), names, axis_types=kinds)
+    first = tuple(slice(None if axis in names else 1) for axis in mesh.axis_names)
+    return on_devices(group, list(mesh.devices[first].flat)) if isinstance(mesh, Mesh) else group
+
+
 def layouts(src: NamedSharding, dst: NamedSharding, shape: Shape) -> tuple[Layout, Layout]:
     """Both ends. Each platform numbers its devices from 0, so another's get ids past those."""
-    old, new = Layout.from_jax(src, shape), Layout.from_jax(dst, shape)
+    old, new = (Layout.from_jax(on_mesh(side, one_group(side.mesh)), shape) for side in (src, dst))
     if same_platform(src, dst):
         return old, new
     apart = redist.typesys.Mesh(new.mesh.shape, new.mesh.ids + _OTHER_PLATFORM)
@@ -66,7 +77,7 @@ def on_devices(mesh: AnyMesh, order: Sequence[Any]) -> Mesh:
 
 def all_auto(mesh: AnyMesh) -> AbstractMesh:
     """The abstract mesh on which a value's type says nothing of where it lies."""
-    auto = dict.fromkeys(mesh.axis_names, AxisType.Auto)
+    auto = dict.fromkeys(open_axes(mesh), AxisType.Auto)
     changed: AbstractMesh = mesh.abstract_mesh.update_axis_types(auto)
     return changed
 

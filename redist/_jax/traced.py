@@ -64,14 +64,9 @@ def _least(request: Request, aval: Any) -> int:
 
 
 def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
-    if manual := jax.sharding.get_abstract_mesh().manual_axes:
-        raise RedistError(
-            f"x is one device's block inside a shard_map over {manual}; redistribute the whole "
-            "array, outside it"
-        )
     aval, src = leaf.aval, leaf.src if leaf.src is not None or plan is None else plan.src
     meshes = arguments.meshes_at_hand(aval.sharding.mesh, leaf.sharding, leaf.dst, src)
-    dst = arguments.resolve("dst", leaf.dst, leaf.shape, meshes)
+    dst = _in_context("dst", arguments.resolve("dst", leaf.dst, leaf.shape, meshes), plan)
     typed = _typed(aval, [*meshes, dst.mesh], dst)
     if src is None:
         # Outside jit, the array itself will tell, and with it the devices that a type leaves out.
@@ -82,6 +77,7 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     else:
         name = "plan.src" if leaf.src is None else "src"
         given = arguments.resolve(name, src, aval.shape if leaf.src is None else leaf.shape, meshes)
+        given = _in_context(name, given, plan)
         _check_source(name, given, aval)
         request = Request(given.update(memory_kind=typed.memory_kind), dst, options, plan)
     arguments.check_sums(request.src, dst)
@@ -91,6 +87,24 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     if compat.is_staging():
         request.in_one_program()
     return request
+
+
+def _in_context(name: str, side: NamedSharding, plan: Plan | None) -> NamedSharding:
+    """Inside a `shard_map`, a side lies on its mesh, and on the axes that it leaves open."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes:
+        return side
+    used = {*sum(shardings.entries(side, 0), ()), *side.spec.unreduced, *side.spec.reduced}
+    taken = mesh.are_all_axes_manual or used.intersection(mesh.manual_axes)
+    if taken or side.mesh.shape_tuple != mesh.shape_tuple:
+        raise RedistError(
+            f"x is a block inside a shard_map over {mesh.manual_axes}, so {name} can only use the "
+            f"other axes of {dict(mesh.shape)}, but it is {side.spec} on {dict(side.mesh.shape)}; "
+            "redistribute the whole array, outside it"
+        )
+    if plan is not None:
+        raise RedistError("plan= is for a whole array; inside a shard_map, leave it out")
+    return shardings.on_mesh(side, arguments.with_devices(mesh, [side.mesh]))
 
 
 def _typed(aval: Any, meshes: list[shardings.AnyMesh], dst: NamedSharding) -> NamedSharding:
