@@ -232,6 +232,16 @@ def test_small_leaves_share_collectives_and_nothing_compiles_twice(programs, nam
     assert 0 < len(hlo.collectives(program.as_text())) < len(tree)
 
 
+@pytest.mark.parametrize("budget", [None, 6000])
+def test_recurring_small_leaves_share_one_program(programs, budget):
+    values = [numbers(8 * (1 + i % 3), 8) + i for i in range(200)]
+    tree, dst = put(values, grid(), P("x", "y")), NamedSharding(grid(), P("y", "x"))
+    moved = redistribute(tree, dst, donate=True, topology="cpu", max_temp_bytes=budget)
+    for y, value in zip(moved, values, strict=True):
+        assert_holds(y, value, dst)
+    assert len(programs) == 1 and all(leaf.is_deleted() for leaf in tree)
+
+
 def test_the_budget_holds_for_every_program_of_a_call(programs):
     mesh, budget = grid(), 2**13
     values = [numbers(512, 64) + i for i in range(3)] + [numbers(32, 8 * n) for n in range(1, 6)]

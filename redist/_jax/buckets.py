@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -67,24 +68,46 @@ def _admits(member: Member) -> bool:
     return plain and dtypes.bits(aval.dtype) >= 8 and 0 < member.tile_bytes <= _LEAF_BYTES
 
 
-def gather(members: dict[int, Member]) -> Iterator[dict[int, Member]]:
-    """Sort the small leaves, by their places in the tree, into buckets."""
-    filling: dict[object, tuple[dict[int, Member], int]] = {}
+def gather(members: dict[int, Member]) -> Iterator[tuple[int, ...]]:
+    """Sort the small leaves into buckets, each a list of places in the tree."""
+    kinds: defaultdict[object, defaultdict[Member, list[int]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for place, member in members.items():
-        if not _admits(member):
-            continue
-        kind, budget = (
-            (member.aval.dtype, member.bucket_request),
-            member.request.options.max_temp_bytes,
-        )
-        most = _BUCKET_BYTES if budget is None else min(_BUCKET_BYTES, budget // 5)
-        bucket, size = filling.get(kind, ({}, 0))
-        if bucket and (size + member.tile_bytes > most or len(bucket) == _BUCKET_LEAVES):
-            yield bucket
-            bucket, size = {}, 0
-        bucket[place] = member
-        filling[kind] = bucket, size + member.tile_bytes
-    yield from (bucket for bucket, _ in filling.values())
+        if _admits(member):
+            kinds[member.aval.dtype, member.bucket_request][member].append(place)
+    for alike in kinds.values():
+        yield from _dealt(alike)
+
+
+def _dealt(alike: dict[Member, list[int]]) -> Iterator[tuple[int, ...]]:
+    """Buckets for leaves that go one way. Those that recur are dealt out evenly, so that their
+    buckets are all alike and share a program. Where one runs short, a leaf moves twice."""
+    budget = next(iter(alike)).request.options.max_temp_bytes
+    most = _BUCKET_BYTES if budget is None else min(_BUCKET_BYTES, budget // 5)
+
+    sizes = {member: member.tile_bytes for member in alike}
+
+    def overfull(slots: dict[Member, int]) -> bool:
+        leaves, size = sum(slots.values()), sum(sizes[m] * count for m, count in slots.items())
+        return leaves > _BUCKET_LEAVES or (leaves > 1 and size > most)
+
+    waiting = sorted(alike, key=lambda member: -len(alike[member]))
+    while waiting:
+        counts = {member: len(alike[member]) for member in waiting[:_BUCKET_LEAVES]}
+        for turns in range(1, counts[waiting[0]] + 1):
+            slots = {m: -(-count // turns) for m, count in counts.items() if 2 * count > turns}
+            if not overfull(slots):
+                break
+        while overfull(slots):
+            slots.popitem()
+        waiting = [member for member in waiting if member not in slots]
+        for turn in range(turns):
+            yield tuple(
+                alike[member][min(turn * count + slot, len(alike[member]) - 1)]
+                for member, count in slots.items()
+                for slot in range(count)
+            )
 
 
 @program.cached

@@ -128,9 +128,9 @@ def _compiled(leaves: dict[int, tuple[Leaf, Request]]) -> Iterator[Job]:
     }
     packed: set[int] = set()
     for bucket in buckets.gather(members):
-        if run := buckets.together(tuple(bucket.values())):
+        if run := buckets.together(tuple(members[i] for i in bucket)):
             packed.update(bucket)
-            yield Job(tuple(bucket), run)
+            yield Job(bucket, run)
     for i, (leaf, request) in leaves.items():
         if i not in packed:
             with arguments.at_leaf(i):
