@@ -8,7 +8,6 @@ afterwards, from scratch, so it also judges the tuner's pick by samples that the
 """
 
 import argparse
-import contextlib
 import time
 from statistics import geometric_mean, median
 from typing import Any
@@ -21,9 +20,7 @@ from redist._tune.testbed import Stopwatch
 
 def exhaustive(problem: problems.Problem, comm: Any) -> dict[redist.Plan, float]:
     """Each candidate's median time. The cost model's choice is the first."""
-    with contextlib.closing(
-        open_testbed(problem.src, problem.dst, problem.dtype, comm, {})
-    ) as testbed:
+    with open_testbed(problem.src, problem.dst, problem.dtype, comm, {}) as testbed:
         sample, indices = Stopwatch(testbed), range(len(testbed.plans))
         rounds = [[sample(index) for index in indices] for _ in range(race.MAX_ROUNDS)]
         return dict(zip(testbed.plans, map(median, zip(*rounds, strict=True)), strict=True))
@@ -53,7 +50,8 @@ def main() -> None:
     rows = []
     for problem in problems.random_problems(mesh, args.count, args.mebibytes << 20, args.seed):
         # Neither side pays for planning, or for making the first tiles.
-        open_testbed(problem.src, problem.dst, problem.dtype, comm, {}).close()
+        with open_testbed(problem.src, problem.dst, problem.dtype, comm, {}):
+            pass
         start = time.perf_counter()
         pick = redist.tune(problem.src, problem.dst, problem.dtype, comm)
         tuned = time.perf_counter()

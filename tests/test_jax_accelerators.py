@@ -107,6 +107,12 @@ def test_narrow_sums(platform, dtype, dst):
 
 
 @on_both
+def test_a_scalar_in_its_one_chunk(platform):
+    plan = dataclasses.replace(parsed("[]{U:x}", "[]"), schedule=Schedule(()))
+    run_on_tiles(plan, example(plan.src, plan.dst)[0], platform)
+
+
+@on_both
 def test_a_call_with_padding_a_bucket_and_other_devices(platform, monkeypatch):
     choose = platforms.lowering_for
     monkeypatch.setattr(platforms, "lowering_for", lambda _, dtype: choose(platform, dtype))

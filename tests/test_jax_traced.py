@@ -1,6 +1,7 @@
 """`redistribute` inside `jit` and under JAX's transformations."""
 
 import itertools
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -487,6 +488,25 @@ def test_the_program_does_not_grow_as_devices_squared(platform, kind):
         for sizes in [(8, 8), (32, 32)]
     )
     assert large < 16 * small
+
+
+@pytest.mark.parametrize("strategy", ["collectives", "exchange"])
+@pytest.mark.parametrize(("src", "dst"), [(P("x"), P()), (P(), P("x"))])
+def test_offsets_past_32_bits_are_wide_or_refused(src, dst, strategy):
+    x = jax.ShapeDtypeStruct((2**32,), "int8", sharding=NamedSharding(grid("explicit"), src))
+    options = {"strategy": strategy, "topology": "gpu"}
+
+    def lowered():
+        return jax.jit(lambda x: redistribute(x, dst, **options)).lower(x).as_text()
+
+    if (strategy, dst) == ("collectives", P()):  # a gather has no offsets
+        assert "dynamic" not in lowered()
+        return
+    with pytest.raises(RedistError, match="do not fit 32 bits; set jax_enable_x64"):
+        lowered()
+    with jax.enable_x64(True):
+        large = re.findall(r"dense<[^>]*\d{10}[^>]*> : tensor<(?:\d+x)?(i\d+)>", lowered())
+    assert set(large) == {"i64"}
 
 
 def test_an_unknown_source_cannot_be_exported():

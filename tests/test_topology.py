@@ -151,6 +151,12 @@ def test_an_exchange_with_too_many_messages_to_list_is_priced(budget):
     assert cost.seconds(plan, machine) - copying == pytest.approx(across, rel=0.01)
 
 
+def test_a_link_so_slow_that_times_overflow():
+    src, dst = ends("[N@(core,node), N]", "[N@node, N]")
+    plan = redist.plan(src, dst, "float32", topology=Topology({"core": (1e-305, 0)}))
+    assert_redistributes(lambda tiles, *_: reference.run(plan, tiles), src, dst)
+
+
 @pytest.mark.parametrize("link", [(0, 1), (1, -1), (1,), 5, (float("nan"), 0), ("fast", 0)])
 def test_a_bad_link_is_refused(link):
     with pytest.raises(RedistError, match="the link of axis 'x' must be"):

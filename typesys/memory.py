@@ -63,18 +63,29 @@ def _overhead(step: Step) -> int:
     return _SCALARS + 2 * _BUFFER * buffers
 
 
+def _masked(exchange: Step) -> bool:
+    """Whether some device may receive less in a round than another, and so writes by a mask."""
+    before, after = exchange.before, exchange.after
+    return not (before.even and after.even and before.mesh.size == after.mesh.size) or bool(
+        exchange.subaxes
+    )
+
+
+def _own_buffers(exchange: Step, extent: Shape) -> int:
+    """One to send from and one to receive into, but for a chunk that is the whole tile."""
+    whole = (exchange.before.tile_shape, exchange.after.tile_shape).count(extent)
+    return 2 - whole if exchange.most_received else 0
+
+
 def _in_flight(exchange: Step, chunk: Shape | None) -> int:
     """The elements of a chunk sent and one received. Outside a loop, all rounds hold theirs."""
     before, after = exchange.before, exchange.after
     total, even = 0, before.even and after.even
     for _, extent, counts in Chunks.of((exchange,), chunk).sweeps():
-        if not even or before.mesh.size != after.mesh.size or exchange.subaxes:
-            buffers = 4  # what is received is masked, by way of what the target held
-        elif dtypes.narrow(exchange.dtype):
-            buffers = 2
+        if _masked(exchange):
+            buffers = 4  # by way of what the target held
         else:
-            whole = (before.tile_shape, after.tile_shape).count(extent)
-            buffers = 2 - whole if exchange.most_received else 0
+            buffers = 2 if dtypes.narrow(exchange.dtype) else _own_buffers(exchange, extent)
         looped = even and math.prod(counts) > 1
         total += buffers * math.prod(extent) * (1 if looped else exchange.rounds)
     return total
@@ -185,10 +196,12 @@ def _scalars(steps: Steps, sweeps: int) -> int:
 
 
 def _one_round(exchange: Step, chunk: Shape | None) -> int:
-    """The bytes of a chunk sent, of one received, and of one that is shifted or packed."""
-    plain = exchange.before.even and exchange.after.even and dtypes.bits(exchange.dtype) >= 8
-    elements = math.prod(chunk or chunks.block_shape((exchange,)))
-    return (2 if plain else 3) * elements * exchange.dtype.itemsize
+    """The bytes of a chunk sent, of one received, and of one that is masked or packed."""
+    itemsize = exchange.dtype.itemsize
+    extent = chunk or chunks.block_shape((exchange,))
+    if _masked(exchange) or dtypes.bits(exchange.dtype) < 8:
+        return 3 * math.prod(extent) * itemsize
+    return _own_buffers(exchange, extent) * math.prod(extent) * itemsize
 
 
 def _offloaded(steps: Steps, schedule: Schedule) -> int:

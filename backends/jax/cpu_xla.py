@@ -98,7 +98,7 @@ class FlatTile(Tile):
 
     def write(self, start: Start, box: jax.Array, wanted: Any = True) -> Self:
         array, dtype, lengths = self.array, self.array.dtype, _merged(box.shape, self.groups)
-        firsts = self._indices(self._flat(start, box.shape))
+        firsts = self._indices(self._flat(start, box.shape), lengths)
         if not dtypes.narrow(dtype) or (wanted is True and not widens_to_write(dtype)):
             new = box if wanted is True else jnp.where(wanted, box, self.read(start, box.shape))
             flat = Tile(array, array.shape).write(firsts, _from_bits(new, dtype).reshape(lengths))

@@ -23,7 +23,10 @@ class Devices:
 
     @classmethod
     def of(cls, mesh: Mesh, axes: Sequence[str]) -> "Devices":
-        return cls(mesh, tuple(axes), lax.axis_index(tuple(axes)) if mesh.size > 1 else 0)
+        index = (
+            lax.axis_index(tuple(axes)).astype(int) if mesh.size > 1 else 0
+        )  # 64 bits, if allowed
+        return cls(mesh, tuple(axes), index)
 
     def ranks(self, ids: Ints) -> Ints:
         """The numbers that `lax` collectives know the devices by."""
@@ -38,7 +41,7 @@ class Devices:
         """This device's entry in a table by rank: a plain number where all entries agree."""
         if (table == table[0]).all():
             return table[0].item()
-        entries = jnp.asarray(table if table.max() >= 2**31 else table.astype(np.int32))
+        entries = jnp.asarray(table)
         return lax.dynamic_index_in_dim(
             entries, self._index, keepdims=False, allow_negative_indices=False
         )

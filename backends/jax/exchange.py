@@ -28,11 +28,13 @@ def exchange(
     chunk: Shape | None,
     recast: bool = False,
 ) -> jax.Array:
-    # XLA fuses a plain local copy, which then has no temporary to bound.
+    whole = lowering.fuses_copies(step.dtype)  # a plain local copy then has no temporary to bound
     work = [
         (turn, sweep)
         for turn in [_Round(step, table, devices, lowering) for table in _rounds(step)]
-        for sweep in Chunks(turn.box, turn.box if turn.plain_copy else chunk or turn.box).sweeps()
+        for sweep in Chunks(
+            turn.box, turn.box if whole and turn.plain_copy else chunk or turn.box
+        ).sweeps()
     ]
     work.sort(key=lambda pair: math.prod(pair[1].counts) > 1)
     looped = math.prod(work[-1][1].counts) > 1

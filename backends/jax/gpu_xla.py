@@ -12,6 +12,9 @@ def moves_as_it_is(dtype: DType) -> bool:
 
 
 class GpuBitsLowering(BitsLowering):
+    def fuses_copies(self, dtype: DType) -> bool:
+        return dtypes.bits(dtype) >= 8
+
     def offsets(self, start: Start, dtype: DType, devices: Devices) -> Start:
         """It fails on an offset that it can foresee, if that may lie within a byte."""
         if dtypes.bits(dtype) >= 8:

@@ -56,6 +56,10 @@ class Lowering:
         """Where a chunk starts, as its boxes are to be told."""
         return start
 
+    def fuses_copies(self, dtype: DType) -> bool:
+        """Whether a box goes from one tile to another with no buffer in between."""
+        return True
+
     def pinned(self, chunk: jax.Array) -> jax.Array:
         """A chunk as it enters or leaves its steps, lest XLA give their layout to a whole tile."""
         return slices.row_major(chunk)

@@ -7,11 +7,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.interpreters import mlir
 
 from redist.backends.jax.compat import Primitive
+from redist.typesys import RedistError
 from redist.typesys.chunks import Chunks, Sweep
 from redist.typesys.layout import Shape
 
@@ -26,7 +28,7 @@ class Tile:
     shape: Shape
 
     def read(self, start: Start, extent: Shape) -> jax.Array:
-        indices = self._indices(start)
+        indices = self._indices(start, extent)
         return lax.dynamic_slice(self.array, indices, extent, allow_negative_indices=False)
 
     def write(self, start: Start, box: jax.Array, wanted: Any = True) -> Self:
@@ -34,7 +36,7 @@ class Tile:
         if wanted is not True:
             # Fused with the write, this read can make XLA copy the tile.
             box = lax.optimization_barrier(jnp.where(wanted, box, self.read(start, box.shape)))
-        indices = self._indices(start)
+        indices = self._indices(start, box.shape)
         array = lax.dynamic_update_slice(self.array, box, indices, allow_negative_indices=False)
         return replace(self, array=array)
 
@@ -45,8 +47,14 @@ class Tile:
     def finished(self, shape: Shape) -> jax.Array:
         return self.array.reshape(shape)
 
-    def _indices(self, start: Start) -> list[jax.Array]:
-        index = jnp.result_type(int) if max(self.array.shape, default=0) >= 2**31 else jnp.int32
+    def _indices(self, start: Start, extent: Shape) -> list[jax.Array]:
+        sizes = self.array.shape
+        index = jnp.result_type(int) if max(sizes, default=0) >= 2**31 else jnp.int32
+        if any(size - n > np.iinfo(index).max for size, n in zip(sizes, extent, strict=True)):
+            raise RedistError(
+                f"offsets into a tile of shape {self.shape} do not fit 32 bits; set "
+                "jax_enable_x64, or give the array more dimensions"
+            )
         return [jnp.asarray(first, index) for first in start]
 
 

@@ -48,11 +48,9 @@ class BlockView(View):
 
     def _boxes(self, extent: Shape) -> Sweep:
         """Those that make up a chunk's part of the tile, where they lie in that part."""
-        dims = zip(self.tile_shape, self.chunks.block, extent, strict=True)
-        box, counts = zip(
-            *((n, size // block) if n < block else (size, 1) for size, block, n in dims),
-            strict=True,
-        )
+        dims = list(zip(self.tile_shape, self.chunks.block, extent, strict=True))
+        box = tuple(n if n < block else size for size, block, n in dims)
+        counts = tuple(size // block if n < block else 1 for size, block, n in dims)
         return Sweep((0,) * len(box), box, counts)
 
     def _in_tile(self, at: Start, start: Start, extent: Shape) -> list[Any]:

@@ -111,11 +111,13 @@ class Request:
 def _on_accelerator(plan: Plan) -> Plan:
     """`plan`, in smaller chunks if that is what it takes to keep its `temp_bytes` there."""
     buffers, steps = memory.ACCELERATOR, plan.steps
-    if buffers.temp_bytes(steps, plan.schedule) <= plan.temp_bytes:
+    if not steps:
         return plan
-    # The least is mostly scalars, and counts more of them than there are.
+    # The least is mostly scalars, more of them than there are, and worth no loop of their own.
     least = chunks.least_bytes(steps, plan.schedule, buffers)
-    goal = max(plan.temp_bytes, least + plan.temp_bytes // 4)
+    goal = max(plan.temp_bytes, least + plan.temp_bytes // (4 if plan.schedule.chunk else 1))
+    if buffers.temp_bytes(steps, plan.schedule) <= goal:
+        return plan
     return replace(plan, schedule=chunks.fit(steps, plan.schedule, buffers, goal))
 
 

@@ -119,7 +119,11 @@ def _tile_program(plan: Plan, axes: tuple[tuple[str, int], ...], platform: str) 
     spec = Spec(names)
     main = program.on_tiles(redistribute, mesh, spec, spec)
     # The caller's mesh and precision have no say in how a plan is written down.
-    with compat.no_context(), jax.enable_x64(plan.dtype.itemsize > 4):
+    wide = (
+        plan.dtype.itemsize > 4
+        or max(plan.src.tile_shape + plan.dst.tile_shape, default=0) >= 2**31
+    )
+    with compat.no_context(), jax.enable_x64(wide):
         shape = _stacked(plan.src.tile_shape, mesh.size)
         tiles = jax.ShapeDtypeStruct(shape, plan.dtype, sharding=NamedSharding(mesh, spec))
         lowered = jax.jit(main).trace(tiles).lower(lowering_platforms=(platform,))

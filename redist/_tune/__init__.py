@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 from redist._tune import progress, race
@@ -33,7 +32,7 @@ def tune(src: Layout, dst: Layout, dtype: Any = None, comm: Any = None, **option
     True
     """
     testbed = open_testbed(src, dst, dtype, comm, options)
-    with contextlib.closing(testbed), progress.progress(shown=testbed.leads) as report:
+    with testbed, progress.progress(shown=testbed.leads) as report:
         return testbed.plans[race.race(len(testbed.plans), Stopwatch(testbed), report)]
 
 

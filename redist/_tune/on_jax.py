@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,10 @@ class JaxTestbed:
         with compat.no_context():
             return float(multihost_utils.process_allgather(np.float32(seconds)).max())
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
         self._x.delete()
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,12 +27,11 @@ _SCRATCH_SIZES = (2**23, 2**21, 2**19)
 class MpiTestbed:
     """All candidates share one communicator, one pair of tiles and one scratch buffer.
 
-    One agreement lasts until `close`, so an error between two runs reaches all ranks too.
+    One agreement lasts until it is left, so an error between two runs reaches all ranks too.
     """
 
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any) -> None:
         context = context_of(comm)
-        self._handled_before = sys.exception()
         with ExitStack() as stack:
             self._agreement = agreement = stack.enter_context(context.call("tune"))
             element, chosen = check_problem("tune", src, dst, dtype), Options.parse(**options)
@@ -63,13 +61,11 @@ class MpiTestbed:
     def slowest(self, seconds: float) -> float:
         return self._agreement.largest(round(seconds * 1e9))[0] / 1e9
 
-    def close(self) -> None:
-        """If an exception is on its way out of the race, it is raised on all ranks."""
-        error = sys.exception()
-        if error is None or error is self._handled_before:
-            self._stack.close()
-        else:
-            self._stack.__exit__(type(error), error, error.__traceback__)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
 
 
 def _tile(layout: Layout, dtype: DType, rank: int) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from redist.typesys import Plan
 
@@ -26,7 +26,9 @@ class Testbed(Protocol):
     def slowest(self, seconds: float) -> float:
         """The largest of all processes' figures. It also lines them up for the next run."""
 
-    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: Any) -> None: ...
 
 
 class Stopwatch:

@@ -25,6 +25,8 @@ def quicker(
 ) -> Iterator[Steps]:
     """Plans under `seconds`, given the least `traffic` that any has and the most that one may."""
     least, most = traffic
+    if not math.isfinite(seconds + prices.wait + prices.links[0][0]):
+        return
     below = _GAIN * Fraction(f"{seconds:.3g}")
 
     def best(encoding: WithPermute | WithoutPermute, sent: Fraction, fewest: int) -> Model | None:

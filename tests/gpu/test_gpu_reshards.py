@@ -70,6 +70,22 @@ def test_a_given_plan_keeps_its_temp_bytes_and_its_traffic(topology):
         assert hlo.traffic_bytes(program.as_text()) == plan.traffic_bytes, plan
 
 
+@pytest.mark.parametrize(
+    ("strategy", "dst"),
+    [("exchange", "[4096@(b,c), 4096@a]"), ("auto", "[4096@(c,b), 4096]")],
+)
+def test_a_move_that_fits_whole_runs_in_no_loop(strategy, dst):
+    ends = [redist.Layout.parse(end, CUBE) for end in ("[4096@(c,b), 4096@a]", dst)]
+    plan = redist.plan(*ends, "float32", strategy=strategy, topology="gpu")
+    for options in (
+        {"plan": plan},
+        {"strategy": strategy, "max_temp_bytes": plan.temp_bytes + 2**14},
+    ):
+        program = reshard_target.compiled("h100:1x8", Problem("", *ends, plan.dtype), options)
+        assert " while(" not in program.as_text()
+        assert temporaries(program) <= plan.temp_bytes
+
+
 @pytest.mark.parametrize("strategy", ["collectives", "exchange"])
 @pytest.mark.parametrize(
     ("dtype", "src", "dst"),
@@ -79,6 +95,9 @@ def test_a_given_plan_keeps_its_temp_bytes_and_its_traffic(topology):
         # XLA fails on an offset within a byte if it can foresee it.
         ("int4", "[4194304@(b,a,c)]", "[4194304@c]"),
         ("int4", "[4096@(b,a,c), 1023]", "[4096@c, 1023]"),
+        # It unpacks a local copy of 2-bit types into a buffer of its own.
+        ("int2", "[32768, 16384@a]", "[32768@a, 16384]"),
+        ("uint2", "[32768, 16384]", "[32768@a, 16384]"),
     ],
 )
 def test_chunks_that_the_compiler_stumbles_on(dtype, src, dst, strategy):
