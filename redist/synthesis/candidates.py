@@ -28,10 +28,10 @@ class Candidates:
         for steps in self._summing(src, dst):
             yield from self._variants(steps)
 
-    def quicker(self, natives: Sequence[Plan], seconds: float, spare: float) -> Iterator[Steps]:
+    def quicker(self, natives: Sequence[Plan], seconds: float) -> Iterator[Steps]:
         """What Z3 finds under `seconds`, for the problem of these native plans, the quickest first.
 
-        With `least_traffic`, it may receive `spare` bytes more than the least that they do.
+        With `least_traffic`, it may receive no more than the least that they do.
         """
         like = natives[0]
         if (problem := Problem.of(like.src, like.dst)) is None:
@@ -41,7 +41,7 @@ class Candidates:
         least, most = Fraction(like.lower_bound_bytes, whole), None
         if self.least_traffic:
             least = Fraction(min(plan.traffic_bytes for plan in natives), whole)
-            most = least + Fraction(math.ceil(spare), whole)
+            most = least + Fraction(1, whole)
         for steps in quickest.quicker(
             problem,
             self.dtype,

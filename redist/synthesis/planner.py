@@ -51,11 +51,12 @@ class _Ranking:
         self.src, self.dst, self.dtype, self.options = src, dst, dtype, options
         self.machine = options.machine(src.mesh, dst.mesh)
         self.seconds = functools.cache(cost.seconds)
-        # No time has been measured on an accelerator. So where its links are alike, a large plan
-        # spends no traffic or memory for a gain that only the model sees.
-        self.cautious = self.machine.preset.kind == "accelerator" and self.machine.uniform
-        link = self.machine.preset.link
-        self.negligible_bytes = link.bytes_per_second * link.latency_seconds
+        self.tile_bytes = max(src.tile_size, dst.tile_size) * dtype.itemsize
+        # No time has been measured on an accelerator. So where its links are alike and latency does
+        # not rule, a plan spends no traffic or memory for a gain that only the model sees.
+        preset, link = self.machine.preset, self.machine.slowest
+        large = self.tile_bytes > link.bytes_per_second * link.latency_seconds
+        self.cautious = preset.kind == "accelerator" and self.machine.uniform and large
 
     def plans(self, sequences: Iterable[Steps]) -> list[Plan]:
         return [
@@ -82,7 +83,7 @@ class _Ranking:
                 self.seconds(plan, machine) for plan in (natives if self.cautious else plans)
             )
             candidates = Candidates(self.dtype, "auto", machine, self.cautious)
-            found = candidates.quicker(natives, best, self.negligible_bytes)
+            found = candidates.quicker(natives, best)
             plans = list(dict.fromkeys(plans + self.fitting(self.plans(found))))
         if len(plans) == 1:
             return plans
@@ -110,7 +111,7 @@ class _Ranking:
         return lambda plan: (
             plan.traffic_bytes >= leanest[0]
             and any(
-                ours > least + self.negligible_bytes
+                ours > least + self.tile_bytes / 1000  # which allows for scalars
                 for ours, least in zip(figures(plan), leanest, strict=True)
             )
         )
