@@ -28,7 +28,10 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if not all(map(FOR_GPU.match, blocks(page)))], ids=name)
+WITH_CODE = [page for page in PAGES if not all(map(FOR_GPU.match, blocks(page)))]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=name)
 def test_a_pages_code_runs(page, tmp_path):
     """Blocks run in order as one program; those marked `# mpirun -n N` as one for each N."""
     programs = {}

@@ -66,9 +66,8 @@ def _overhead(step: Step) -> int:
 def _masked(exchange: Step) -> bool:
     """Whether some device may receive less in a round than another, and so writes by a mask."""
     before, after = exchange.before, exchange.after
-    return not (before.even and after.even and before.mesh.size == after.mesh.size) or bool(
-        exchange.subaxes
-    )
+    regular = before.even and after.even and before.mesh.size == after.mesh.size
+    return bool(exchange.subaxes) or not regular
 
 
 def _own_buffers(exchange: Step, extent: Shape) -> int:

@@ -87,7 +87,7 @@ def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
 
 def _run(request: Request, aval: ShapedArray, platform: str) -> Callable[..., jax.Array]:
     if request.host_kind is None:
-        return functools.partial(program.run, request.plan_for(aval, platform))
+        return functools.partial(program.run, request.plan_to_run(aval, platform))
     space = Space.Host if host_offload.in_host_memory(request.dst) else Space.Device
     plan = request.fitted_plan(aval, platform, memory.HOST_OFFLOAD, "through device memory")
     on_tile = functools.partial(host_offload.run_tile, space=space)

@@ -81,10 +81,21 @@ class Request:
     def plan_for(self, aval: ShapedArray, platform: str) -> Plan:
         """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
         if self.plan is not None:
-            return self.plan if platform == "cpu" else _on_accelerator(self.plan)
+            return self.plan
         src, dst = shardings.layouts(self.src, self.dst, aval.shape)
         devices = shardings.devices(shardings.one_group(self.src.mesh))
         return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
+
+    def plan_to_run(self, aval: ShapedArray, platform: str) -> Plan:
+        """The same, but a given plan has smaller chunks if an accelerator needs them to keep it
+        within its `temp_bytes`."""
+        plan, buffers = self.plan_for(aval, platform), memory.ACCELERATOR
+        if platform == "cpu" or not (self.plan and plan.steps) or self.options.max_temp_bytes:
+            return plan
+        # The least is mostly scalars, more of them than there are, and worth no loop of their own.
+        least = chunks.least_bytes(plan.steps, plan.schedule, buffers)
+        goal = max(plan.temp_bytes, least + plan.temp_bytes // (4 if plan.schedule.chunk else 1))
+        return replace(plan, schedule=chunks.fit(plan.steps, plan.schedule, buffers, goal))
 
     def fitted_plan(self, aval: ShapedArray, platform: str, buffers: Buffers, path: str) -> Plan:
         """The plan for a `path` that holds other `buffers` than the planner allows for."""
@@ -106,19 +117,6 @@ class Request:
             "?" if self.unknown == name else getattr(self, name).spec for name in ("src", "dst")
         )
         return f"{src}->{dst}"
-
-
-def _on_accelerator(plan: Plan) -> Plan:
-    """`plan`, in smaller chunks if that is what it takes to keep its `temp_bytes` there."""
-    buffers, steps = memory.ACCELERATOR, plan.steps
-    if not steps:
-        return plan
-    # The least is mostly scalars, more of them than there are, and worth no loop of their own.
-    least = chunks.least_bytes(steps, plan.schedule, buffers)
-    goal = max(plan.temp_bytes, least + plan.temp_bytes // (4 if plan.schedule.chunk else 1))
-    if buffers.temp_bytes(steps, plan.schedule) <= goal:
-        return plan
-    return replace(plan, schedule=chunks.fit(steps, plan.schedule, buffers, goal))
 
 
 def plan_on(
