@@ -162,6 +162,6 @@ def check_side(plan: Plan, name: str, sharding: NamedSharding, aval: ShapedArray
     if planned.mesh.order != actual.mesh.order or not bounds.same_tiles(planned, actual):
         raise RedistError(
             f"plan = {show(plan)} has {name} {planned} on {planned.mesh}, but here {name} is "
-            f"{actual} on {actual.mesh}; plan for these layouts, as Layout.from_jax gives them, or "
-            "leave it out"
+            f"{actual} on {actual.mesh}; make a plan for these layouts, as Layout.from_jax gives "
+            "them, or leave it out"
         )

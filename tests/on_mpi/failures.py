@@ -21,12 +21,12 @@ _CALLERS = ("/backends/mpi/", "/_mpi/", "/_tune/")
 _DOORS = {
     *("redistribute", "prepare", "tune", "open_testbed", "MpiTestbed.__init__", "context_of"),
     *("Context.call", "Context.agreement", "Agreement.__init__", "Agreement.__enter__"),
-    *("Agreement.state", "Agreement.on_failure"),
+    *("Agreement.state", "Agreement.on_failure", "MpiTestbed.__enter__"),
 }
 # Nothing within these can be shared: the votes, moving bytes, and what precedes or ends a call.
 _SPARED = {
     *("Agreement._vote", "Agreement._maximize", "Agreement.__exit__", "RankProgram.__call__"),
-    *("_checked", "_context_key", "free_dropped", "MpiTestbed.close"),
+    *("_checked", "_context_key", "free_dropped", "MpiTestbed.__exit__"),
 }
 
 
