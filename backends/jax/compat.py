@@ -7,33 +7,22 @@ attribute of JAX's that starts with an underscore.
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import api_util as _api_util
 from jax._src import array as _array
-from jax._src import compiler as _compiler
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dtypes as _dtypes
-from jax._src import logging_config as _logging_config
 from jax._src import mesh as _mesh
-from jax._src import pjit as _pjit
 from jax._src import sharding_impls as _sharding_impls
-from jax._src import tree_util as _tree_util
 from jax._src import xla_bridge as _xla_bridge
-from jax._src.interpreters import pxla as _pxla
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
-from jax.stages import Compiled, Lowered, Traced
-from jaxlib import _jax
-from jaxlib import utils as _utils
 from jaxlib import xla_client as _xla_client
 from numpy.typing import NDArray
 
@@ -249,130 +238,3 @@ def from_host(
 
 def _plain(x: Any) -> Any:
     return x._lo_val if type(x) is _UnreducedArray else x
-
-
-# The compiler pass: lowerings, the compiler, and dispatch.
-
-new_mlir_context: Callable[[], Any] = mlir.make_ir_context
-
-
-def jit_is_disabled() -> bool:
-    return bool(_config.disable_jit.value)
-
-
-def uses_shardy() -> bool:
-    return bool(_config.use_shardy_partitioner.value)
-
-
-def lowering_key(lowered: Lowered) -> object:
-    """An object that JAX keeps, and gives again, for as long as it caches this lowering."""
-    return lowered._lowering
-
-
-def lowered_for(lowered: Lowered) -> tuple[tuple[str, ...], int, tuple[Any, ...]]:
-    """The platforms, the number of devices, and the devices, of which an abstract mesh has none."""
-    lowering: Any = lowered._lowering
-    devices = tuple(lowering._device_list or ())
-    return tuple(lowering._platforms), lowering.compile_args["num_devices"], devices
-
-
-def has_symbolic_shapes(lowered: Lowered) -> bool:
-    lowering: Any = lowered._lowering
-    return bool(lowering.compile_args["shape_poly_state"].uses_dim_vars)
-
-
-def with_module(lowered: Lowered, module: Any, into: Lowered | None = None) -> Lowered:
-    """A lowering like `lowered` whose code is `module`, written to `into` if that is given."""
-    other = object.__new__(Lowered) if into is None else into
-    for name in Lowered.__slots__:
-        setattr(other, name, getattr(lowered, name))
-    lowering: Any = copy.copy(lowered._lowering)
-    lowering._hlo, lowering._executable, other._lowering = module, None, lowering
-    return other
-
-
-def executable(module: Any, devices: Sequence[Any], **options: Any) -> Any:
-    """That of a module that no JAX function stands behind."""
-    grid = np.array([devices], dtype=object)
-    settings = _compiler.get_compile_options(1, len(devices), grid, env_options_overrides=options)
-    return _compiler.backend_compile_and_load(
-        devices[0].client, module, _xla_client.DeviceList(tuple(devices)), settings, []
-    )
-
-
-def compile_module(module: Any, devices: Sequence[Any], **options: Any) -> tuple[str, float]:
-    """The compiled HLO of such a module, and one device's flops."""
-    if jax.__version_info__ < (0, 11):  # it never runs, and so compiles in a third of the time
-        options["xla_cpu_use_fusion_emitters"] = False
-    compiled = executable(module, devices, **options)
-    return str(compiled.hlo_modules()[0].to_string()), compiled.cost_analysis().get("flops", 0)
-
-
-@contextlib.contextmanager
-def no_xla_warnings() -> Iterator[None]:
-    """XLA cannot be asked for its log level, so it is restored from where JAX takes it."""
-    given = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")
-    level = int(given) if given.isdigit() else 0
-    level = _logging_config._tf_cpp_map.get(jax.config.values["jax_logging_level"], level)
-    _utils.absl_set_min_log_level(3)
-    try:
-        yield
-    finally:
-        _utils.absl_set_min_log_level(level)
-
-
-def source_line(traced: Traced) -> str:
-    """Where the traced function is defined."""
-    info = traced.jaxpr.jaxpr.debug_info
-    return f"{info.func_filename}:{info.func_lineno}" if info.func_filename else info.func_name
-
-
-def dispatcher(jitted: Any, prepare: Callable[..., Compiled | None]) -> Any:
-    """`jitted` with `jit`'s own C++ dispatch, but running the program that `prepare` compiles.
-
-    `prepare` gets the arguments of each call whose signature the dispatcher has not kept. Where it
-    returns None, `jitted` runs.
-    """
-    fun, info = jitted._fun, jitted._jit_info
-
-    def miss(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
-        compiled: Any = prepare(*args, **kwargs)
-        if compiled is None:
-            return jitted(*args, **kwargs), None, False
-        inferred: Any
-        inferred, leaves = _pjit._infer_params(fun, info, args, kwargs)
-        dynamic_args, dynamic_kwargs = inferred.in_tree.unflatten(leaves)
-        try:  # unlike the method, this takes a keyword named self
-            result = Compiled.call(compiled._params, *dynamic_args, **dynamic_kwargs)[0]
-        except _api_util.InternalFloatingPointError:  # let JAX find the operation that made a NaN
-            return jitted(*args, **kwargs), None, False
-        jaxpr, executable = inferred.params["jaxpr"], compiled._executable
-        constants = executable.shard_const_args(compiled._params.const_args)
-        outputs = inferred.out_tree.flatten_up_to(result)
-        # Before 0.12.2, the jaxpr's constants came ahead of the profiler.
-        unused: Any = [None] if jax.__version_info__ >= (0, 12, 2) else [(), None]
-        fast_path: Any = _pjit._get_fastpath_data
-        fast = fast_path(
-            executable, inferred.out_tree, leaves, outputs, jaxpr.effects, *unused, constants
-        )
-        return result, fast, False
-
-    return _jax.pjit(
-        getattr(fun, "__name__", "redist.jit"),
-        fun,
-        miss,
-        info.static_argnums,
-        info.static_argnames,
-        _pxla.JitGlobalCppCacheKeys(),
-        _tree_util.dispatch_registry,
-        _pxla.cc_shard_arg,
-        _jax.PjitFunctionCache(),  # JAX's shared one would hand out the executables of `jitted`
-    )
-
-
-def dispatcher_size(dispatch: Any) -> int:
-    return int(dispatch._cache_size())
-
-
-def clear_dispatcher(dispatch: Any) -> None:
-    dispatch._clear_cache()

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P
+from jax._src import compiler
+from jaxlib.xla_client import DeviceList
 
 import redist
 from benchmarks import reshard_target
 from benchmarks.problems import Problem, random_problems
 from redist._pass import hlo
-from redist.backends.jax import compat
 from redist.backends.jax.program import line as line_of
 from redist.backends.jax.program import run_stack
 from redist.synthesis import Options, synthesize
@@ -149,6 +150,14 @@ def test_the_leaves_of_a_tree_share_a_budget_with_no_source_named():
     assert temporaries(move.lower(tree).compile()) <= 2**22
 
 
+def executable(module, devices):
+    """That of a module that was lowered on an abstract mesh."""
+    options = compiler.get_compile_options(1, len(devices), np.array([devices], dtype=object))
+    return compiler.backend_compile_and_load(
+        devices[0].client, module, DeviceList(tuple(devices)), options, []
+    )
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "bool", "float8_e4m3b11fnuz", "int4"])
 @pytest.mark.parametrize(
     "kinds", [("pinned_host", "device"), ("device", "pinned_host"), ("pinned_host", "pinned_host")]
@@ -170,7 +179,7 @@ def test_a_budget_holds_for_host_offload(dtype, kinds):
         )
         x = jax.ShapeDtypeStruct(problem.src.shape, problem.dtype, sharding=src)
         module = move.trace(x).lower(lowering_platforms=("cuda",)).compiler_ir()
-        memory = compat.executable(module, devices).get_compiled_memory_stats()
+        memory = executable(module, devices).get_compiled_memory_stats()
         on_host = (memory.host_argument_size_in_bytes > 0, memory.host_output_size_in_bytes > 0)
         assert on_host == tuple(kind == "pinned_host" for kind in kinds)
         assert memory.temp_size_in_bytes <= budget, problem
