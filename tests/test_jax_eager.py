@@ -176,6 +176,14 @@ def test_a_given_plan(name):
     assert_holds(redistribute(x, dst, plan=plan), numbers(24, 8), dst)
 
 
+@pytest.mark.parametrize("spec", [P("a"), P("b")], ids=["in place", "copied"])
+def test_a_64_bit_array_keeps_its_dtype_where_those_are_not_enabled(spec):
+    value, dst = numbers(8, dtype=np.float64), NamedSharding(grid(names=("a", "b")), spec)
+    with jax.enable_x64():
+        x = put(value, grid(), P("x"))
+    assert_holds(redistribute(x, dst), value, dst)
+
+
 @pytest.mark.parametrize("order", [range(8), [0, 2, 1, 3, 4, 6, 5, 7], [3, 0, 6, 1, 7, 2, 5, 4]])
 @pytest.mark.parametrize("tiles", [(2, 4), (8, 1), (2, 2, 2)])
 def test_a_sharding_without_names_is_read(order, tiles):

@@ -28,7 +28,7 @@ from jax_helpers import (
 import redist
 from redist import Layout, RedistError, redistribute
 from redist._pass import hlo
-from redist.backends.jax import host_offload
+from redist.backends.jax import compat, host_offload
 
 # XLA's own reshard gathers the whole array for these.
 SHAPE, SRC, DST = (8, 16, 16), P(None, "x", "y"), P(("x", "y"))
@@ -214,6 +214,23 @@ def test_vmap_leaves_the_batch_split_as_it_is(kind, dim):
     assert_holds(y, value, NamedSharding(mesh, dst))
     assert received == 2 * 4 * 4 * 4
     assert_holds(fun(x), value, NamedSharding(mesh, dst))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("jit", [jax.jit, lambda fun: fun], ids=["jit", "eager"])
+@pytest.mark.parametrize("in_mesh", [False, True])
+def test_vmap_with_an_axis_name(kind, jit, in_mesh):
+    compat.device_witness.cache_clear()
+    mesh, value = grid(kind), numbers(2, 8, 8)
+    x, dst = put(value, mesh, P(None, "x")), NamedSharding(mesh, P(None, "y"))
+    with jax.set_mesh(mesh if in_mesh else None):
+        y = jit(jax.vmap(lambda x: redistribute(x, dst), axis_name="i"))(x)
+    assert_holds(y, value, NamedSharding(mesh, P(None, None, "y")))
+
+
+def test_a_move_is_one_short_equation_in_a_jaxpr():
+    x, _, dst = problem("explicit")
+    assert "device_put" not in str(jax.make_jaxpr(lambda x: redistribute(x, dst))(x))
 
 
 def test_vmap_over_a_named_axis():

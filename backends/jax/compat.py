@@ -1,30 +1,25 @@
-"""Everything that depends on JAX's version or on its private names.
+"""Everything that depends on JAX's version or on its private names, outside the compiler pass.
 
-Written against JAX 0.10.2 to 0.12.2. No other module imports from `jax._src` or reads an
-attribute of JAX's that starts with an underscore.
+Written against JAX 0.10.2 to 0.12.2. A private name is looked up where it is first used, so a JAX
+that lacks one loses only the feature that needs it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax._src import array as _array
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src import dtypes as _dtypes
-from jax._src import mesh as _mesh
-from jax._src import sharding_impls as _sharding_impls
-from jax._src import xla_bridge as _xla_bridge
-from jax.core import ShapedArray
+from jax.core import ShapedArray, Tracer
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
-from jaxlib import xla_client as _xla_client
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
+
+from redist.typesys import RedistError
 
 # Importing `jax.extend` adds to the key of jit's cache. redist may be loading in the middle of a
 # trace, which would then be compiled twice.
@@ -33,26 +28,63 @@ if TYPE_CHECKING:
 else:
     Primitive = type(jax.lax.add_p)
 
-# From 0.11 on, an unreduced array wraps a plain one that has a leading dimension for each
-# unreduced axis. Before, it is a plain array whose replicas differ.
-_UnreducedArray: Any = getattr(_array, "UnreducedArray", None)
-
-
 # Before, XLA's CPU compiler widened bfloat16 to write a box of it, as it still does float8.
 CPU_WRITES_BFLOAT16 = jax.__version_info__ >= (0, 12, 2)
 
 
+# JAX's private names.
+
+_UNDER_JIT = "jax._src.core.unsafe_am_i_under_a_jit"
+_CONCRETE_MESH = "jax._src.mesh.get_concrete_mesh"
+_BATCHED_PUT = "jax._src.interpreters.pxla.batched_device_put"
+_TO_NUMPY = "_single_device_array_to_np_array_did_copy"  # a method of arrays
+_PLUGIN_CALLBACKS = "jax._src.xla_bridge._plugin_callbacks"
+_BACKEND_FACTORIES = "jax._src.xla_bridge._backend_factories"
+
+
+@functools.cache
+def _find(name: str, owner: Any = None) -> Any:
+    """The object with this dotted name, or this attribute of `owner`; None if JAX has none."""
+    try:
+        return getattr(owner, name) if owner else pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _need(name: str, feature: str) -> Any:
+    if (found := _find(name)) is None:
+        raise RedistError(
+            f"{feature} needs {name}, a private name that JAX {jax.__version__} does not have; "
+            "install a newer redist, or a JAX from 0.10.2 to 0.12.2"
+        )
+    return found
+
+
 # The state of tracing.
 
-is_eager: Callable[[], bool] = _core.trace_state_clean
+
+def is_eager() -> bool:
+    """Whether no transformation is under way, which is when JAX gives out its mesh."""
+    try:
+        jax.sharding.get_mesh()
+    except ValueError:
+        return False
+    return True
 
 
 def is_staging() -> bool:
     """Whether operations are being recorded for a compiler, as under `jit` or `scan`."""
-    return bool(_core.unsafe_am_i_under_a_jit())
+    if under_jit := _find(_UNDER_JIT):
+        return bool(under_jit())
+    return isinstance(jax.lax.iota(np.int32, 0), Tracer)  # which leaves a dead equation behind
 
 
-context_mesh: Callable[[], Mesh] = _mesh.get_concrete_mesh
+def context_mesh() -> Mesh:
+    """The mesh of `jax.set_mesh`, with its devices."""
+    with contextlib.suppress(ValueError), jax.core.eval_context():
+        return jax.sharding.get_mesh()
+    mesh: Mesh = _need(_CONCRETE_MESH, "redistribute in a shard_map or a vmap with an axis_name")()
+    return mesh
 
 
 @contextlib.contextmanager
@@ -63,12 +95,20 @@ def no_context() -> Iterator[None]:
     """
     with (
         jax.core.eval_context(),
-        jax.set_mesh(None),
+        # Where an axis has a name, as `vmap` may give it, JAX lets go of the abstract mesh only.
+        jax.set_mesh(None) if is_eager() else jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
         jax.disable_jit(False),
         jax.debug_nans(False),
         jax.debug_infs(False),
     ):
         yield
+
+
+class _Witness(tuple[Any]):
+    """JAX finds a jaxpr in any tuple, but prints it in full only in a plain one."""
+
+    def __repr__(self) -> str:
+        return "..."
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,23 +125,15 @@ def device_witness(mesh: Mesh, memory_kind: str | None) -> Any:
         return jax.device_put(x, sharding)
 
     with no_context():
-        return jax.make_jaxpr(dst_of_redistribute)(False).jaxpr
-
-
-def hide_parameter(primitive: Primitive, name: str) -> None:
-    """Leave a parameter out of printed jaxprs."""
-
-    def rule(eqn: Any, *context: Any) -> Any:
-        shown = {key: value for key, value in eqn.params.items() if key != name}
-        return _core._pp_eqn(eqn.replace(params=shown), *context)
-
-    _core.pp_eqn_rules[primitive] = rule
+        return _Witness([jax.make_jaxpr(dst_of_redistribute)(False).jaxpr])
 
 
 def announce_plugin(name: str) -> None:
     """Tell a plugin that was registered after JAX's start of `custom_partitioning`."""
-    for callback in _xla_bridge._plugin_callbacks:
-        callback(c_api=_xla_bridge._backend_factories[name].c_api)
+    feature = "target_devices for a GPU, once JAX has started without its CUDA plugin,"
+    callbacks, factories = _need(_PLUGIN_CALLBACKS, feature), _need(_BACKEND_FACTORIES, feature)
+    for callback in callbacks:
+        callback(c_api=factories[name].c_api)
 
 
 # Lowering.
@@ -113,16 +145,26 @@ def with_devices(ctx: Any, mesh: Mesh) -> Any:
     The usual way, `prim_requires_devices_during_lowering`, would bar every program that holds the
     primitive from abstract meshes and from mixing mesh shapes.
     """
-    axes = _sharding_impls.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
+    axes = mlir.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
-def hlo_sharding(sharding: Sharding, rank: int) -> Any:
-    return sharding._to_xla_hlo_sharding(rank)
-
-
 def device_order(sharding: Sharding) -> tuple[Any, ...]:
-    return tuple(sharding._device_assignment)
+    """The devices of a sharding that has a mesh or a single device."""
+    if isinstance(sharding, NamedSharding):
+        return tuple(np.ravel(sharding.mesh.devices))
+    [device] = sharding.device_set
+    return (device,)
+
+
+def _wraps_sums() -> bool:
+    """Whether an unreduced array wraps a plain one with a leading dimension for each such axis.
+
+    That is so from 0.11 on. Before, it is a plain array whose replicas differ.
+    """
+    mesh = AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    sums = NamedSharding(mesh, PartitionSpec(unreduced={"x"}))
+    return bool(jax.typeof(jax.ShapeDtypeStruct((), np.float32, sharding=sums)).is_high)
 
 
 def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
@@ -134,7 +176,7 @@ def register_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
             mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
 
     register(primitive, rule)
-    if _UnreducedArray is None:
+    if not _wraps_sums():
         return
 
     # JAX unwraps unreduced arrays before it lowers anything, so a twin takes the plain arrays.
@@ -184,28 +226,36 @@ def is_sum(spec: PartitionSpec) -> bool:
 
 def data(x: jax.Array) -> jax.Array:
     """The array itself, or for PRNG keys the integers that they are made of."""
-    return jax.random.key_data(x) if isinstance(x.dtype, _dtypes.ExtendedDType) else x
+    # Every leaf comes by here, and `issubdtype` is slow.
+    keys = not isinstance(x.dtype, np.dtype) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+    return jax.random.key_data(x) if keys else x
 
 
 def buffers(x: jax.Array) -> list[Any]:
     """This process's tiles of `x`, in the order of its devices, with no copy."""
-    return list(_plain(x)._arrays)
+    return [shard.data for shard in _plain(x).addressable_shards]
 
 
 def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[Any]) -> Any:
     """The array made of `tiles`, with no copy. Unlike JAX's own function, it keeps a weak type."""
-    aval: Any = array_type(like, sharding)
-    if _UnreducedArray is None or not aval.is_high:
-        return _array.ArrayImpl(aval, sharding, list(tiles), committed=True)
-    [plain] = aval.lo_ty()
-    assert isinstance(sharding, NamedSharding)
-    stacked = sharding.update(spec=plain.sharding.spec)
-    return aval.raise_val(_array.ArrayImpl(plain, stacked, list(tiles), committed=True))
+    if isinstance(sharding, NamedSharding) and sharding.spec.unreduced:
+        aval = array_type(like, sharding)
+        if aval.is_high:
+            [plain] = aval.lo_ty()
+            return aval.raise_val(assemble(plain, sharding.update(spec=plain.sharding.spec), tiles))
+    dtype = None if tiles else like.dtype  # one that is given is narrowed, unless x64 is enabled
+    x = jax.make_array_from_single_device_arrays(like.shape, sharding, list(tiles), dtype=dtype)
+    if not like.weak_type:
+        return x
+    put = _need(_BATCHED_PUT, "redistribute of a weakly typed value, such as a Python scalar,")
+    tiles = buffers(x)
+    return put(array_type(like, sharding), sharding, tiles, [tile.device for tile in tiles])
 
 
 def relabel(x: jax.Array, like: ShapedArray, sharding: Sharding) -> Any:
     """The buffers of `x` that are on the devices of `sharding`, as an array laid out by it."""
-    return assemble(like, sharding, [t for t in buffers(x) if t.device in sharding.device_set])
+    devices, shards = sharding.device_set, _plain(x).addressable_shards
+    return assemble(like, sharding, [shard.data for shard in shards if shard.device in devices])
 
 
 def addresses(x: jax.Array) -> set[object]:
@@ -219,22 +269,37 @@ def addresses(x: jax.Array) -> set[object]:
 
 def array_type(like: ShapedArray, sharding: Sharding) -> Any:
     """The type of an array with the shape and elements of `like`, laid out by `sharding`."""
-    bare = ShapedArray(like.shape, like.dtype, weak_type=like.weak_type)
-    return _core.update_aval_with_sharding(bare, sharding)
+    # A `ShapeDtypeStruct` would narrow a 64-bit dtype, unless those are enabled just now.
+    laid_out = jax.typeof(jax.ShapeDtypeStruct(like.shape, np.float32, sharding=sharding))
+    return laid_out.update(dtype=like.dtype, weak_type=like.weak_type)
 
 
-def host_views(x: Any) -> list[NDArray[Any]]:
-    """The tiles of an array on CPU devices, as NumPy views of their buffers."""
-    return [tile._single_device_array_to_np_array_did_copy()[0] for tile in x._arrays]
+def host_views(x: Any) -> dict[int, NDArray[Any]]:
+    """The tiles of an array on CPU devices, by device id, as NumPy views of their buffers."""
+    # `asarray` is the quicker for NumPy's own dtypes. For bfloat16, it adds 20% to a small move.
+    if x.dtype.isbuiltin != 1 and (view := _find(_TO_NUMPY, x.__class__)):
+        return {shard.device.id: view(shard.data)[0] for shard in x.addressable_shards}
+    return {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards}
 
 
-def from_host(
-    aval: ShapedArray, sharding: Sharding, tiles: list[NDArray[np.generic]], devices: list[Any]
-) -> Any:
-    """The array made of NumPy tiles, at a fraction of the cost of `jax.device_put`."""
-    with _config.explicit_device_put_scope():
-        return _xla_client.batched_device_put(aval, sharding, tiles, devices, True)
+def from_host(aval: ShapedArray, sharding: Sharding, tiles: list[Any], devices: list[Any]) -> Any:
+    """The array made of NumPy tiles, at a fraction of the cost of `jax.device_put`.
+
+    The tiles have the dtype of `aval`, and keep it even if it has 64 bits.
+    """
+    if (put := _find(_BATCHED_PUT)) is None:
+        single: Any = jax.sharding.make_single_device_sharding
+        places = [single(device, memory_kind=sharding.memory_kind) for device in devices]
+        with jax.enable_x64():
+            return assemble(aval, sharding, jax.device_put(tiles, places))
+    # To JAX this transfer is implicit, but the caller has asked for it.
+    config: Any = jax.config
+    if config.jax_transfer_guard_host_to_device not in ("log", "disallow"):
+        return put(aval, sharding, tiles, devices, enable_x64=True)
+    with jax.transfer_guard_host_to_device("allow"):
+        return put(aval, sharding, tiles, devices, enable_x64=True)
 
 
 def _plain(x: Any) -> Any:
-    return x._lo_val if type(x) is _UnreducedArray else x
+    """The array that an unreduced one wraps, or else `x`."""
+    return x if isinstance(x, Tracer) else jax.typeof(x).lower_val(x)[0]

@@ -27,13 +27,13 @@ _Copy = tuple[Shape, np.dtype[np.void], tuple[int, Shape], tuple[int, Shape]]
 
 
 class HostCopy:
-    """A plan that is one exchange, ready to be called on arrays that lie as `src`.
+    """A plan that is one exchange, ready to be called on arrays that lie as its source.
 
     The new tiles lie side by side in one buffer, so that one strided copy serves many receivers.
     Replicas share a tile, which is safe: XLA never writes to memory that it does not own.
     """
 
-    def __init__(self, plan: Plan, aval: ShapedArray, src: Sharding, dst: Sharding) -> None:
+    def __init__(self, plan: Plan, aval: ShapedArray, dst: Sharding) -> None:
         [step], size, mesh = plan.steps, plan.dtype.itemsize, plan.dst.mesh
         self._type, self._dst = compat.array_type(aval, dst), dst
         self._devices, self._tile_shape = list(compat.device_order(dst)), plan.dst.tile_shape
@@ -49,9 +49,8 @@ class HostCopy:
         alike = defaultdict(list)
         for (sender, *_, extent), *offsets in zip(table.rows(), reads, writes, strict=True):
             alike[sender, tuple(extent)].append(offsets)
-        places = {device.id: place for place, device in enumerate(compat.device_order(src))}
         self._copies = [
-            (places[sender], *joined)
+            (sender, *joined)
             for (sender, extent), offsets in alike.items()
             for joined in _joined(np.array(sorted(offsets)), extent, old, new, size)
         ]
@@ -59,7 +58,7 @@ class HostCopy:
     def __call__(self, x: jax.Array) -> Any:
         memory = np.empty(self._nbytes + _ALIGNMENT, np.uint8)
         memory = memory[-memory.ctypes.data % _ALIGNMENT :]
-        old = [tile.ravel() for tile in compat.host_views(x)]
+        old = {i: tile.ravel() for i, tile in compat.host_views(x).items()}
         pairs = [
             (np.ndarray(shape, run, old[i], *read), np.ndarray(shape, run, memory, *write))
             for i, shape, run, read, write in self._copies

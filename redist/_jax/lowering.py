@@ -103,8 +103,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
 
     def spread(told: Any) -> Any:
         """XLA broadcasts what one device has alone, such as a callback's result."""
-        alone = compat.hlo_sharding(told.sharding, told.ndim).is_maximal()
-        return NamedSharding(mesh, Spec()) if alone else told.sharding
+        return NamedSharding(mesh, Spec()) if told.sharding.is_fully_replicated else told.sharding
 
     def partition(_: Any, given: Any, result: Any) -> Any:
         src, dst = (

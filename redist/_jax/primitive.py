@@ -104,5 +104,4 @@ redistribute_p.def_abstract_eval(_type)
 ad.primitive_jvps[redistribute_p] = _jvp
 ad.primitive_transposes[redistribute_p] = _transpose
 batching.fancy_primitive_batchers[redistribute_p] = _batch
-compat.hide_parameter(redistribute_p, "devices")
 compat.register_lowering(redistribute_p, lowering.lower)

@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 import redist.typesys
-from redist.backends.jax import compat
 from redist.backends.jax.program import Spec, line, open_axes
 from redist.typesys import Layout
 from redist.typesys.layout import Shape
@@ -96,10 +95,16 @@ def named(sharding: Sharding, rank: int, hint: AnyMesh | None = None) -> NamedSh
     """Any sharding as a `NamedSharding`: over the axes of `hint` if they can express it."""
     if isinstance(sharding, NamedSharding):
         return sharding
-    order, tiling = compat.device_order(sharding), compat.hlo_sharding(sharding, rank)
-    if tiling.is_replicated() or len(order) == 1:
+    shape = (sharding.num_devices,) * rank  # which any tiles divide
+    boxes = sharding.devices_indices_map(shape)
+    order = tuple(boxes)
+    if sharding.is_fully_replicated:
         return NamedSharding(line(order).mesh, Spec(), memory_kind=sharding.memory_kind)
-    grid = np.reshape(tiling.tile_assignment_devices(), tiling.tile_assignment_dimensions())
+    # The devices' places, with a dimension for each of the array's and one for any replicas.
+    corners = [[cut.start or 0 for cut in box] for box in boxes.values()]
+    counts = [len(set(starts)) for starts in zip(*corners, strict=True)]
+    replicas = [-1] * (math.prod(counts) < len(order))
+    grid = np.reshape(sorted(range(len(order)), key=corners.__getitem__), counts + replicas)
     strides = [
         _strides(np.moveaxis(grid, d, 0).reshape(n, -1)[:, 0]) for d, n in enumerate(grid.shape)
     ]
@@ -107,7 +112,7 @@ def named(sharding: Sharding, rank: int, hint: AnyMesh | None = None) -> NamedSh
         if mesh is not None and mesh.size == len(order):
             spec = Spec(*(_axes_within(runs, mesh) for runs in strides[:rank]))
             guess = NamedSharding(on_devices(mesh, order), spec, memory_kind=sharding.memory_kind)
-            if compat.hlo_sharding(guess, rank) == tiling:
+            if guess.devices_indices_map(shape) == boxes:
                 return guess
     # The tiles are dealt to the devices in no regular order, so the grid itself is the mesh.
     mesh = on_devices(_numbered(grid.shape), [order[place] for place in grid.flat])

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jaxlib.version
 from jax.experimental import topologies
 
 from redist._jax.gpu_specs import GPUS, target_config
@@ -176,6 +175,8 @@ def _gpus(part: str, shape: tuple[int, ...]) -> list[Any]:
             plugin.load().initialize()
         compat.announce_plugin("cuda")
         return describe()
+    except RedistError:
+        raise
     except Exception as error:
         raise RedistError(
             f"JAX's CUDA plugin is installed but does not load ({error}): {_install_cuda()}"
@@ -199,7 +200,7 @@ def _cuda_plugin(part: str) -> importlib.metadata.EntryPoint:
             f"compiling for {part!r} needs JAX's CUDA plugin, which is not installed: "
             f"{_install_cuda()} (Linux only; it needs no GPU)"
         )
-    versions = plugin.dist.version, jaxlib.version.__version__
+    versions = plugin.dist.version, jax.lib.__version__  # type: ignore[attr-defined]
     if len({re.sub(r"\.?[a-z+].*", "", version) for version in versions}) > 1:
         raise RedistError(
             f"JAX's CUDA plugin has version {versions[0]} and jaxlib has {versions[1]}, "
