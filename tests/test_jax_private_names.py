@@ -22,6 +22,7 @@ from redist.backends.jax import compat
 ROOT = Path(__file__).parent.parent
 COMPAT = "backends/jax/compat.py"
 HOMES = {COMPAT, "redist/_pass/hook.py", "redist/_pass/wrapper.py"}
+GETATTR = r"[gs]etattr\((?:\S*import_module\('(.+?)'\)|([\w.]+)), '(\w+)'"
 PRIVATE_MODULE = r"(jax\._src|jaxlib)\.[\w.]+"
 
 # What starts with an underscore, is used outside the file that defines it, and is not JAX's.
@@ -31,7 +32,7 @@ NOT_JAXS = {
     *(path.stem for path in (ROOT / "redist").iterdir()),
 }
 # These count even in a file that has an attribute of its own by the same name.
-JAXS = {*dir(jax.stages.Lowered), *dir(jax.stages.Compiled), *dir(jax.stages.Traced)}
+JAXS = {n for x in (jax.jit(abs), jax.stages.Lowered, jax.stages.Compiled) for n in dir(x)}
 
 
 def member(dotted):
@@ -69,6 +70,8 @@ def private_names(source):
             dotted.add(f"{imported.get(root, root)}.{rest}")
             if ast.unparse(node.value) not in ("self", "cls"):
                 attributes.add(node.attr)
+        elif isinstance(node, ast.Call) and (got := re.match(GETATTR, ast.unparse(node))):
+            dotted.add(f"{got[1] or imported.get(got[2], got[2])}.{got[3]}")
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             dotted.add(node.value.replace(":", "."))
             attributes.update(node.value.split(".") if " " not in node.value else ())
@@ -100,6 +103,9 @@ def test_the_source_uses_few_private_names_in_few_places():
         ("import jax; jax._src.core.Var", {"core.Var"}),
         ("import jaxlib.xla_client as xc; xc.Device", {"jaxlib.xla_client.Device"}),
         ("find('jax._src.core.gone'); find('jax._src.core:Var')", {"core.gone", "core.Var"}),
+        ("getattr(import_module('jaxlib.utils'), 'gone', None)", {"jaxlib.utils.gone"}),
+        ("from jax._src import core; getattr(core, 'Var')", {"core.Var"}),
+        ("def _cache_size(f): return f._cache_size()", {"_cache_size"}),
         ("self._mine = self._lowering = x._mine, x._lowering", {"_lowering"}),
         ("x._arrays; getattr(x, '_value'); self._x._y; x.__class__", {"_arrays", "_value", "_y"}),
     ],
