@@ -10,7 +10,7 @@ from redist.typesys import Layout, Mesh, Plan, RedistError
 
 if TYPE_CHECKING:
     from redist._jax.targets import target_devices
-    from redist._pass.api import audit, jit
+    from redist._pass.api import audit, enabled, jit
     from redist._tune import tune
     from redist._verify import verify
 
@@ -24,6 +24,7 @@ __all__ = [
     "Topology",
     "audit",
     "backends",
+    "enabled",
     "jit",
     "plan",
     "redistribute",
@@ -35,6 +36,7 @@ __all__ = [
 # Loaded on first use, so that `import redist` loads none of JAX, Z3, mpi4py and Hypothesis.
 _LAZY = {
     "audit": "_pass.api",
+    "enabled": "_pass.api",
     "jit": "_pass.api",
     "target_devices": "_jax.targets",
     "tune": "_tune",

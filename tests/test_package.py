@@ -49,6 +49,7 @@ redist.plan(*(redist.Layout(mesh, (12, 12), list(spec)) for spec in ("xy", "yx")
 def test_the_public_names():
     assert dir(redist) == [
         *("Layout", "Mesh", "Plan", "RedistError", "Topology", "__version__", "audit", "backends"),
+        "enabled",
         *("jit", "plan", "redistribute", "target_devices", "testing", "tune", "verify"),
     ]
     assert all(callable(getattr(redist, name)) for name in set(redist.__all__) - {"backends"})

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import gc
 import warnings
-import weakref
 from functools import partial
 
 import jax
@@ -14,7 +13,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import redist
-from redist._pass import api, hlo, pipeline, wrapper
+from redist._pass import api, hlo, pipeline
 from redist.backends.jax import program
 from tests.pass_helpers import (
     BATCHES,
@@ -76,9 +75,7 @@ def test_a_call_runs_the_rewritten_program_on_every_path(monkeypatch):
     program._made.cache_clear()
 
 
-def test_a_known_signature_is_neither_compiled_again_nor_dispatched_in_python(
-    compilations, monkeypatch
-):
+def test_a_known_signature_is_not_compiled_again(compilations):
     x, other, fun = array(*TILES), array(*TILES, seed=1), lambda x: to_batches(x)
     ours = redist.jit(fun)
     ours(x)
@@ -86,7 +83,6 @@ def test_a_known_signature_is_neither_compiled_again_nor_dispatched_in_python(
     compilations.clear()
     ours.lower(x).compile()
     redist.jit(fun)(x)
-    monkeypatch.setattr(wrapper, "_program", None)
     np.testing.assert_array_equal(ours(other), other)
     assert not compilations
     assert ours._cache_size() == 1
@@ -223,12 +219,16 @@ def test_debug_nans_names_the_operation():
 
 
 def test_a_dropped_function_takes_its_programs_along():
-    ours = redist.jit(lambda x: to_batches(x))
-    program = weakref.ref(wrapper.program_of(ours, array(*TILES)))
-    ours(array(*TILES))
+    ours, client = redist.jit(lambda x: to_batches(x)), jax.devices()[0].client
+    x = array(*TILES)
+    gc.collect()
+    before = len(client.live_executables())
+    ours(x)
+    redist.audit(ours, x)
+    assert len(client.live_executables()) > before
     del ours
     gc.collect()
-    assert program() is None
+    assert len(client.live_executables()) <= before
 
 
 def test_jax_s_strict_modes_do_not_trip_the_pass():
@@ -266,7 +266,8 @@ def test_refusals(call, message):
 
 def test_on_an_unknown_jax_it_warns_once_and_is_jax_jit(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "7.0.0")
-    api._knows.cache_clear()
+    monkeypatch.setattr(api, "_problem", api._problem.__wrapped__)
+    monkeypatch.setattr(api, "_WARNED", set())
     x = array(*TILES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -289,10 +290,10 @@ def test_with_symbolic_shapes_it_says_that_it_leaves_the_program_alone():
 
 
 def test_if_the_pass_fails_it_says_so_and_the_program_still_runs(monkeypatch):
-    def corrupt(module, *_):
-        pipeline.ops.find(module, "func.return")[0].erase()
+    def corrupt(module):
+        pipeline.mlir.find(module, "func.return")[0].erase()
 
-    monkeypatch.setattr(pipeline.lowering, "lower_reshards", corrupt)
+    monkeypatch.setattr(pipeline.rules, "apply_rules", lambda module, _: corrupt(module))
     x = array(*TILES)
     with pytest.warns(RuntimeWarning, match="stays with XLA: the pass failed"):
         np.testing.assert_array_equal(redist.jit(lambda x: to_batches(x))(x), x)

@@ -37,7 +37,7 @@ def reshards(fun, *args, using):
     with original.context, mlir.ir.Location.unknown():
         module = mlir.copy_module(original)
         propagation.propagate(module)
-        propagation.insert_reshards(module)
+        mlir.run_passes(module, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})")
         rules.apply_rules(module, Planner(module, redist.plan), using)
         moves = map(ReshardSpec.of, mlir.find(module, RESHARD))
         return [f"{move.describe(move.src)} -> {move.describe(move.dst)}" for move in moves]
@@ -118,6 +118,14 @@ def test_reshard_before_broadcast():
     ]
 
 
+def test_make_in_place():
+    def fun(x):
+        return jax.reshard(lax.broadcasted_iota(int, x.shape, 0, out_sharding=ROWS), COLUMNS)
+
+    assert after(rules.drop_noop, fun, matrix()) == ["i32[16@x, 16] -> i32[16, 16@x]"]
+    assert after(rules.make_in_place, fun, matrix()) == []
+
+
 @pytest.mark.parametrize(
     "fun",
     [lambda x: jnp.matmul(x.T, x, out_sharding=ROWS), lambda x: jax.reshard(x.sum(0), ROWS)],
@@ -126,7 +134,7 @@ def test_reshard_before_broadcast():
 def test_fuse_sum(fun):
     [fused] = after(rules.fuse_sum, fun, matrix())
     assert "{U:x} ->" in fused
-    compiled = redist.jit(fun).lower(matrix()).compile()
+    compiled = redist.jit(fun, strategy="collectives").lower(matrix()).compile()
     assert [c.kind for c in hlo.collectives(compiled.as_text())] == ["reduce-scatter"]
 
 

@@ -1,13 +1,14 @@
-"""The two public functions. They load the pass only on a JAX that it knows."""
+"""The public functions. They switch the pass on only in a JAX that it knows."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import importlib
 import inspect
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -21,11 +22,35 @@ from redist.typesys.errors import RedistError, show
 OLDEST, NEWEST = (0, 10), (0, 12)
 
 
-def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
-    """`jax.jit`, with a synthesized plan for every reshard, written or implied.
+def enabled(**options: Any) -> contextlib.AbstractContextManager[None]:
+    """A context in which every jit that this thread compiles gets the pass, whoever made it.
 
-    Without a budget, the compiled program never has more traffic than `jax.jit`'s. Put it
-    outermost: under another `jit`, `grad` or `vmap` it is `jax.jit`, and that function decides.
+    It nests: an option that the inner context does not name is the outer one's.
+
+    Args:
+        **options: the planner's `strategy`, `max_temp_bytes` (for each reshard) and `topology`.
+
+    >>> import redist
+    >>> with redist.enabled(max_temp_bytes=2**26):
+    ...     print(jax.jit(lambda x: x + 1)(2))
+    3
+    """
+    return _enabled(options) if _works(Options.parse(**options)) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _enabled(options: dict[str, Any]) -> Iterator[None]:
+    from redist._pass import switch
+
+    with switch.on(switch.Setting.parse(options)):
+        yield
+
+
+def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
+    """`jax.jit` under `enabled`: what XLA would gather or reshard badly gets a plan.
+
+    Without a budget, the compiled program never has more traffic than `jax.jit`'s. Inside another
+    `jit` it is compiled as a part of that one, which then decides.
 
     Args:
         fun: the function. Without it, the result is a decorator.
@@ -39,7 +64,8 @@ def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
     >>> print(f(3.0, power=2))
     9.0
     """
-    options = Options.parse(**{name: arguments.pop(name) for name in NAMES if name in arguments})
+    given = {name: arguments.pop(name) for name in NAMES if name in arguments}
+    options = Options.parse(**given)
     known = list(inspect.signature(jax.jit).parameters)[1:]
     if unknown := [name for name in arguments if name not in known]:
         raise RedistError(
@@ -47,12 +73,15 @@ def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
             f"jax.jit's {', '.join(known)}"
         )
 
-    def wrap(fun: Callable[..., Any]) -> Any:
-        if not _knows_jax():
-            return jax.jit(_callable(fun), **arguments)
-        from redist._pass.wrapper import Jitted
+    works = _works(options)
 
-        return Jitted(_callable(fun), arguments, options)
+    def wrap(fun: Callable[..., Any]) -> Any:
+        if not works:
+            return jax.jit(_callable(fun), **arguments)
+        from redist._pass.switch import Setting
+        from redist._pass.wrapper import Jitted, definition
+
+        return Jitted(_callable(fun), arguments, Setting.parse(given, definition(fun)))
 
     return wrap if fun is None else wrap(fun)
 
@@ -78,13 +107,25 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         return audit(method.__func__, method.__self__, *args, **kwargs)
     jitted: Any = fun if isinstance(fun, jax.stages.Wrapped) else jax.jit(_callable(fun))
     _check_devices((args, kwargs))
-    if not _knows_jax():
+    if not _works(Options()):
         figures = Figures.of(jitted.lower(*args, **kwargs).compile())
         note = f"Everything stays with XLA: the pass does not know JAX {jax.__version__}."
         return Report.of((), (note,), figures, figures)
-    from redist._pass.wrapper import program_of
+    from redist._pass import switch, wrapper
 
-    return program_of(jitted, *args, **kwargs).report()
+    setting = switch.Setting(definition=wrapper.definition(fun))
+    if isinstance(jitted, wrapper.Jitted):
+        jitted, setting = jitted.plain, jitted.setting
+    heard: list[Any] = []
+    with switch.on(replace(setting, listener=lambda *outcome: heard.append(outcome))):
+        lowered = jitted.lower(*args, **kwargs)
+        heard.clear()  # tracing may compile other programs
+        figures = Figures.of(lowered.compile())
+    if not heard:  # a program for one device
+        return Report.of((), (), figures, figures)
+    program, choice = heard.pop()  # JAX's caches keep the listener
+    report: Report = program.report(choice, figures)
+    return report
 
 
 def _callable(fun: Any) -> Any:
@@ -104,25 +145,36 @@ def _check_devices(arguments: Any) -> None:
             )
 
 
-def _knows_jax() -> bool:
-    return _knows(jax.__version__)
+def _works(options: Options) -> bool:
+    """Whether the pass can run. If not, this warns: once, and once more for each lost budget."""
+    problem = _problem()
+    if problem and (budget := options.max_temp_bytes) not in _WARNED:
+        _WARNED.update({None, budget})
+        lost = "" if budget is None else f", where max_temp_bytes={budget} does not hold"
+        warnings.warn(
+            f"redist's pass does not know the internals of JAX {jax.__version__} ({problem}), so "
+            f"redist.jit is jax.jit and every reshard stays with XLA{lost}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return not problem
+
+
+_WARNED: set[int | None] = set()
 
 
 @functools.cache
-def _knows(version: str) -> bool:
+def _problem() -> str | None:
     """Shardy aborts on what it dislikes, so a release that was not tested is not tried."""
-    problem = f"it was written for {'.'.join(map(str, OLDEST))} to {'.'.join(map(str, NEWEST))}"
-    if OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST:
-        try:
-            importlib.import_module("redist._pass.wrapper")
-        except (ImportError, AttributeError) as error:
-            problem = str(error)
-        else:
-            return True
-    warnings.warn(
-        f"redist's pass does not know the internals of JAX {version} ({problem}), so redist.jit "
-        "is jax.jit and every reshard stays with XLA",
-        RuntimeWarning,
-        stacklevel=5,
-    )
-    return False
+    if not OLDEST <= tuple(map(int, re.findall(r"\d+", jax.__version__)[:2])) <= NEWEST:
+        return f"it was written for {'.'.join(map(str, OLDEST))} to {'.'.join(map(str, NEWEST))}"
+    try:
+        from redist._pass import hook
+        from redist.backends.jax import compat
+
+        compat.is_eager()
+        compat.is_staging()
+        hook.install()
+    except (ImportError, AttributeError, RedistError) as error:
+        return str(error)
+    return None

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from jax.errors import JaxRuntimeError
 
 from redist._pass import hlo
 from redist.typesys import Plan
@@ -18,7 +21,20 @@ class Figures(NamedTuple):
 
     @classmethod
     def of(cls, compiled: Any) -> Figures:
-        text, memory = compiled.as_text(), compiled.memory_analysis()
+        return cls._read(compiled.as_text(), compiled.memory_analysis())
+
+    @classmethod
+    def of_executable(cls, executable: Any) -> Figures:
+        """Of one that JAX has not wrapped. A back end may implement neither method."""
+        text = memory = None
+        with contextlib.suppress(JaxRuntimeError):
+            text = executable.get_hlo_text()
+        with contextlib.suppress(JaxRuntimeError):
+            memory = executable.get_compiled_memory_stats()
+        return cls._read(text, memory)
+
+    @classmethod
+    def _read(cls, text: str | None, memory: Any) -> Figures:
         if text:
             received, _, doubts = hlo.read(text)
         else:

@@ -12,16 +12,20 @@ from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import InexpressibleError, Planner
 from redist._pass.sdy import ADDENDS, ANNOTATION, RULE, Sharding, on_tiles, sharding_of
 from redist.typesys import Layout
+from redist.typesys.layout import Shape
 
-# How many of the last dimensions each one works along. The others are the batch.
-_WORKS_ALONG: dict[str, Callable[[Op], int]] = {
+Resize = Callable[[Value, Shape, Sharding], Value]
+
+# Shardy takes these to be local if only their batch is split, but XLA may gather it. For each, how
+# many of the last dimensions it works along.
+WORKS_ALONG: dict[str, Callable[[Op], int]] = {
     "stablehlo.fft": lambda op: len(op.attributes["fft_length"]),
     "chlo.top_k": lambda op: 1,
 }
 
 
 class LocalOp(NamedTuple):
-    """An operation with even tiles, and how its operands and then its results lie."""
+    """An operation, and how its operands and then its results lie."""
 
     op: Op
     shardings: list[Sharding]
@@ -30,16 +34,16 @@ class LocalOp(NamedTuple):
     @classmethod
     def of(cls, op: Op, shardings: list[Sharding], planner: Planner) -> LocalOp | None:
         try:
-            layouts = list(map(planner.layout, mlir.values(op), shardings))
+            return cls(op, shardings, list(map(planner.layout, mlir.values(op), shardings)))
         except InexpressibleError:
             return None
-        even = all(layout.even for layout in layouts)  # or it would compute with the padding
-        return cls(op, shardings, layouts) if even else None
 
-    def substitute(self) -> list[Value]:
+    def substitute(self, resize: Resize = lambda value, *_: value) -> list[Value]:
         """Put the operation on tiles in the place of the operation, and return its results."""
         op, count = self.op, len(self.op.operands)
         tiles = [layout.tile_shape for layout in self.layouts]
+        padded = [layout.padded_shape for layout in self.layouts]
+        made = self.shardings[count:]
 
         def compute(*operands: Value) -> list[Value]:
             local = mlir.clone(op, operands, list(map(mlir.tensor, tiles[count:], op.results)))
@@ -47,26 +51,26 @@ class LocalOp(NamedTuple):
                 del local.attributes[name]
             return list(local.results)
 
-        operands = list(zip(op.operands, self.shardings, tiles, strict=False))
-        results = list(zip(op.results.types, self.shardings[count:], strict=True))
         with ir.InsertionPoint(op), op.location:
+            given = map(resize, op.operands, padded, self.shardings)
+            operands = list(zip(given, self.shardings, tiles, strict=False))
+            results = list(zip(map(mlir.tensor, padded[count:], op.results), made, strict=True))
             values = on_tiles(compute, operands, results, self.layouts[0].mesh.shape)
+            values = list(map(resize, values, map(mlir.shape, op.results), made))
         mlir.replace(op, values)
         return values
 
 
-def keep_split(module: Module, planner: Planner) -> bool:
-    """Run on tiles each operation whose split batch XLA may gather, and say whether any was.
-
-    Shardy takes these to be local, so that gather is a reshard that no one shows.
-    """
-    found = [_batched(op, planner) for op in mlir.walk(module) if op.name in _WORKS_ALONG]
-    return bool([local.substitute() for local in found if local])
+def keep_split(module: Module, planner: Planner, resize: Resize) -> None:
+    """Run on tiles each operation whose split batch XLA may gather."""
+    found = [_batched(op, planner) for op in mlir.walk(module) if op.name in WORKS_ALONG]
+    for local in filter(None, found):
+        local.substitute(resize)
 
 
 def _batched(op: Op, planner: Planner) -> LocalOp | None:
     first, *_ = shardings = list(map(sharding_of, mlir.values(op)))
-    whole = not any(first.dims[-_WORKS_ALONG[op.name](op) :])
+    whole = not any(first.dims[-WORKS_ALONG[op.name](op) :])
     local = whole and not first.replicated and len(set(shardings)) == 1
     return LocalOp.of(op, shardings, planner) if local else None
 
@@ -85,7 +89,9 @@ def contraction(all_reduce: Op, planner: Planner) -> LocalOp | None:
         return None
     *operands, result = (s._replace(mesh=mesh) for s in given)
     result = result._replace(addends=tuple(a for a in operands[0].axes if a not in result.axes))
-    return LocalOp.of(op, [*operands, result], planner)
+    summing = LocalOp.of(op, [*operands, result], planner)
+    # With uneven tiles it would add up their padding.
+    return summing if summing and all(layout.even for layout in summing.layouts) else None
 
 
 def addends(summing: LocalOp) -> Value:

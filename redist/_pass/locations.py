@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass import mlir
 from redist._pass.mlir import Module, Op, Value
-from redist._pass.per_op import is_constant
-from redist._pass.sdy import RESHARD, Sharding, sharding_of
+from redist._pass.sdy import RESHARD, sharding_of
 
+_UNWRITTEN = "redist.unwritten"
 _FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
 _LIBRARY = re.compile(
     "|".join([".*/(site|dist)-packages/", *(re.escape(f"{f}/") for f in _FOLDERS)])
@@ -30,7 +30,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> Site:
-        return cls(_line(op), *_runs(op))
+        return cls(_line(list(_frames(op.location))), *_runs(op))
 
 
 def called_from(inner: Any, call: Any) -> Any:
@@ -54,11 +54,20 @@ def _frames(location: Any) -> Iterator[tuple[str, int]]:
         yield from _frames(location.caller)
 
 
-def _line(op: Op) -> str | None:
+def caller() -> str:
+    """The user's line that this thread is running."""
+    return _line([(f.f_code.co_filename, line) for f, line in traceback.walk_stack(None)]) or "?"
+
+
+def _line(frames: list[tuple[str, int]]) -> str | None:
     """The innermost line outside installed packages, or else the innermost one."""
-    frames = list(_frames(op.location))
     own = [frame for frame in frames if not _LIBRARY.match(frame[0])]
     return next((f"{file}:{line}" for file, line in own or frames), None)
+
+
+def runs(value: Value) -> int:
+    """How often `value` is made in one call."""
+    return _runs(mlir.producer(value) or value.owner.operations[0].operation)[0]
 
 
 def _runs(op: Op) -> tuple[int, bool]:
@@ -68,7 +77,7 @@ def _runs(op: Op) -> tuple[int, bool]:
     if mlir.symbol(function) != "main":
         calls = mlir.find(module, "func.call")
         callers = [_runs(c) for c in calls if mlir.symbol(c, "callee") == mlir.symbol(function)]
-        count = sum(runs for runs, _ in callers) or 1
+        count = sum(n for n, _ in callers) or 1
         open_ended |= any(unknown for _, unknown in callers)
     for n in trips:
         count *= 1 if n is None else n
@@ -78,11 +87,11 @@ def _runs(op: Op) -> tuple[int, bool]:
 def _trips(loop: Op) -> int | None:
     """The trips of a loop that counts from one constant to another, as `scan` does."""
     tested, carried = (list(mlir.body(loop, region).arguments) for region in (0, 1))
-    test = mlir.made_by(_returned(loop, 0)[0], "stablehlo.compare")
+    test = mlir.made_by(mlir.returned(loop, 0)[0], "stablehlo.compare")
     if test is None or test.operands[0] not in tested:
         return None
     place = tested.index(test.operands[0])
-    advance = mlir.made_by(_returned(loop, 1)[place], "stablehlo.add", "stablehlo.subtract")
+    advance = mlir.made_by(mlir.returned(loop, 1)[place], "stablehlo.add", "stablehlo.subtract")
     if advance is None or advance.operands[0] != carried[place]:
         return None
     numbers = [
@@ -99,21 +108,20 @@ def _trips(loop: Op) -> int | None:
     return len(range(start, stop, step)) if step and stop is not None else None
 
 
-def _returned(loop: Op, region: int) -> list[Value]:
-    return list(mlir.statements(mlir.body(loop, region))[-1].operands)
+def unwritten(value: Value) -> Value:
+    """Mark the reshard that makes `value` as one that the user did not write."""
+    mlir.owner(value).attributes[_UNWRITTEN] = ir.UnitAttr.get()
+    return value
 
 
-@contextlib.contextmanager
-def locating_reshards(module: Module) -> Iterator[None]:
-    """Gives each reshard that is added meanwhile the line on which a user would look for it."""
-    before = {value: sharding_of(value) for op in mlir.walk(module) for value in op.results}
-    yield
+def blame_constraints(module: Module) -> None:
+    """Give a reshard the line of the constraint that causes it, where a user would look for it."""
     for op in mlir.find(module, RESHARD):
-        if op.result not in before:
-            op.location = (_constraint(op.result, before) or _clash(op, before)).location
+        if _UNWRITTEN in op.attributes:
+            op.location = (_constraint(op.result) or op).location
 
 
-def _constraint(value: Value, before: dict[Value, Sharding]) -> Op | None:
+def _constraint(value: Value) -> Op | None:
     """The written reshard that Shardy carried up to `value`, through loops and unary operations."""
     target, reached = sharding_of(value), [value]
     for each in reached:
@@ -122,21 +130,14 @@ def _constraint(value: Value, before: dict[Value, Sharding]) -> Op | None:
             loop = op.parent if op.name == "stablehlo.return" else op
             if loop.name == "stablehlo.while":
                 result = mlir.body(loop, 1).arguments[use.operand_number]
-            elif len(op.results) == 1 and all(v == each or is_constant(v) for v in op.operands):
+            elif len(op.results) == 1 and all(
+                v == each or mlir.is_constant(v) for v in op.operands
+            ):
                 result = op.result
             else:
                 continue
             if result not in reached and sharding_of(result) == target:
-                if op.name == RESHARD and result in before:
+                if op.name == RESHARD and _UNWRITTEN not in op.attributes:
                     return op
                 reached.append(result)
     return None
-
-
-def _clash(reshard: Op, before: dict[Value, Sharding]) -> Op:
-    """The operation that wants the reshard: its user, unless it follows its producer's change."""
-    users = mlir.users(reshard.result)
-    restores_result = before.get(reshard.operands[0]) == sharding_of(reshard.result)
-    if restores_result or not users or users[0].name.endswith(".return"):
-        return reshard
-    return users[0]

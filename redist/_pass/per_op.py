@@ -1,217 +1,186 @@
-"""Decides, by measuring, how each operation whose shardings clash is to be partitioned.
+"""Decides which operations and reshards to take from XLA, and in which way.
 
-Shardy makes the operation local by resharding its operands and results. XLA often knows something
-cheaper, such as a halo exchange or a masked gather. The third partitioning aligns the operands with
-the result, and leaves the rest to XLA. The operation is compiled alone under each, and the least
-traffic wins, so nothing here depends on which cases a version of XLA handles well.
+XLA often knows something cheap, such as a halo exchange or a masked gather, and what it knows
+changes with its version. So what it might do badly is measured, and the pass's ways are priced.
 """
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-import jax
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func
-
-from redist._pass import mlir, propagation
-from redist._pass.mlir import Module, Op, Value
-from redist._pass.probe import Cost, Probe
-from redist._pass.sdy import ANNOTATION, RESHARD, is_sharded, reshard, sharding_of
-from redist.typesys import RedistError
+from redist._pass import in_place, locations, mlir, ways
+from redist._pass.local_ops import WORKS_ALONG
+from redist._pass.mlir import Module, Op
+from redist._pass.planner import Planner, ReshardSpec
+from redist._pass.probe import Probe
+from redist._pass.sdy import RESHARD, sharding_of
+from redist._pass.survey import Clash
+from redist._pass.ways import Way
 from redist.typesys.printing import format_bytes
 
-# Control flow passes values on, and reshards them just as XLA would.
-_STRUCTURE = (
-    "func.",
-    "sdy.",
-    *(f"stablehlo.{name}" for name in ("return", "while", "case", "if", "optimization_barrier")),
+# XLA keeps what it does with at most this many times the traffic.
+MARGIN = 1.05
+# The least share of a program's traffic that is worth saving: it takes code, and time to compile.
+WORTHWHILE = 0.01
+_PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general")
+# Along a split dimension XLA exchanges halos or masks tiles for these, after any reshards.
+_PARTITIONED = (
+    *_PRODUCTS,
+    *(f"stablehlo.{name}" for name in ("gather", "reduce_window", "scatter", "select_and_scatter")),
 )
-# A dimension of their result is not the same dimension of their operands.
-_REORDERING = tuple(
-    f"stablehlo.{name}"
-    for name in ("broadcast_in_dim", "convolution", "dot_general", "gather", "reshape", "transpose")
-)
-_HEAVY = ("stablehlo.convolution", "stablehlo.dot_general")
 # The arithmetic that is worth doing to receive a byte less: a CPU breaks even between 30 and 96.
 # An accelerator could afford more, so there this errs toward XLA.
 _FLOPS_A_BYTE = 50
 
 
-class Partitioning(enum.Enum):
-    SHARDY = enum.auto()
-    ALIGNED = enum.auto()
-    XLA = enum.auto()
+@dataclass(eq=False)
+class Decision:
+    """For an operation with a `clash`, or else for a reshard. Traffic is that of one run.
+
+    Attributes:
+        way: the pass's best, if it has one.
+        moves: the reshards of that way.
+        ours: its traffic.
+        xla: XLA's, which is a guess unless it is `doubtful` and could be measured.
+        taken: whether the pass's way replaces XLA's.
+        reason: why not, if a user should hear of it.
+    """
+
+    op: Op
+    clash: Clash | None
+    way: Way | None
+    moves: list[ReshardSpec]
+    runs: int
+    ours: float
+    xla: float
+    doubtful: bool
+    taken: bool = False
+    reason: str | None = None
+
+    @property
+    def traffic_bytes(self) -> float:
+        return self.ours if self.taken else self.xla
 
 
-class Decision(NamedTuple):
-    partitioning: Partitioning
-    reason: str | None = None  # why it stays with XLA, if a user should hear of it
-
-
-def decide(module: Module, finish: Callable[[Module], None], probe: Probe) -> dict[Op, Decision]:
-    """A decision for each sharded operation. `finish` lowers a module with explicit reshards."""
-    decisions: dict[Op, Decision] = {}
-    measured: dict[str, Decision] = {}
-    for op in mlir.walk(module):
-        if op.name.startswith(_STRUCTURE) or not is_sharded(op):
-            continue
-        if _is_for_xla(op):
-            decisions[op] = Decision(Partitioning.XLA)
-            continue
-        if op.name == "stablehlo.fft":  # XLA would gather it whole, or abort on it alone
-            decisions[op] = Decision(Partitioning.SHARDY)
-            continue
-        alone = isolate(op, module)
-        if (key := str(alone)) not in measured:
-            try:
-                measured[key] = _measure(alone, finish, probe)
-            except (ir.MLIRError, jax.errors.JaxRuntimeError):
-                measured[key] = Decision(
-                    Partitioning.XLA, "it cannot be compiled alone, to compare"
-                )
-            except RedistError:  # a budget that is too small: refuse it later, with the line
-                measured[key] = Decision(Partitioning.SHARDY)
-        decisions[op] = measured[key]
+def decide(
+    module: Module,
+    clashes: Sequence[Clash],
+    planner: Planner,
+    probe: Probe,
+    budget: int | None,
+    ties: bool,
+) -> list[Decision]:
+    """For each clash and each reshard. With `ties`, what XLA does no better is taken too."""
+    decisions = [
+        *(_for_reshard(op, planner) for op in mlir.find(module, RESHARD)),
+        *(_for_clash(c, planner, budget, ties) for c in clashes if not _is_absorbed(c.op)),
+    ]
+    decisions = [decision for decision in decisions if decision.clash or decision.moves]
+    # What is certain to be moved. Beside that, some operations are too small to ask about.
+    certain = 0 if ties else sum(d.runs * min(d.ours, d.xla) for d in decisions)
+    asked = [d for d in decisions if d.doubtful and d.runs * d.xla > WORTHWHILE**2 * certain]
+    measured = probe.traffic_bytes([decision.op for decision in asked], module, planner)
+    for decision, traffic in zip(asked, measured or (), strict=False):
+        decision.xla = traffic
+    least = 0 if ties else least_saving(decisions)
+    for decision in decisions:
+        # XLA has many ways for a product, so a guess at it is not worth acting on.
+        if measured is not None or ties or decision.op.name not in _PRODUCTS:
+            _judge(decision, planner, ties, least)
     return decisions
 
 
-def apply(module: Module, partitionings: dict[Op, Partitioning]) -> None:
-    """Make the reshards explicit that come with the partitioning of each operation."""
-    for op, partitioning in partitionings.items():
-        if partitioning is Partitioning.ALIGNED:
-            with ir.InsertionPoint(op), op.location:
-                for place in _misaligned(op):
-                    op.operands[place] = reshard(op.operands[place], sharding_of(op.result))
-    propagation.insert_reshards(
-        module,
-        [
-            op
-            for op, partitioning in partitionings.items()
-            if partitioning is not Partitioning.SHARDY
-        ],
+def least_saving(decisions: Sequence[Decision]) -> float:
+    """The least that one change must save. In a model of many layers, each is a small share."""
+    return 2 * WORTHWHILE * max((d.runs * min(d.ours, d.xla) for d in decisions), default=0)
+
+
+def _for_reshard(op: Op, planner: Planner) -> Decision:
+    spec = ReshardSpec.of(op)
+    ours, moves = planner.cost(spec), [spec] * (not spec.is_noop)
+    doubtful = ours < math.inf and not spec.is_plain
+    runs = locations.runs(op.result) if moves else 0
+    return Decision(op, None, None, moves, runs, ours, _guess(spec, planner), doubtful)
+
+
+def _for_clash(clash: Clash, planner: Planner, budget: int | None, ties: bool) -> Decision:
+    op, shardy = clash.op, clash.shardy
+    priced = ((way.traffic_bytes(op, planner), way) for way in _ways(clash, planner, budget))
+    ours, way = min(priced, key=lambda pair: pair[0], default=(math.inf, None))
+    moves = list(way.moves(op)) if way else []
+    if may_gather := op.name in WORKS_ALONG or along_a_split(clash):
+        arrays = filter(mlir.is_array, mlir.values(op))
+        xla: float = max(mlir.size_bytes(v) - planner.tile_bytes(v, sharding_of(v)) for v in arrays)
+    else:
+        xla = shardy.own_bytes + sum(_guess(spec, planner) for spec in moves)
+    doubtful = may_gather or any(ties or not spec.is_plain for spec in moves)
+    # Alone, an FFT along a split may abort XLA, and a custom call may lack what it needs.
+    risky = op.name == "stablehlo.custom_call" or (
+        op.name == "stablehlo.fft" and along_a_split(clash)
     )
+    doubtful &= not risky and shardy.traffic_bytes(op, planner) < math.inf
+    return Decision(op, clash, way, moves, locations.runs(op.results[0]), ours, xla, doubtful)
 
 
-def _measure(alone: Module, finish: Callable[[Module], None], probe: Probe) -> Decision:
-    alone.operation.verify()
-    variants: dict[str, tuple[Partitioning, Module]] = {}
-    alignable = bool(_misaligned(subject(alone)))
-    for partitioning in (
-        (Partitioning.SHARDY, Partitioning.ALIGNED) if alignable else (Partitioning.SHARDY,)
-    ):
-        variant = mlir.copy_module(alone)
-        apply(variant, {subject(variant): partitioning})
-        if mlir.find(variant, RESHARD):
-            variants.setdefault(str(variant), (partitioning, variant))
-    if not variants:  # nothing clashes, but Shardy may have a sum to show
-        return Decision(Partitioning.SHARDY)
-    if not probe.devices:  # an abstract mesh: keep to the reshards that XLA would make too
-        return Decision(Partitioning.ALIGNED if alignable else Partitioning.XLA)
-
-    costs = {}
-    for partitioning, variant in variants.values():
-        finish(variant)
-        costs[partitioning] = probe.cost(variant)
-    best = min(costs, key=costs.__getitem__)
-    if probe.xla_aborts:
-        return Decision(best)
-    op = subject(alone)
-    propagation.conceal(alone)
-    objection = _objection(op, costs[best], probe.cost(alone))
-    return Decision(Partitioning.XLA, objection) if objection else Decision(best)
+def along_a_split(clash: Clash) -> bool:
+    op, factors, _ = clash
+    split = factors.split(list(map(sharding_of, mlir.values(op))), factors.along)
+    return bool(split) and op.name not in _PRODUCTS
 
 
-def _objection(op: Op, ours: Cost, theirs: Cost) -> str | None:
-    saved = theirs.traffic_bytes - ours.traffic_bytes
-    if saved < 0:
-        own, resharded = format_bytes(theirs.traffic_bytes), format_bytes(ours.traffic_bytes)
-        return f"XLA's own way moves {own}, against {resharded} with reshards"
-    if op.name in _HEAVY and ours.flops > 1.1 * theirs.flops + _FLOPS_A_BYTE * saved:
-        return f"reshards would save {format_bytes(saved)}, but repeat its work on more devices"
-    return None
+def _ways(clash: Clash, planner: Planner, budget: int | None) -> Iterator[Way]:
+    op, factors, shardy = clash
+    values = mlir.values(op)
+    one_mesh = len({s.mesh for s in shardy.shardings if not s.replicated}) <= 1
+    whole = not factors.split(shardy.shardings, factors.along)
+    if one_mesh and (whole or op.name in _PARTITIONED):
+        masked = (
+            0
+            if whole or not shardy.all_reduce
+            else planner.tile_bytes(values[-1], shardy.shardings[-1])
+        )
+        if any(shardy.moves(op)) or op.name in WORKS_ALONG or (whole and shardy.all_reduce):
+            yield shardy._replace(own_bytes=max(shardy.own_bytes, 2 * masked))
+    else:
+        for place, sharding in enumerate(map(sharding_of, values)):
+            if not sharding.replicated and (alike := factors.like(place, sharding)):
+                yield ways.local(values, alike, factors, planner)
+    for way in in_place.ways(op, planner):
+        if budget is None or 2 * way.own_bytes <= budget:  # a kernel holds its messages whole
+            yield way
 
 
-def _misaligned(op: Op) -> list[int]:
-    """The places of the operands that could lie as the result does, and do not."""
-    if len(op.results) != 1 or op.name in _REORDERING:
-        return []
-    wanted, given = sharding_of(op.result), enumerate(map(sharding_of, op.operands))
-    return [
-        place
-        for place, sharding in given
-        if len(sharding.dims) == len(wanted.dims) and not sharding.same_as(wanted)
-    ]
+def _is_absorbed(op: Op) -> bool:
+    users = mlir.users(op.results[0])
+    if len(users) != 1 or not in_place.absorbed(op.results[0], users[0]):
+        return False
+    return bool(sharding_of(users[0].result).dims[int(users[0].attributes["dimension"])])
 
 
-def _is_for_xla(op: Op) -> bool:
-    """`custom_partitioning`, and so `redistribute`, asks for the shardings that it wants. XLA must
-    see unreduced arrays as they are, and it removes empty ones."""
-    if mlir.calls(op, "CustomSPMDPartitioning") or not stands_alone(op):
-        return True
-    arrays = filter(mlir.is_array, mlir.values(op))
-    return any(sharding_of(value).unreduced or 0 in mlir.shape(value) for value in arrays)
+def _guess(spec: ReshardSpec, planner: Planner) -> float:
+    """Unless it is measured, XLA is taken to gather the array for any reshard but a plain one."""
+    cost = planner.cost(spec)
+    if cost == math.inf:
+        return 0
+    whole = spec._replace(dst=spec.src._replace(dims=((),) * len(spec.shape)))
+    return cost if spec.is_noop or spec.is_plain else max(cost, planner.cost(whole))
 
 
-_MADE_ANYWHERE = ("sdy.constant", "stablehlo.iota", "stablehlo.broadcast_in_dim")
-
-
-def stands_alone(op: Op) -> bool:
-    """Whether `op` names no function of its module. XLA crashes on one that it cannot find."""
-    if "called_computations" in op.attributes:
-        return len(op.attributes["called_computations"]) == 0
-    return "decomposition" not in op.attributes
-
-
-def isolate(op: Op, module: Module) -> Module:
-    """A program of `op` alone, whose arguments and results lie as those of `op` do."""
-    group = list(dict.fromkeys(_with_context(op)))
-    made = {value for member in group for value in member.results}
-    inputs = list(dict.fromkeys(v for member in group for v in member.operands if v not in made))
-    mesh = next(s.mesh for s in map(sharding_of, mlir.values(op)) if not s.replicated)
-
-    def annotation(value: Value) -> Any:
-        sharding = sharding_of(value)
-        on_mesh = sharding._replace(mesh=mesh) if sharding.replicated else sharding
-        return ir.DictAttr.get({ANNOTATION: on_mesh.write()} if mlir.is_array(value) else {})
-
-    types = [value.type for value in inputs]
-    alone = ir.Module.create()
-    for name in module.operation.attributes:
-        alone.operation.attributes[name] = module.operation.attributes[name]
-    with ir.InsertionPoint(alone.body):
-        for declaration in mlir.meshes(module):
-            declaration.clone()
-        main = func.FuncOp("main", (types, list(op.results.types)))
-    main.arg_attrs = [annotation(value) for value in inputs]
-    main.result_attrs = ir.ArrayAttr.get([annotation(value) for value in op.results])
-    block = main.add_entry_block()
-    copies = dict(zip(inputs, block.arguments, strict=True))
-    with ir.InsertionPoint(block):
-        for member in group:
-            copy = mlir.clone(member, [copies[value] for value in member.operands])
-            copies.update(zip(member.results, copy.results, strict=True))
-        func.ReturnOp([copies[value] for value in op.results])
-    return alone
-
-
-def _with_context(op: Op) -> Iterator[Op]:
-    """`op`, after the operations that XLA would look through when it partitions `op`."""
-    for value in op.operands:
-        rolled = op.name == "stablehlo.concatenate" and mlir.made_by(value, "stablehlo.slice")
-        if rolled or is_constant(value):
-            yield from _with_context(mlir.producer(value))
-    yield op
-
-
-def is_constant(value: Value) -> bool:
-    op = mlir.made_by(value, *_MADE_ANYWHERE)
-    return op is not None and all(map(is_constant, op.operands))
-
-
-def subject(alone: Module) -> Op:
-    """The operation that `alone` was made for."""
-    [main] = mlir.find(alone, "func.func")
-    return mlir.statements(mlir.body(main))[-2]
+def _judge(decision: Decision, planner: Planner, ties: bool, least: float) -> None:
+    ours, xla, way = decision.ours, decision.xla, decision.way
+    tie = ties and ours <= xla * MARGIN and (way is None or way.kernel is None)
+    decision.taken = tie or (ours * MARGIN < xla and decision.runs * (xla - ours) > least)
+    if xla * MARGIN < ours < math.inf and decision.moves:
+        own, resharded = format_bytes(int(xla)), format_bytes(int(ours))
+        decision.reason = f"XLA's own way moves {own}, against {resharded} with reshards"
+    if decision.taken and decision.clash and way and decision.op.name in _PRODUCTS and ours < xla:
+        # XLA may share a product out to the devices that these shardings leave as replicas.
+        mesh = next((s.mesh for s in way.shardings if not s.replicated), "")
+        busy = planner.parts(mesh, {axis for s in way.shardings for axis in s.axes})
+        repeated = decision.clash.factors.flops * (1 / busy - 1 / planner.devices)
+        if repeated > _FLOPS_A_BYTE * (xla - ours):
+            saved = format_bytes(int(xla - ours))
+            decision.taken = False
+            decision.reason = f"reshards would save {saved}, but repeat its work on more devices"

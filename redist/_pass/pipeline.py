@@ -7,25 +7,45 @@ from typing import NamedTuple
 
 from jax.extend.mlir import ir
 
-from redist._pass import local_ops, locations, lowering, mlir, per_op, propagation, rules
-from redist._pass.audit import Reshard
-from redist._pass.locations import Site
-from redist._pass.mlir import Module, Op
-from redist._pass.planner import InexpressibleError, Planner, ReshardSpec, Synthesize
+from redist._pass import (
+    clamping,
+    fft,
+    local_ops,
+    locations,
+    lowering,
+    mlir,
+    per_op,
+    propagation,
+    rules,
+    survey,
+    ways,
+)
+from redist._pass.findings import Findings
+from redist._pass.linking import Linker
+from redist._pass.mlir import Module, Op, Value
+from redist._pass.pencils import Pencils
+from redist._pass.per_op import Decision
+from redist._pass.planner import Planner, ReshardSpec, Synthesize
 from redist._pass.probe import Probe
 from redist._pass.sdy import RESHARD
-from redist.typesys import RedistError
+from redist.synthesis import Options
+
+# On a reshard that stays with XLA, its traffic there.
+_LEFT = "redist.left"
 
 
 class Rewrite(NamedTuple):
-    module: Module | None = None  # None if the pass has nothing to offer
-    reshards: tuple[Reshard, ...] = ()
-    notes: tuple[str, ...] = ()
+    """`plain` is XLA's version of the program. `planned` is None if that cannot be beaten."""
+
+    plain: Module
+    planned: Module | None
+    findings: Findings
 
 
 def rewrite(
     original: Module,
     synthesize: Synthesize,
+    options: Options,
     platform: str,
     probe: Probe,
     definition: str,
@@ -33,45 +53,78 @@ def rewrite(
     """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
     with original.context, ir.Location.unknown():
         module = mlir.copy_module(original)
+        clamping.number_updates(module)
         propagation.propagate(module)
+        plain = clamping.mend(module, original)
+        fft.separate(module)
+        mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
         planner = Planner(module, synthesize)
+        linker, findings = Linker(module, planner, platform), Findings(planner, options, definition)
 
-        def finish(module: Module) -> None:
-            local_ops.keep_split(module, planner)
-            rules.apply_rules(module, planner)
-            lowering.lower_reshards(module, planner, platform)
+        # XLA knows no strategy and no budget, and where it aborts it must get no reshard at all.
+        ties = options.strategy != "auto" or options.max_temp_bytes is not None or probe.xla_aborts
+        clashes = survey.survey(module, planner)
+        decisions = per_op.decide(module, clashes, planner, probe, options.max_temp_bytes, ties)
+        total = sum(decision.runs * decision.xla for decision in decisions)
+        pencils = _pencils(decisions, planner)
+        remaining = [d for d in decisions if d.op.results[-1] not in pencils.moved]
+        findings.review(remaining, total)
 
-        decisions = per_op.decide(module, finish, probe)
-        notes = [_note(op, v.reason, definition) for op, v in decisions.items() if v.reason]
-        with locations.locating_reshards(module):
-            per_op.apply(module, {op: decision.partitioning for op, decision in decisions.items()})
-        spared_a_gather = local_ops.keep_split(module, planner)
-        # The rules may cancel every one of them, and that is a gain too.
-        specs = map(ReshardSpec.of, mlir.find(module, RESHARD))
-        had_traffic = any(0 < planner.cost(spec) < math.inf for spec in specs)
+        saved = total - _apply(module, remaining, pencils, linker)
+        locations.blame_constraints(module)
         rules.apply_rules(module, planner)
-        real = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]
-        reshards = [_describe(op, planner, definition) for op in real]
-        lowering.lower_reshards(module, planner, platform)
+        moves = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]
+        saved -= sum(locations.runs(op.result) * _traffic(op, planner) for op in moves)
+        worthwhile = saved > per_op.WORTHWHILE * total or (ties and (total > 0 or bool(moves)))
+        taken = [worthwhile and _LEFT not in op.attributes for op in moves]
+        plans = [findings.add(op, planned) for op, planned in zip(moves, taken, strict=True)]
+        if not worthwhile:
+            return Rewrite(plain, None, findings)
+
+        local_ops.keep_split(module, planner, linker.resize)
+        for op, plan in zip(moves, plans, strict=True):
+            if plan:
+                lowering.lower(op, plan, linker)
+        propagation.conceal(module)
         module.operation.verify()
-    moving = [r for r in reshards if r.count and (r.plan is None or r.plan.traffic_bytes)]
-    changed = spared_a_gather or had_traffic or any(reshard.plan for reshard in moving)
-    return Rewrite(module if changed else None, tuple(moving), tuple(dict.fromkeys(notes)))
+    return Rewrite(plain, module, findings)
 
 
-def _describe(op: Op, planner: Planner, definition: str) -> Reshard:
-    spec, site = ReshardSpec.of(op), Site.of(op)
-    location, plan, reason = site.location or definition, None, None
-    try:
-        plan = planner.plan(spec)
-    except InexpressibleError as error:
-        reason = str(error)
-    except RedistError as error:
-        raise RedistError(f"{location}: {error}") from None
-    src, dst = spec.describe(spec.src), spec.describe(spec.dst)
-    return Reshard(location, src, dst, plan, site.count, site.open_ended, reason)
+def _pencils(decisions: list[Decision], planner: Planner) -> Pencils:
+    costs = {d.op.results[-1]: d.runs * d.traffic_bytes for d in decisions}
+    pencils, least = Pencils(costs, planner), per_op.least_saving(decisions)
+    for decision in sorted(decisions, key=lambda d: -d.runs * d.traffic_bytes):
+        matters = decision.runs * decision.traffic_bytes > least / 10
+        if matters and decision.clash and per_op.along_a_split(decision.clash):
+            pencils.consider(decision.op, per_op.MARGIN)
+    return pencils
 
 
-def _note(op: Op, reason: str, definition: str) -> str:
-    name = op.name.partition(".")[2]
-    return f"{Site.of(op).location or definition}: the {name} stays with XLA: {reason}."
+def _apply(module: Module, decisions: list[Decision], pencils: Pencils, linker: Linker) -> float:
+    """Make the chosen reshards explicit, and return the traffic of all else."""
+    traffic = sum(locations.runs(key) * way.own_bytes for key, (_, way) in pencils.moved.items())
+    taken: dict[Value, ways.Way] = {}
+    for decision in decisions:
+        op = decision.op
+        if decision.taken and decision.way:
+            taken[op.results[-1]] = decision.way
+            traffic += decision.runs * decision.way.own_bytes
+        elif op.name != RESHARD:
+            traffic += decision.runs * decision.xla
+        elif not decision.taken:
+            op.attributes[_LEFT] = ir.FloatAttr.get_f64(decision.xla)
+    # A loop follows its body in this list, and so has its turn before it.
+    for key in reversed([value for op in mlir.walk(module) for value in op.results]):
+        if key in taken:
+            ways.apply(mlir.owner(key), taken[key], linker)
+        elif key in pencils.moved:
+            node, way = pencils.moved[key]
+            ways.relay(node.uses, node.made, way.shardings, node.op.location)
+    return traffic
+
+
+def _traffic(reshard: Op, planner: Planner) -> float:
+    if _LEFT in reshard.attributes:
+        return float(reshard.attributes[_LEFT])
+    cost = planner.cost(ReshardSpec.of(reshard))
+    return cost if cost < math.inf else 0

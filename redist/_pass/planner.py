@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from redist._pass import mlir
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.sdy import Axis, Sharding, has_own_devices, manual_axes, mesh_axes, sharding_of
-from redist.typesys import Layout, Mesh, Plan, RedistError, SubAxis, dtypes
+from redist.backends.jax.line import Line
+from redist.typesys import Layout, Mesh, Plan, RedistError, SubAxis, bounds, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.plan import check_ends
@@ -33,9 +34,11 @@ class ReshardSpec(NamedTuple):
     @classmethod
     def of(cls, op: Op) -> ReshardSpec:
         """The move from the first operand of `op` to its result."""
-        value = op.operands[0]
-        ends = sharding_of(value), sharding_of(op.result)
-        return cls(mlir.shape(value), mlir.dtype(value), *ends, manual_axes(op.result))
+        return cls.between(op.result, sharding_of(op.operands[0]), sharding_of(op.result))
+
+    @classmethod
+    def between(cls, value: Value, src: Sharding, dst: Sharding) -> ReshardSpec:
+        return cls(mlir.shape(value), mlir.dtype(value), src, dst, manual_axes(value))
 
     @property
     def ends(self) -> tuple[Sharding, Sharding]:
@@ -49,6 +52,20 @@ class ReshardSpec(NamedTuple):
     @property
     def is_noop(self) -> bool:
         return self.src.same_as(self.dst)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one gather, one slice or one all-to-all, which XLA finds too."""
+        src, dst = self.ends
+        lost, gained = [], []
+        for old, new in zip(src.dims, dst.dims, strict=False):
+            if old[: len(new)] != new[: len(old)]:
+                return False
+            lost += [old[len(new) :]] * (len(old) > len(new))
+            gained += [new[len(old) :]] * (len(new) > len(old))
+        return src.mesh == dst.mesh and (
+            not lost or not gained or (lost == gained and len(lost) == 1)
+        )
 
     def describe(self, sharding: Sharding) -> str:
         """One end of the move, in the notation of layouts."""
@@ -66,8 +83,10 @@ class Planner:
     """Plans the moves of one module, whose meshes it knows by name."""
 
     def __init__(self, module: Module, synthesize: Synthesize) -> None:
+        self.devices = mlir.partitions(module)
         self._synthesize = synthesize
         self._plans: dict[ReshardSpec, Plan] = {}
+        self._costs: dict[ReshardSpec, float] = {}
         self._meshes = {mlir.symbol(op): mesh_axes(op) for op in mlir.meshes(module)}
         self._apart = {mlir.symbol(op) for op in mlir.meshes(module) if has_own_devices(op)}
 
@@ -93,14 +112,33 @@ class Planner:
         return self._plans[spec]
 
     def cost(self, spec: ReshardSpec) -> float:
-        """The traffic of the move's plan, or infinity where it has none."""
-        try:
-            return 0 if spec.is_noop else self.plan(spec).traffic_bytes
-        except (InexpressibleError, RedistError):
-            return math.inf
+        """The move's least traffic, which its plan comes close to; or infinity, if it has none."""
+        if spec not in self._costs:
+            try:
+                elements = 0 if spec.is_noop else bounds.lower_bound(*self._layouts(spec))
+                self._costs[spec] = dtypes.nbytes(elements, spec.dtype)
+            except InexpressibleError:
+                self._costs[spec] = math.inf
+        return self._costs[spec]
 
-    def layout(self, value: Value, sharding: Sharding) -> Layout:
-        return self._layout(mlir.shape(value), sharding, manual_axes(value))
+    def parts(self, mesh: str, axes: Iterable[Axis]) -> int:
+        """Into how many tiles these axes split a dimension."""
+        return math.prod(axis.size or self._meshes[mesh][axis.name] for axis in axes)
+
+    def tile_bytes(self, value: Value, sharding: Sharding) -> int:
+        dims = zip(mlir.shape(value), sharding.dims, strict=False)
+        tile = (-(-size // self.parts(sharding.mesh, axes)) for size, axes in dims)
+        return dtypes.nbytes(math.prod(tile), mlir.dtype(value))
+
+    def layout(self, value: Value, sharding: Sharding, shape: Shape | None = None) -> Layout:
+        """That of `value`, or of an array of `shape` in its place."""
+        shape = mlir.shape(value) if shape is None else shape
+        return self._layout(shape, sharding, manual_axes(value))
+
+    def lines(self, value: Value, sharding: Sharding) -> tuple[Line, ...]:
+        """The devices along each dimension."""
+        mesh = self.layout(value, sharding).mesh
+        return tuple(Line(mesh, tuple(_subaxis(mesh, a) for a in axes)) for axes in sharding.dims)
 
     def _layout(self, shape: Shape, sharding: Sharding, manual: frozenset[str]) -> Layout:
         if sharding.unreduced:
@@ -110,12 +148,16 @@ class Planner:
         mesh = Mesh({axis: n for axis, n in self.axes(sharding.mesh).items() if axis not in manual})
 
         def subaxis(axis: Axis) -> str | SubAxis:
-            if axis.size is None:
-                return axis.name
-            return SubAxis(mesh.subaxis(axis.name).span // (axis.before * axis.size), axis.size)
+            return axis.name if axis.size is None else _subaxis(mesh, axis)
 
         spec = [tuple(map(subaxis, axes)) for axes in sharding.dims]
         try:
             return Layout(mesh, shape, spec, unreduced=tuple(map(subaxis, sharding.addends)))
         except RedistError as error:
             raise InexpressibleError(str(error)) from error
+
+
+def _subaxis(mesh: Mesh, axis: Axis) -> SubAxis:
+    whole = mesh.subaxis(axis.name)
+    size = axis.size or whole.size
+    return SubAxis(whole.span // (axis.before * size), size)

@@ -1,4 +1,4 @@
-"""Asks XLA what it would make of a module, without the user paying for the answer.
+"""Asks XLA what it would make of some operations, without the user paying for the answer.
 
 What XLA compiles here never runs, so its warnings are held back. And XLA aborts the process on
 some reshards, so a program that may hold one goes to a child process first.
@@ -13,40 +13,48 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.backend import get_compile_options
 from jax.extend.mlir import ir
-from jax.interpreters.mlir import module_to_bytecode
+from jax.interpreters.mlir import make_ir_context, module_to_bytecode
 
-from redist._pass import hlo, mlir
-from redist._pass.mlir import Module
-from redist.backends.jax import compat
+from redist._pass import hlo, hook, isolation, mlir
+from redist._pass.mlir import Module, Op
+from redist._pass.planner import Planner
 from redist.typesys.subaxes import primes
 
-# Neither changes which collectives a program has.
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_gpu_autotune_level": 0}
-
-
-class Cost(NamedTuple):
-    """For one device."""
-
-    traffic_bytes: int
-    flops: float
+# None of these changes which collectives a program has.
+_QUICKLY: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+} | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 
 
 @dataclass
 class Probe:
-    """For the user's `program`. On an abstract mesh there are no `devices`, and so no costs."""
+    """For the user's `program`. Without `devices`, as on an abstract mesh, nothing is measured."""
 
     program: Module
-    device_count: int
-    devices: Sequence[Any]
+    devices: Any
 
-    def cost(self, module: Module) -> Cost:
-        with compat.no_xla_warnings():
-            text, flops = compat.compile_module(module, self.devices, **_QUICKLY)
-        return Cost(hlo.traffic_bytes(text), flops)
+    def traffic_bytes(
+        self, ops: Sequence[Op], module: Module, planner: Planner
+    ) -> list[int] | None:
+        """What XLA would move for each of `ops` alone, or None if it cannot be asked."""
+        if not ops or not self.devices or self.xla_aborts:
+            return None
+        batch, names = isolation.side_by_side(ops, module, planner)
+        try:
+            with hook.no_xla_warnings():
+                compiled = hook.compile_plainly(batch, self.devices, _options(self.devices))
+                found = hlo.conditionals(compiled.get_hlo_text())
+        except jax.errors.JaxRuntimeError:
+            return None
+        return [found.get(name, 0) for name in names]
 
     @functools.cached_property
     def xla_aborts(self) -> bool:
@@ -56,13 +64,13 @@ class Probe:
         failed check as XLA cuts 4 ways off a dimension split 6 x 4 ways, which takes axis sizes
         with different primes. The other is an FFT split n ways, if n does not divide its tiles.
         """
-        n = self.device_count
+        n = mlir.partitions(self.program)
         lengths = [mlir.shape(fft.result)[-1] for fft in mlir.find(self.program, "stablehlo.fft")]
         if len(set(primes(n))) < 2 and not any(m % n == 0 and m % n**2 for m in lengths):
             return False
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
-            "JAX_NUM_CPU_DEVICES": str(self.device_count),
+            "JAX_NUM_CPU_DEVICES": str(n),
             "XLA_FLAGS": "",
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
@@ -80,5 +88,12 @@ def _compile_input() -> None:
     import resource  # only on Unix
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with compat.new_mlir_context():
-        compat.compile_module(ir.Module.parse(sys.stdin.buffer.read()), jax.devices(), **_QUICKLY)
+    with make_ir_context():
+        devices = jax.devices()
+        module = ir.Module.parse(sys.stdin.buffer.read())
+        devices[0].client.compile_and_load(module_to_bytecode(module), devices, _options(devices))
+
+
+def _options(devices: Any) -> Any:
+    grid = np.array([list(devices)], dtype=object)
+    return get_compile_options(1, len(devices), grid, env_options_overrides=_QUICKLY)

@@ -1,127 +1,150 @@
-"""A lowered function and its rewrite: compiles both, and keeps the one that moves less.
+"""A module and its rewrite: compiles both, and keeps the one that moves less.
 
 Measuring is what makes "never more traffic than `jax.jit`" hold for every program. It costs a
-second compilation, of programs that have a reshard to replace.
+second compilation, of programs in which the pass expects to save something.
 """
 
 from __future__ import annotations
 
+import functools
 import textwrap
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.stages import Compiled, Lowered
 
 from redist._jax import request
-from redist._pass import mlir, pipeline
+from redist._pass import hook, locations, mlir, pipeline
 from redist._pass.audit import Figures, Report
-from redist._pass.pipeline import Rewrite
+from redist._pass.findings import Findings
+from redist._pass.mlir import Module
+from redist._pass.per_op import WORTHWHILE
 from redist._pass.probe import Probe
 from redist._pass.propagation import UnknownOperationError
-from redist.backends.jax import compat
-from redist.synthesis import Options
+from redist._pass.switch import Setting
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.printing import format_bytes
 
+_STAYS = "The whole program stays with XLA"
+
 
 class Choice(NamedTuple):
-    """The executable to run, with the figures of XLA's own program if that was compiled too."""
+    """The executable to run, and XLA's figures if another program of XLA's was compiled."""
 
-    compiled: Compiled
+    executable: Any
+    planned: bool = False
     xla: Figures | None = None
     note: str | None = None
 
 
 class Program:
-    """`original` is JAX's lowering, and `module` the code that the pass offers in its place."""
+    """`module` is the code that the pass offers. On an abstract mesh there are no `devices`."""
 
-    def __init__(self, lowered: Lowered, options: Options, definition: str) -> None:
-        module: Any = lowered.compiler_ir()
-        self.original = compat.with_module(lowered, module)
-        self._options = options
-        self._platforms, device_count, self._devices = compat.lowered_for(lowered)
-        self._probe = Probe(module, device_count, self._devices)
-        self._choice: Choice | None = None
-        self._rewrite = self._run_pass(module, definition)
-        self.module = module if self._rewrite.module is None else self._rewrite.module
+    def __init__(
+        self, original: Module, setting: Setting, platforms: Sequence[str], devices: Any
+    ) -> None:
+        self.breaks_budget = False
+        self._options, self._platforms, self._devices = setting.options, platforms, devices
+        here = devices and tuple(platforms) == (devices[0].client.platform,)
+        self._probe = Probe(original, devices if here else None)
+        self._plain, self._planned = original, None
+        self._findings: Findings | None = None
+        self._notes: list[str] = []
+        if mlir.partitions(original) > 1:
+            self._run_pass(original, setting.definition or locations.caller())
+        self.module = self._plain if self._planned is None else self._planned
 
-    def compile(self, compiler_options: Any = None, **arguments: Any) -> Choice:
-        if compiler_options is not None or any(arguments.values()):
-            return self._choose(compiler_options=compiler_options, **arguments)
-        self._choice = self._choice or self._choose()
-        return self._choice
-
-    def report(self) -> Report:
-        choice = self.compile()
-        figures = Figures.of(choice.compiled)
-        unplanned = figures if self._rewrite.module is None else choice.xla
-        notes = (*self._rewrite.notes, *filter(None, [choice.note]))
-        return Report.of(self._rewrite.reshards, notes, figures, unplanned)
-
-    def _run_pass(self, module: Any, definition: str) -> Rewrite:
-        if self._probe.device_count == 1:
-            return Rewrite()
-        if not compat.uses_shardy():
-            return Rewrite(notes=(_give_up("jax_use_shardy_partitioner is off"),))
-        if len(self._platforms) > 1:
-            return Rewrite(notes=(_give_up("a plan is for one platform"),))
-        if compat.has_symbolic_shapes(self.original):
-            return Rewrite(notes=(_give_up("a plan needs shapes that are numbers"),))
+    def choose(self, compile: Callable[[Module], Any]) -> Choice:
+        if self._planned is None:
+            return Choice(compile(self._plain))
         try:
-            return pipeline.rewrite(
-                module, self._synthesize, self._platforms[0], self._probe, definition
+            ours = compile(self._planned)
+        except jax.errors.JaxRuntimeError as error:
+            theirs = compile(self._plain)  # raises if the fault is not the pass's
+            self._give_up(f"its rewrite does not compile ({error})")
+            return Choice(theirs)
+        if self._probe.xla_aborts:
+            return Choice(ours, True, note="XLA by itself aborts the process on this program.")
+        try:
+            with hook.no_xla_warnings():
+                theirs = compile(self._plain)
+        except jax.errors.JaxRuntimeError as error:  # as when it would run out of memory
+            note = f"XLA by itself cannot compile this program: {_gist(error)}"
+            return Choice(ours, True, note=note)
+
+        planned, figures = Figures.of_executable(ours).traffic_bytes, Figures.of_executable(theirs)
+        if self._prefers_plans(planned, figures.traffic_bytes):
+            return Choice(ours, True, figures)
+        cost = "as much" if planned == figures.traffic_bytes else format_bytes(planned)
+        return Choice(theirs, note=f"{_STAYS}: with these plans it would move {cost}.")
+
+    def report(self, choice: Choice, figures: Figures) -> Report:
+        """`figures` are those of the chosen program."""
+        reshards, left = self._findings.reshards() if self._findings else ((), 0)
+        notes = [*self._notes, *filter(None, [choice.note])]
+        if left and self._planned is None:
+            notes.append(f"{_STAYS}: with these plans it would move as much.")
+        elif left and choice.planned:
+            notes.append(f"{left} of these reshards stay with XLA, which moves as little for them.")
+        xla = choice.xla if choice.planned else figures
+        ours, theirs = figures.temp_bytes, xla and xla.temp_bytes
+        if ours and theirs is not None and ours > 1.05 * theirs:
+            notes.append(
+                f"The plans take more temporaries than jax.jit: {format_bytes(ours)}, against "
+                f"{format_bytes(theirs)}. max_temp_bytes would bound those of each reshard."
+            )
+        return Report.of(reshards, tuple(dict.fromkeys(notes)), figures, xla)
+
+    def _run_pass(self, module: Module, definition: str) -> None:
+        types = mlir.main(module).type
+        if not jax.config.values["jax_use_shardy_partitioner"]:
+            return self._give_up("jax_use_shardy_partitioner is off")
+        if len(self._platforms) > 1:
+            return self._give_up("a plan is for one platform")
+        if not all(getattr(t, "has_static_shape", True) for t in (*types.inputs, *types.results)):
+            return self._give_up("a plan needs shapes that are numbers")
+        try:
+            self._plain, self._planned, self._findings = pipeline.rewrite(
+                module, self._synthesize, self._options, self._platforms[0], self._probe, definition
             )
         except RedistError:
             raise
         except UnknownOperationError as error:
-            return Rewrite(notes=(_give_up(str(error)),))
+            return self._give_up(str(error))
         except Exception as error:  # a fault of the pass must not cost the user their program
-            return Rewrite(notes=(_give_up(f"the pass failed on it with {error!r}"),))
+            return self._give_up(f"the pass failed on it with {error!r}")
+        self._notes += self._findings.notes
+        for name in dict.fromkeys(self._findings.over_budget):
+            self._warn(f"{name} stays with XLA.")
+        return None
 
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
-        devices = self._devices if src.mesh.size == len(self._devices) else None
+        devices = self._listed if src.mesh.size == len(self._listed) else None
         return request.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
 
-    def _choose(self, **arguments: Any) -> Choice:
-        if self._rewrite.module is None:
-            return Choice(self.original.compile(**arguments))
-        try:
-            ours = compat.with_module(self.original, self.module).compile(**arguments)
-        except jax.errors.JaxRuntimeError as error:
-            theirs = self.original.compile(**arguments)  # raises if the fault is not the pass's
-            note = _give_up(f"its rewrite does not compile ({error})")
-            return Choice(theirs, Figures.of(theirs), note)
-
-        if self._probe.xla_aborts:
-            return Choice(ours, None, "XLA by itself aborts the process on this program.")
-        # A copy, or JAX would cache this quiet compilation for `jax.jit` of the same function.
-        unplanned = mlir.copy_module(self.original.compiler_ir())
-        try:
-            with compat.no_xla_warnings():
-                theirs = compat.with_module(self.original, unplanned).compile(**arguments)
-        except jax.errors.JaxRuntimeError as error:  # as when it would run out of memory
-            return Choice(ours, None, f"XLA by itself cannot compile this program: {_gist(error)}")
-
-        planned, figures = Figures.of(ours).traffic_bytes, Figures.of(theirs)
-        if self._prefers_plans(planned, figures.traffic_bytes):
-            return Choice(ours, figures)
-        cost = "as much" if planned == figures.traffic_bytes else format_bytes(planned)
-        note = f"The whole program stays with XLA: with these plans it would move {cost}."
-        return Choice(theirs, figures, note)
+    @functools.cached_property
+    def _listed(self) -> tuple[Any, ...]:
+        return tuple(self._devices or ())
 
     def _prefers_plans(self, planned: int, unplanned: int) -> bool:
         """Only traffic decides, as it is the same in every process. Temporaries may not be."""
         if self._options.max_temp_bytes is not None:  # XLA knows nothing of a budget
             return True
-        return planned < unplanned or (planned == unplanned and self._options.strategy != "auto")
+        if self._options.strategy != "auto":
+            return planned <= unplanned
+        return planned < (1 - WORTHWHILE) * unplanned
 
+    def _give_up(self, reason: str) -> None:
+        self._warn(f"{_STAYS}: {_gist(reason)}.")
 
-def _give_up(reason: str) -> str:
-    note = f"The whole program stays with XLA: {_gist(reason)}."
-    warnings.warn(f"redist.jit: {note}", RuntimeWarning, stacklevel=2)
-    return note
+    def _warn(self, note: str) -> None:
+        if (budget := self._options.max_temp_bytes) is not None:
+            self.breaks_budget = True
+            note += f" max_temp_bytes={budget} does not hold there."
+        self._notes.append(note)
+        warnings.warn(f"redist.jit: {note}", RuntimeWarning, stacklevel=2)
 
 
 def _gist(message: object) -> str:

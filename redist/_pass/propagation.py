@@ -1,24 +1,22 @@
-"""Shardy's own passes: they give each value its sharding, and make each reshard an operation.
+"""Has Shardy give each value its sharding, and at the end hides from XLA what the pass has added.
 
-The shardings must be those that XLA would give, but
-XLA shows Shardy a simpler program than JAX wrote: one without calls, and without
-CHLO, the dialect of such operations as `square`, `erf` and `top_k`. Shardy carries no sharding
-past an operation that it does not know, so all that follows one would be computed on every device.
+The shardings must be those that XLA would give, but XLA shows Shardy a simpler program than JAX
+wrote: one without calls, and without CHLO, the dialect of such operations as `square`, `erf` and
+`top_k`. Shardy carries no sharding past an operation that it does not know, so all that follows one
+would be computed on every device.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy, stablehlo
+from jax.extend.mlir.dialects import sdy
 
 from redist._pass import locations, mlir
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.sdy import (
-    ADDENDS,
     ALL_REDUCE,
     ANNOTATION,
     RESHARD,
@@ -41,7 +39,7 @@ def propagate(module: Module) -> None:
             op.attributes[RULE] = rule
     mlir.run_passes(module, "symbol-dce,sdy-propagation-pipeline")
     for op in mlir.walk(module):
-        if op.name == ALL_REDUCE:  # `insert_reshards` would add each a second time
+        if op.name == ALL_REDUCE:  # the survey would add each a second time
             mlir.replace(op, op.operands)
         elif mlir.is_chlo(op) and RULE not in op.attributes and is_sharded(op):
             raise UnknownOperationError(f"the pass does not know how {op.name} is split")
@@ -53,21 +51,25 @@ def _rule(op: Op) -> Any:
     Expanding the operation instead would change its rounding, and lose XLA's own kernel.
     """
     sizes = list(mlir.shape(op.operands[0]))
-    given = made = list(range(len(sizes)))
+    given = list(range(len(sizes)))
+    dims = [given] * len(mlir.values(op))
     whole: list[int] = []
+    along: list[int] = []
     if op.name == "chlo.top_k":
-        made, whole = [*given[:-1], len(sizes)], [given[-1], len(sizes)]
+        dims[1:], whole = [[*given[:-1], len(sizes)]] * 2, [given[-1], len(sizes)]
         sizes.append(mlir.shape(op.results[0])[-1])
+    elif op.name == "chlo.scan" and len(dims) == 4 and len(mlir.walk(op)) == 2:  # a GPU's cumsum
+        along = [int(op.attributes["dimension"])]
+        dims[1::2] = [[d for d in given if d not in along]] * 2
     elif op.regions or len({mlir.shape(value) for value in mlir.values(op)}) > 1:
         return None
 
     def mapping(factors: list[int]) -> Any:
         return sdy.TensorMappingAttr.get([sdy.DimMappingAttr.get([f]) for f in factors])
 
-    operands, results = [mapping(given)] * len(op.operands), [mapping(made)] * len(op.results)
-    return sdy.OpShardingRuleAttr.get(
-        sizes, operands, results, need_replication_factors=whole, is_custom=True
-    )
+    mappings, n = list(map(mapping, dims)), len(op.operands)
+    kinds: Any = {"need_replication_factors": whole, "permutation_factors": along}
+    return sdy.OpShardingRuleAttr.get(sizes, mappings[:n], mappings[n:], is_custom=True, **kinds)
 
 
 def _inline_calls(module: Module) -> None:
@@ -110,17 +112,13 @@ _NOTES = (
 )
 
 
-def insert_reshards(module: Module, left: Sequence[Op] = ()) -> None:
-    """Add an `sdy.reshard` wherever shardings clash, but for the operations `left` to XLA."""
-    with _hidden(left):
-        mlir.run_passes(module, "func.func(sdy-insert-explicit-reshards{enable-full-version=true})")
-
-
 def conceal(module: Module) -> None:
     """Turn what is still explicit back into constraints, so that XLA takes the module as usual."""
     for op in mlir.walk(module):
-        if ADDENDS in op.attributes:
-            del op.attributes[ADDENDS]
+        for name in [name for name in op.attributes if name.startswith("redist.")]:
+            del op.attributes[name]
+        if RULE in op.attributes and not sdy.OpShardingRuleAttr(op.attributes[RULE]).is_custom:
+            del op.attributes[RULE]
         if mlir.is_chlo(op) or mlir.calls(op, "ApproxTopK"):
             _pin_expansion(op)
         if op.name in _NOTES:
@@ -136,7 +134,7 @@ def conceal(module: Module) -> None:
 
 def _pin_results(module: Module) -> None:
     """A result that Shardy left without a sharding is replicated, and must stay so."""
-    main: Op = ir.SymbolTable(module.operation)["main"]
+    main = mlir.main(module)
     meshes = [mlir.symbol(op) for op in mlir.meshes(module) if not has_own_devices(op)]
     if not meshes or "res_attrs" not in main.attributes:
         return
@@ -177,24 +175,3 @@ def _pin(value: Value, place: Any, location: Any, spared: Sequence[Op] = ()) -> 
         with place, location:
             pin = sdy.ShardingConstraintOp(value, sharding.write()).operation
         value.replace_all_uses_except(pin.result, [pin, *spared])
-
-
-@contextlib.contextmanager
-def _hidden(hide: Sequence[Op]) -> Iterator[None]:
-    """Swap operations for stand-ins that Shardy has no rule for, and so leaves as they are."""
-    stand_ins = []
-    for op in hide:
-        with ir.InsertionPoint(op), op.location:
-            call = stablehlo.CustomCallOp(op.results.types, list(op.operands), "redist.hidden")
-        stand_ins.append(call.operation)
-        if ANNOTATION in op.attributes:
-            call.attributes[ANNOTATION] = op.attributes[ANNOTATION]
-        for result, stand_in in zip(op.results, stand_ins[-1].results, strict=True):
-            result.replace_all_uses_with(stand_in)
-        op.detach_from_parent()
-    yield
-    for op, stand_in in zip(hide, stand_ins, strict=True):
-        ir.InsertionPoint(stand_in).insert(op)
-        for place, operand in enumerate(stand_in.operands):
-            op.operands[place] = operand
-        mlir.replace(stand_in, op.results)

@@ -60,7 +60,7 @@ def fuse_chain(planner: Planner, first: Op, second: Op) -> Value | None:
     if len(mlir.users(first.result)) == 1:
         pays = fused <= planner.cost(one) + planner.cost(two) < math.inf
     else:
-        pays = fused < planner.cost(two) < math.inf and not one.src.addends
+        pays = (fused < planner.cost(two) < math.inf or not fused) and not one.src.addends
     return reshard(first.operands[0], two.dst) if pays else None
 
 
@@ -107,6 +107,13 @@ def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value |
     if not (early.is_noop or planner.cost(early) < planner.cost(spec)):
         return None
     return annotate(mlir.clone(broadcast, [reshard(small, early.dst)]), spec.dst)
+
+
+@rule(RESHARD)
+def make_in_place(planner: Planner, op: Op) -> Value | None:
+    """Each device makes its own part of an iota or a constant."""
+    maker = mlir.made_by(op.operands[0], "stablehlo.iota", "sdy.constant")
+    return None if maker is None else annotate(mlir.clone(maker, []), sharding_of(op.result))
 
 
 @rule(ALL_REDUCE, RESHARD)

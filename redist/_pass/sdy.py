@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import sdy, stablehlo
 
 from redist._pass import mlir
 from redist._pass.mlir import Op, Value
@@ -119,7 +119,7 @@ def is_sharded(op: Op) -> bool:
 def manual_axes(value: Value) -> frozenset[str]:
     """The axes of the `shard_map`s around the place where `value` is defined."""
     producer = mlir.producer(value)
-    owner = value.owner.owner.operation if producer is None else producer.parent
+    owner = mlir.owner(value) if producer is None else producer.parent
     around = [op for op in (owner, *mlir.ancestors(owner)) if op.name == MANUAL]
     return frozenset(name for op in around for name in _names(op.attributes["manual_axes"]))
 
@@ -133,12 +133,34 @@ def annotate(op: Op, sharding: Sharding) -> Value:
     return op.result
 
 
+def set_sharding(value: Value, sharding: Sharding) -> None:
+    """Of one result of an operation, or of one array of a loop's state."""
+    op = mlir.owner(value)
+    place = value.result_number if mlir.producer(value) else value.arg_number
+    shardings = list(map(sharding_of, op.results))
+    mesh = sharding.mesh or shardings[place].mesh
+    shardings[place] = sharding
+    op.attributes[ANNOTATION] = per_value(s._replace(mesh=s.mesh or mesh) for s in shardings)
+
+
 def reshard(value: Value, target: Sharding) -> Value:
     """A new reshard, at the current insertion point."""
     target = target._replace(mesh=target.mesh or sharding_of(value).mesh)
     if not target.mesh:
         return value
     return sdy.reshard(value, target.write())
+
+
+def resize(value: Value, shape: Sequence[int], sharding: Sharding) -> Value:
+    """Pad uneven tiles to one shape, or cut the padding off. XLA holds them padded anyway."""
+    growth = [new - old for new, old in zip(shape, mlir.shape(value), strict=True)]
+    if not any(growth):
+        return value
+    zeros = [0] * len(shape)
+    if max(growth) > 0:
+        padded = stablehlo.PadOp(value, mlir.number(0, value), zeros, growth, zeros)
+        return annotate(padded, sharding)
+    return annotate(stablehlo.SliceOp(value, zeros, shape, [1] * len(shape)), sharding)
 
 
 def on_tiles(
@@ -173,7 +195,7 @@ def _annotation(value: Value) -> Any:
             if name in op.attributes:
                 return op.attributes[name]
         return _entry(op, "out_shardings" if op.name == MANUAL else ANNOTATION, value.result_number)
-    owner = value.owner.owner.operation
+    owner = mlir.owner(value)
     if owner.name == "func.func" and "arg_attrs" in owner.attributes:
         attributes = owner.attributes["arg_attrs"][value.arg_number]
         return next((entry.attr for entry in attributes if entry.name == ANNOTATION), None)

@@ -1,0 +1,72 @@
+"""The devices over which one dimension is split, as a `shard_map` over the whole mesh sees them."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from redist.backends.jax.devices import Devices
+from redist.backends.jax.plain import Lowering
+from redist.typesys import Mesh
+from redist.typesys.mesh import Ints
+from redist.typesys.subaxes import SubAxes
+
+
+@dataclass(frozen=True)
+class Line:
+    """A device's *place* is the number of its tile along `axes`. The mesh has many such lines."""
+
+    mesh: Mesh
+    axes: SubAxes
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    def own(self, table: Ints) -> Any:
+        """This device's entry in a table by place."""
+        return self._devices().own(table[np.argsort(self._ranks.ravel()) % self.size])
+
+    def place(self) -> Any:
+        return self.own(np.arange(self.size))
+
+    def send(self, x: jax.Array, pairs: Iterable[tuple[int, int]], lowering: Lowering) -> jax.Array:
+        """Send `x` between pairs of places, in every line."""
+        senders, receivers = (self._ranks[:, end].ravel() for end in zip(*pairs, strict=True))
+        ids = self.mesh.ids
+        moved = self._devices().permute(lowering.encode(x), ids[senders], ids[receivers])
+        return lowering.decode(moved, x.dtype)
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        total: jax.Array = lax.psum(
+            x, tuple(self.mesh.shape), axis_index_groups=self._ranks.tolist()
+        )
+        return total
+
+    def _devices(self) -> Devices:
+        return Devices.of(self.mesh, tuple(self.mesh.shape))
+
+    @functools.cached_property
+    def _ranks(self) -> Ints:
+        """For each line, its devices by place."""
+        ranks = np.arange(self.mesh.size)
+        place, line = np.zeros_like(ranks), ranks
+        for axis in self.axes:
+            digit = ranks // axis.stride % axis.size
+            place, line = place * axis.size + digit, line - digit * axis.stride
+        return np.lexsort((place, line)).reshape(-1, self.size)
+
+
+def take(x: jax.Array, indices: jax.Array, dim: int) -> jax.Array:
+    """Those indices that are out of range give values for a mask to discard."""
+    return jax.numpy.take(x, indices, dim, mode="clip")
+
+
+def along(vector: jax.Array, dim: int, rank: int) -> jax.Array:
+    """`vector`, ready to be broadcast as dimension `dim` of an array."""
+    return vector.reshape([-1 if d == dim else 1 for d in range(rank)])

@@ -1,0 +1,97 @@
+"""What the pass has to say of one module: its reshards, and what it could not mend."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from redist._pass import mlir
+from redist._pass.audit import Reshard
+from redist._pass.locations import Site
+from redist._pass.mlir import Op
+from redist._pass.per_op import Decision
+from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
+from redist._pass.sdy import RESHARD, sharding_of
+from redist.synthesis import Options
+from redist.typesys import Plan, RedistError
+from redist.typesys.printing import format_bytes
+
+# The least share of a program's traffic for which an operation is named as costly.
+_NOTABLE = 0.05
+
+
+class _Move(NamedTuple):
+    spec: ReshardSpec
+    site: Site
+    planned: bool
+
+
+class Findings:
+    """A reshard that stays with XLA is planned only if an audit asks for it."""
+
+    def __init__(self, planner: Planner, options: Options, definition: str) -> None:
+        self.notes: list[str] = []
+        self.over_budget: list[str] = []  # what XLA moves, and no budget binds
+        self._planner, self._budget, self._definition = planner, options.max_temp_bytes, definition
+        self._moves: list[_Move] = []
+
+    def review(self, decisions: list[Decision], total: float) -> None:
+        """Note the operations that stay with XLA, and those that move more than their tiles."""
+        for decision in decisions:
+            op, traffic = decision.op, decision.traffic_bytes
+            if op.name == RESHARD:
+                continue
+            if decision.reason:
+                self.notes.append(f"{self._name(op)} stays with XLA: {decision.reason}.")
+            elif not decision.taken:
+                self._moves += [_Move(spec, Site.of(op), False) for spec in decision.moves]
+            if decision.runs * traffic > _NOTABLE * total and traffic > (tiles := self._tiles(op)):
+                self.notes.append(
+                    f"{self._name(op)} moves {format_bytes(int(traffic))}, where its tiles hold "
+                    f"{format_bytes(tiles)}: no way with less was found."
+                )
+            if not decision.taken and decision.moves and self._exceeds_budget(traffic):
+                self.over_budget.append(self._name(op))
+
+    def add(self, op: Op, planned: bool) -> Plan | None:
+        """List a reshard, and return its plan if it is to run by one and can."""
+        move = _Move(ReshardSpec.of(op), Site.of(op), planned)
+        self._moves.append(move)
+        plan = self._row(move).plan if planned else None
+        if plan is None and self._exceeds_budget(mlir.size_bytes(op.result)):
+            self.over_budget.append(self._name(op))
+        return plan
+
+    def reshards(self) -> tuple[tuple[Reshard, ...], int]:
+        """Those that move data, and how many of them have a plan but stay with XLA."""
+        rows = [(self._row(move), move.planned) for move in self._moves if move.site.count]
+        rows = [(row, planned) for row, planned in rows if not row.plan or row.plan.traffic_bytes]
+        return tuple(row for row, _ in rows), sum(
+            bool(r.plan) and not planned for r, planned in rows
+        )
+
+    def _row(self, move: _Move) -> Reshard:
+        spec, site, _ = move
+        location, plan, reason = site.location or self._definition, None, None
+        try:
+            plan = self._planner.plan(spec)
+        except InexpressibleError as error:
+            reason = str(error)
+        except RedistError as error:
+            if move.planned:
+                raise RedistError(f"{location}: {error}") from None
+            reason = str(error)
+        src, dst = spec.describe(spec.src), spec.describe(spec.dst)
+        return Reshard(location, src, dst, plan, site.count, site.open_ended, reason)
+
+    def _exceeds_budget(self, size: float) -> bool:
+        return size > (math.inf if self._budget is None else self._budget)
+
+    def _tiles(self, op: Op) -> int:
+        """One tile for each split operand and each result."""
+        split = [value for value in op.operands if not sharding_of(value).replicated]
+        arrays = filter(mlir.is_array, (*split, *op.results))
+        return sum(self._planner.tile_bytes(value, sharding_of(value)) for value in arrays)
+
+    def _name(self, op: Op) -> str:
+        return f"{Site.of(op).location or self._definition}: the {mlir.kind(op)}"

@@ -1,0 +1,121 @@
+"""Has JAX lower a function of tiles, and calls it from a module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters.mlir import module_to_bytecode
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from redist._pass import mlir
+from redist._pass.mlir import Module, Value
+from redist._pass.planner import Planner
+from redist._pass.sdy import Sharding, annotate, on_tiles, resize
+from redist.backends.jax import compat, program
+from redist.backends.jax.bits import BitsLowering
+from redist.backends.jax.platforms import lowering_for
+from redist.typesys import dtypes
+from redist.typesys.dtypes import DType
+from redist.typesys.layout import Shape
+
+
+class Kernel(NamedTuple):
+    """`function(*parameters, lowering, *tiles)` gives one device's tile of the result."""
+
+    function: Callable[..., jax.Array]
+    parameters: tuple[Hashable, ...]
+
+
+class Linker:
+    def __init__(self, module: Module, planner: Planner, platform: str) -> None:
+        self.platform = platform
+        self._module, self._planner = module, planner
+        self._linked: dict[Hashable, str] = {}
+
+    def on_tiles(
+        self, kernel: Kernel, operands: Sequence[Value], shardings: Sequence[Sharding], shape: Shape
+    ) -> Value:
+        """The kernel's result of `shape`, which lies by the last of `shardings`."""
+        mesh = next(sharding.mesh for sharding in shardings if not sharding.replicated)
+        *given, made = (sharding._replace(mesh=mesh) for sharding in shardings)
+        layouts = list(map(self._planner.layout, operands, given))
+        target = self._planner.layout(operands[0], made, shape)
+        sources = [
+            (self.resize(value, layout.padded_shape, sharding), sharding, layout.tile_shape)
+            for value, sharding, layout in zip(operands, given, layouts, strict=True)
+        ]
+        wide = max(shape + mlir.shape(operands[0])) >= 2**31
+        call = functools.partial(self.call, kernel, mesh, target.tile_shape, wide)
+        padded = mlir.tensor(target.padded_shape, operands[0])
+        [result] = on_tiles(call, sources, [(padded, made)], target.mesh.shape)
+        return self.resize(result, shape, made)
+
+    def call(
+        self, kernel: Kernel, mesh: str, shape: Shape, wide: bool, *tiles: Value
+    ) -> list[Value]:
+        """The kernel's tile of `shape`, inside a `shard_map`. `wide` asks for 64-bit offsets."""
+        types = tuple((mlir.shape(tile), mlir.dtype(tile)) for tile in tiles)
+        if (key := (kernel, types, mesh)) not in self._linked:
+            axes = tuple(self._planner.axes(mesh).items())
+            code = _lowered(kernel, types, axes, self.platform, wide)
+            self._linked[key] = self._link(code, f"plan{len(self._linked)}", mesh)
+        return [func.CallOp([mlir.tensor(shape, tiles[0])], self._linked[key], tiles).result]
+
+    def resize(self, value: Value, shape: Shape, sharding: Sharding) -> Value:
+        """XLA would widen a narrow float to pad it, and so change the bits of a NaN."""
+        dtype = mlir.dtype(value)
+        as_bits = isinstance(lowering_for(self.platform, dtype), BitsLowering)
+        is_float = dtype.name.startswith(("bfloat16", "float8"))
+        if shape == mlir.shape(value) or not (as_bits and is_float):
+            return resize(value, shape, sharding)
+        raw = ir.IntegerType.get_unsigned(dtypes.bits(dtype))
+        bits = stablehlo.BitcastConvertOp(ir.RankedTensorType.get(value.type.shape, raw), value)
+        resized = resize(annotate(bits, sharding), shape, sharding)
+        return annotate(stablehlo.BitcastConvertOp(mlir.tensor(shape, value), resized), sharding)
+
+    def _link(self, code: bytes, prefix: str, mesh: str) -> str:
+        """Add the functions of a lowered kernel to the module, and return its name."""
+        library = ir.Module.parse(code)
+        functions = [f for f in mlir.find(library, "func.func") if mlir.symbol(f) != "main"]
+        renamed = {mlir.symbol(op): mesh for op in mlir.meshes(library)}
+        renamed |= {mlir.symbol(f): f"{prefix}.{mlir.symbol(f)}" for f in functions}
+        for function in functions:
+            for old, new in renamed.items():
+                ir.SymbolTable.replace_all_symbol_uses(old, new, function)
+            ir.SymbolTable.set_symbol_name(function, renamed[mlir.symbol(function)])
+            self._module.body.append(function)
+        return f"{prefix}.redistribute"
+
+
+@program.cached
+def _lowered(
+    kernel: Kernel,
+    types: Sequence[tuple[Shape, DType]],
+    axes: Sequence[tuple[str, int]],
+    platform: str,
+    wide: bool,
+) -> bytes:
+    """A module whose function `redistribute` is the kernel, all of `axes` being manual."""
+
+    @jax.jit
+    def redistribute(*tiles: jax.Array) -> jax.Array:
+        return kernel.function(*kernel.parameters, lowering_for(platform, tiles[0].dtype), *tiles)
+
+    names, sizes = zip(*axes, strict=True)
+    mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))
+    whole: Any = NamedSharding(mesh, program.Spec())
+    main = program.on_tiles(redistribute, mesh, whole.spec, whole.spec)
+    # The caller's mesh and precision have no say in how a kernel is written down.
+    wide = wide or any(np.dtype(dtype).itemsize > 4 for _, dtype in types)
+    with compat.no_context(), jax.enable_x64(wide), jax.numpy_dtype_promotion("standard"):
+        tiles = [jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for shape, dtype in types]
+        with jax.numpy_rank_promotion("allow"):
+            traced = jax.jit(main, keep_unused=True).trace(*tiles)
+            lowered = traced.lower(lowering_platforms=(platform,))
+    return module_to_bytecode(lowered.compiler_ir())

@@ -1,0 +1,83 @@
+"""Whether the pass is on in this thread, and with which options."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from redist.synthesis import Options
+
+
+@dataclass(frozen=True)
+class Setting:
+    """JAX keys its caches by this, so a program compiled under one is never run under another.
+
+    Attributes:
+        given: the options that the user named. The others come from the setting around this one.
+        listener: hears of each program and of what was chosen for it, past any cache.
+        definition: the line of the function, for a reshard that has none of its own.
+    """
+
+    given: tuple[tuple[str, Any], ...] = ()
+    listener: Callable[..., None] | None = None
+    definition: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def parse(cls, given: dict[str, Any], definition: str | None = None) -> Setting:
+        options = Options.parse(**given)
+        return cls(
+            tuple((name, getattr(options, name)) for name in sorted(given)), None, definition
+        )
+
+    @property
+    def options(self) -> Options:
+        return Options(**dict(self.given))
+
+    def within(self, outer: Setting | None) -> Setting:
+        if outer is None or not outer.given:
+            return self
+        return replace(self, given=tuple(sorted((dict(outer.given) | dict(self.given)).items())))
+
+
+# A new context changes the key of every program, so there is one, made before any is traced.
+_CONTEXT: Any = jax.make_user_context(None)
+_SCOPES: dict[str, Setting] = {}
+
+
+def around() -> Setting | None:
+    """The setting of the innermost `on`."""
+    setting: Setting | None = _CONTEXT.value
+    return setting
+
+
+def on(setting: Setting) -> contextlib.AbstractContextManager[None]:
+    context: contextlib.AbstractContextManager[None] = _CONTEXT(setting.within(_CONTEXT.value))
+    return context
+
+
+@contextlib.contextmanager
+def lasting(setting: Setting) -> Iterator[None]:
+    """`on`, also for what JAX derives from this call and compiles later, as a backward pass.
+
+    By then the context has ended, but JAX restores the call's name scopes.
+    """
+    setting = setting.within(around())
+    scope = f"redist.{hashlib.sha256(repr(setting.given).encode()).hexdigest()[:8]}"
+    _SCOPES[scope] = Setting(setting.given)
+    with _CONTEXT(setting), jax.named_scope(scope):
+        yield
+
+
+def current() -> Setting | None:
+    """The setting for a program that is being compiled."""
+    scopes = reversed(source_info_util.current_name_stack().stack)
+    derived = next((_SCOPES[scope.name] for scope in scopes if scope.name in _SCOPES), None)
+    if derived is None or derived == around():
+        return around()
+    return derived.within(around())

@@ -1,0 +1,105 @@
+"""A way to partition one operation: reshard its operands, compute, and reshard its results back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+
+from redist._pass import locations, mlir
+from redist._pass.factors import Factors
+from redist._pass.linking import Kernel, Linker
+from redist._pass.mlir import Op, Value
+from redist._pass.planner import Planner, ReshardSpec
+from redist._pass.sdy import ALL_REDUCE, Sharding, reshard, set_sharding, sharding_of
+
+Use = tuple[Op, int]
+
+
+class Way(NamedTuple):
+    """How the operands and then the results lie while the operation runs.
+
+    Attributes:
+        values: those operands and results. A kernel may read others than the operation does.
+        own_bytes: the traffic of the computation itself.
+        kernel: what runs on the tiles in place of the operation.
+        all_reduce: the attributes of the note by which Shardy shows a sum.
+    """
+
+    values: Sequence[Value]
+    shardings: Sequence[Sharding]
+    own_bytes: float = 0
+    kernel: Kernel | None = None
+    all_reduce: dict[str, Any] | None = None
+
+    def moves(self, op: Op) -> Iterator[ReshardSpec]:
+        """Its reshards."""
+        seen = set()
+        for place, (value, there) in enumerate(zip(self.values, self.shardings, strict=True)):
+            here, is_result = sharding_of(value), place >= len(self.values) - len(op.results)
+            free = not mlir.users(value) if is_result else mlir.is_constant(value)
+            if not (here.same_as(there) or free or (value, there) in seen):
+                seen.add((value, there))
+                yield ReshardSpec.between(value, *((there, here) if is_result else (here, there)))
+
+    def traffic_bytes(self, op: Op, planner: Planner) -> float:
+        return self.own_bytes + sum(map(planner.cost, self.moves(op)))
+
+
+def local(
+    values: Sequence[Value], shardings: Sequence[Sharding], factors: Factors, planner: Planner
+) -> Way:
+    """The operation as it is, under shardings that leave XLA at most an all-reduce to add."""
+    mesh = next((s.mesh for s in shardings if not s.replicated), "")
+    n = planner.parts(mesh, factors.split(shardings, factors.summed))
+    summing = 2 * (n - 1) / n * planner.tile_bytes(values[-1], shardings[-1]) if n > 1 else 0
+    return Way(values, shardings, summing)
+
+
+def apply(op: Op, way: Way, linker: Linker) -> None:
+    """Users must have their turn before producers, which a kernel replaces."""
+    count = len(way.values) - len(op.results)
+    if way.kernel is None:
+        uses = [(op, place) for place in range(count)]
+        relay(uses, list(op.results), way.shardings, op.location, way.all_reduce)
+        return
+    with ir.InsertionPoint(op), op.location:
+        operands = list(map(_as, way.values[:count], way.shardings))
+        result = linker.on_tiles(way.kernel, operands, way.shardings, mlir.shape(op.result))
+        result = _as(result, sharding_of(op.result))
+    skipped = [value for value in op.operands if value not in way.values]
+    mlir.replace(op, [result])
+    for value in dict.fromkeys(skipped):
+        if not mlir.users(value) and mlir.made_by(value, "stablehlo.slice"):
+            mlir.owner(value).erase()
+
+
+def relay(
+    uses: Sequence[Use],
+    made: Sequence[Value],
+    shardings: Sequence[Sharding],
+    location: Any,
+    all_reduce: dict[str, Any] | None = None,
+) -> None:
+    """Let `uses` and then the values `made` lie by `shardings`, with all else as it was."""
+    for (user, place), sharding in zip(uses, shardings, strict=False):
+        with ir.InsertionPoint(user), location:
+            user.operands[place] = _as(user.operands[place], sharding)
+    before = list(map(sharding_of, made))  # a loop has one annotation for several of them
+    for value, old, new in zip(made, before, shardings[len(uses) :], strict=True):
+        later = [(use.owner.operation, use.operand_number) for use in value.uses]
+        if not old.same_as(new):
+            set_sharding(value, new)
+        with mlir.after(value), location:
+            if all_reduce:
+                value = ir.Operation.create(ALL_REDUCE, [value.type], [value], all_reduce).result
+            value = _as(value, old) if later else value
+        for user, place in later:
+            user.operands[place] = value
+
+
+def _as(value: Value, sharding: Sharding) -> Value:
+    if sharding_of(value).same_as(sharding):
+        return value
+    return locations.unwritten(reshard(value, sharding))
