@@ -30,7 +30,7 @@ Placement = Mapping[int, Axes]  # for some factors or dimensions, the axes that 
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class Vertex:
     """An operation, or one array of a loop's state. It is known by the last value that it makes."""
 
     op: Op
@@ -43,7 +43,7 @@ class Node:
         return [*(user.operands[place] for user, place in self.uses), *self.made]
 
     @classmethod
-    def of(cls, op: Op, place: int = 0) -> Node | None:
+    def of(cls, op: Op, place: int = 0) -> Vertex | None:
         if op.name == _WHILE:
             blocks = [mlir.body(op, region) for region in (0, 1)]
             uses = [(op, place), (mlir.statements(blocks[1])[-1], place)]
@@ -56,14 +56,14 @@ class Node:
         return factors and cls(op, uses, list(op.results), factors)
 
     @classmethod
-    def making(cls, value: Value) -> Node | None:
+    def making(cls, value: Value) -> Vertex | None:
         if (op := mlir.producer(value)) is not None:
             return cls.of(op, value.result_number)
         loop = value.owner.owner.operation
         return cls.of(loop, value.arg_number) if loop.name == _WHILE else None
 
     @classmethod
-    def using(cls, value: Value) -> Iterator[Node | None]:
+    def using(cls, value: Value) -> Iterator[Vertex | None]:
         for use in value.uses:
             op = use.owner.operation
             returns = op.name == "stablehlo.return" and op.parent.name == _WHILE
@@ -78,13 +78,13 @@ class Pencils:
     """
 
     def __init__(self, costs: Mapping[Value, float], planner: Planner) -> None:
-        self.moved: dict[Value, tuple[Node, Way]] = {}
+        self.moved: dict[Value, tuple[Vertex, Way]] = {}
         self._costs, self._planner = costs, planner
         self._tried: set[tuple[Value, tuple[Sharding, ...]]] = set()
 
     def consider(self, op: Op, margin: float) -> None:
         """Move the best region around `op`, if its traffic falls to below 1 / `margin`."""
-        seed = Node.of(op)
+        seed = Vertex.of(op)
         if seed is None or seed.made[-1] in self.moved:
             return
         found = [self._region(seed, *option) for option in self._placements(seed)]
@@ -93,7 +93,7 @@ class Pencils:
         if best and best.after * margin < best.before:
             self.moved |= best.moved
 
-    def _placements(self, seed: Node) -> Iterator[tuple[str, frozenset[str], Placement]]:
+    def _placements(self, seed: Vertex) -> Iterator[tuple[str, frozenset[str], Placement]]:
         """A mesh, the axes to move, and where to: those in the way, or all, to free factors."""
         factors, shardings = seed.factors, list(map(sharding_of, seed.values))
         largest = max(range(len(shardings)), key=lambda v: mlir.size_bytes(seed.values[v]))
@@ -111,33 +111,33 @@ class Pencils:
                 yield mesh, frozenset(names), placement
 
     def _region(
-        self, seed: Node, mesh: str, names: frozenset[str], placement: Placement
-    ) -> dict[Value, tuple[Node, Way]]:
-        """All nodes that can follow the seed, each with its way then."""
-        region: dict[Value, tuple[Node, Way]] = {}
+        self, seed: Vertex, mesh: str, names: frozenset[str], placement: Placement
+    ) -> dict[Value, tuple[Vertex, Way]]:
+        """All vertices that can follow the seed, each with its way then."""
+        region: dict[Value, tuple[Vertex, Way]] = {}
         settled: dict[Value, Sharding] = {}
         room = 2 * max(self._planner.tile_bytes(v, sharding_of(v)) for v in seed.values)
         queue = deque([(seed, placement)])
         while queue and len(region) < _LARGEST_REGION:
-            node, placement = queue.popleft()
-            if node.made[-1] in region or node.made[-1] in self.moved:
+            vertex, placement = queue.popleft()
+            if vertex.made[-1] in region or vertex.made[-1] in self.moved:
                 continue
-            places = self._follow(node, mesh, names, placement, room)
+            places = self._follow(vertex, mesh, names, placement, room)
             if places is None:
                 continue
             shardings = [sharding for sharding, _ in places]
-            if any(settled.get(v, s) != s for v, s in zip(node.values, shardings, strict=True)):
+            if any(settled.get(v, s) != s for v, s in zip(vertex.values, shardings, strict=True)):
                 continue
-            if node is seed and (node.made[-1], tuple(shardings)) in self._tried:
+            if vertex is seed and (vertex.made[-1], tuple(shardings)) in self._tried:
                 return {}
-            self._tried.add((node.made[-1], tuple(shardings)))
-            region[node.made[-1]] = (
-                node,
-                ways.local(node.values, shardings, node.factors, self._planner),
+            self._tried.add((vertex.made[-1], tuple(shardings)))
+            region[vertex.made[-1]] = (
+                vertex,
+                ways.local(vertex.values, shardings, vertex.factors, self._planner),
             )
-            for value, (sharding, dims) in zip(node.values, places, strict=True):
+            for value, (sharding, dims) in zip(vertex.values, places, strict=True):
                 if value not in settled and not sharding.same_as(sharding_of(value)):
-                    for other in filter(None, (Node.making(value), *Node.using(value))):
+                    for other in filter(None, (Vertex.making(value), *Vertex.using(value))):
                         own = other.factors.dims[other.values.index(value)]
                         entry = other, {own[d][0]: axes for d, axes in dims.items()}
                         # A value without the new split settles its neighbours last.
@@ -146,14 +146,14 @@ class Pencils:
         return region
 
     def _follow(
-        self, node: Node, mesh: str, names: frozenset[str], placement: Placement, room: float
+        self, vertex: Vertex, mesh: str, names: frozenset[str], placement: Placement, room: float
     ) -> list[tuple[Sharding, Placement]] | None:
         """For each value, its sharding under `placement` and the dimensions that take part."""
-        factors = node.factors
+        factors = vertex.factors
         places: list[tuple[Sharding, Placement]] = []
         if not factors.along.isdisjoint(placement):
             return None
-        for value, dims in zip(node.values, factors.dims, strict=True):
+        for value, dims in zip(vertex.values, factors.dims, strict=True):
             old = sharding_of(value)
             if old.unreduced or not (old.replicated or old.mesh == mesh):
                 return None
@@ -172,12 +172,12 @@ class Pencils:
             if grown and len(taken) < len(placement or [None]):
                 return None
             places.append((new, taken))
-        agreed = not self._costs.get(node.made[-1]) and not factors.along
+        agreed = not self._costs.get(vertex.made[-1]) and not factors.along
         return places if agreed or factors.agree([new for new, _ in places]) else None
 
-    def _cut(self, region: dict[Value, tuple[Node, Way]]) -> _Outcome:
-        def known(node: Node | None) -> Value | str:
-            return node.made[-1] if node and node.made[-1] in region else KEPT
+    def _cut(self, region: dict[Value, tuple[Vertex, Way]]) -> _Outcome:
+        def known(vertex: Vertex | None) -> Value | str:
+            return vertex.made[-1] if vertex and vertex.made[-1] in region else KEPT
 
         total = sum(self._costs.get(key, 0) for key in region)
         cut, new = Cut(), dict[Value, Sharding]()
@@ -186,7 +186,7 @@ class Pencils:
             cut.charge([key], [KEPT], way.own_bytes * locations.runs(key))
             new.update(zip(way.values, way.shardings, strict=True))
         for value, sharding in new.items():
-            maker, users = known(Node.making(value)), list(map(known, Node.using(value)))
+            maker, users = known(Vertex.making(value)), list(map(known, Vertex.using(value)))
             there, back = self._border(value, sharding)
             cut.charge(users, [maker], there)
             cut.charge([maker], users, back)
@@ -215,7 +215,7 @@ class Pencils:
 
 
 class _Outcome(NamedTuple):
-    moved: dict[Value, tuple[Node, Way]]
+    moved: dict[Value, tuple[Vertex, Way]]
     before: float
     after: float
 

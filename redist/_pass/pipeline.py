@@ -20,13 +20,13 @@ from redist._pass import (
     survey,
     ways,
 )
-from redist._pass.findings import Findings
 from redist._pass.linking import Linker
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.pencils import Pencils
 from redist._pass.per_op import Decision
 from redist._pass.planner import Planner, ReshardSpec, Synthesize
 from redist._pass.probe import Probe
+from redist._pass.remarks import Remarks
 from redist._pass.sdy import RESHARD
 from redist.synthesis import Options
 
@@ -39,7 +39,7 @@ class Rewrite(NamedTuple):
 
     plain: Module
     planned: Module | None
-    findings: Findings
+    remarks: Remarks
 
 
 def rewrite(
@@ -59,7 +59,7 @@ def rewrite(
         fft.separate(module)
         mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
         planner = Planner(module, synthesize)
-        linker, findings = Linker(module, planner, platform), Findings(planner, options, definition)
+        linker, remarks = Linker(module, planner, platform), Remarks(planner, options, definition)
 
         # XLA knows no strategy and no budget, and where it aborts it must get no reshard at all.
         ties = options.strategy != "auto" or options.max_temp_bytes is not None or probe.xla_aborts
@@ -68,7 +68,7 @@ def rewrite(
         total = sum(decision.runs * decision.xla for decision in decisions)
         pencils = _pencils(decisions, planner)
         remaining = [d for d in decisions if d.op.results[-1] not in pencils.moved]
-        findings.review(remaining, total)
+        remarks.review(remaining, total)
 
         saved = total - _apply(module, remaining, pencils, linker)
         locations.blame_constraints(module)
@@ -77,9 +77,9 @@ def rewrite(
         saved -= sum(locations.runs(op.result) * _traffic(op, planner) for op in moves)
         worthwhile = saved > per_op.WORTHWHILE * total or (ties and (total > 0 or bool(moves)))
         taken = [worthwhile and _LEFT not in op.attributes for op in moves]
-        plans = [findings.add(op, planned) for op, planned in zip(moves, taken, strict=True)]
+        plans = [remarks.add(op, planned) for op, planned in zip(moves, taken, strict=True)]
         if not worthwhile:
-            return Rewrite(plain, None, findings)
+            return Rewrite(plain, None, remarks)
 
         local_ops.keep_split(module, planner, linker.resize)
         for op, plan in zip(moves, plans, strict=True):
@@ -87,7 +87,7 @@ def rewrite(
                 lowering.lower(op, plan, linker)
         propagation.conceal(module)
         module.operation.verify()
-    return Rewrite(plain, module, findings)
+    return Rewrite(plain, module, remarks)
 
 
 def _pencils(decisions: list[Decision], planner: Planner) -> Pencils:
@@ -118,8 +118,8 @@ def _apply(module: Module, decisions: list[Decision], pencils: Pencils, linker: 
         if key in taken:
             ways.apply(mlir.owner(key), taken[key], linker)
         elif key in pencils.moved:
-            node, way = pencils.moved[key]
-            ways.relay(node.uses, node.made, way.shardings, node.op.location)
+            vertex, way = pencils.moved[key]
+            ways.relay(vertex.uses, vertex.made, way.shardings, vertex.op.location)
     return traffic
 
 

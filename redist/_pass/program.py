@@ -17,11 +17,11 @@ import jax
 from redist._jax import request
 from redist._pass import hook, locations, mlir, pipeline
 from redist._pass.audit import Figures, Report
-from redist._pass.findings import Findings
 from redist._pass.mlir import Module
 from redist._pass.per_op import WORTHWHILE
 from redist._pass.probe import Probe
 from redist._pass.propagation import UnknownOperationError
+from redist._pass.remarks import Remarks
 from redist._pass.switch import Setting
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
@@ -50,7 +50,7 @@ class Program:
         here = devices and tuple(platforms) == (devices[0].client.platform,)
         self._probe = Probe(original, devices if here else None)
         self._plain, self._planned = original, None
-        self._findings: Findings | None = None
+        self._remarks: Remarks | None = None
         self._notes: list[str] = []
         if mlir.partitions(original) > 1:
             self._run_pass(original, setting.definition or locations.caller())
@@ -82,7 +82,7 @@ class Program:
 
     def report(self, choice: Choice, figures: Figures) -> Report:
         """`figures` are those of the chosen program."""
-        reshards, left = self._findings.reshards() if self._findings else ((), 0)
+        reshards, left = self._remarks.reshards() if self._remarks else ((), 0)
         notes = [*self._notes, *filter(None, [choice.note])]
         if left and self._planned is None:
             notes.append(f"{_STAYS}: with these plans it would move as much.")
@@ -106,7 +106,7 @@ class Program:
         if not all(getattr(t, "has_static_shape", True) for t in (*types.inputs, *types.results)):
             return self._give_up("a plan needs shapes that are numbers")
         try:
-            self._plain, self._planned, self._findings = pipeline.rewrite(
+            self._plain, self._planned, self._remarks = pipeline.rewrite(
                 module, self._synthesize, self._options, self._platforms[0], self._probe, definition
             )
         except RedistError:
@@ -115,8 +115,8 @@ class Program:
             return self._give_up(str(error))
         except Exception as error:  # a fault of the pass must not cost the user their program
             return self._give_up(f"the pass failed on it with {error!r}")
-        self._notes += self._findings.notes
-        for name in dict.fromkeys(self._findings.over_budget):
+        self._notes += self._remarks.notes
+        for name in dict.fromkeys(self._remarks.over_budget):
             self._warn(f"{name} stays with XLA.")
         return None
 

@@ -20,20 +20,20 @@ from redist.typesys.printing import format_bytes
 _NOTABLE = 0.05
 
 
-class _Move(NamedTuple):
+class _Listed(NamedTuple):
     spec: ReshardSpec
     site: Site
     planned: bool
 
 
-class Findings:
+class Remarks:
     """A reshard that stays with XLA is planned only if an audit asks for it."""
 
     def __init__(self, planner: Planner, options: Options, definition: str) -> None:
         self.notes: list[str] = []
         self.over_budget: list[str] = []  # what XLA moves, and no budget binds
         self._planner, self._budget, self._definition = planner, options.max_temp_bytes, definition
-        self._moves: list[_Move] = []
+        self._moves: list[_Listed] = []
 
     def review(self, decisions: list[Decision], total: float) -> None:
         """Note the operations that stay with XLA, and those that move more than their tiles."""
@@ -44,7 +44,7 @@ class Findings:
             if decision.reason:
                 self.notes.append(f"{self._name(op)} stays with XLA: {decision.reason}.")
             elif not decision.taken:
-                self._moves += [_Move(spec, Site.of(op), False) for spec in decision.moves]
+                self._moves += [_Listed(spec, Site.of(op), False) for spec in decision.moves]
             if decision.runs * traffic > _NOTABLE * total and traffic > (tiles := self._tiles(op)):
                 self.notes.append(
                     f"{self._name(op)} moves {format_bytes(int(traffic))}, where its tiles hold "
@@ -55,7 +55,7 @@ class Findings:
 
     def add(self, op: Op, planned: bool) -> Plan | None:
         """List a reshard, and return its plan if it is to run by one and can."""
-        move = _Move(ReshardSpec.of(op), Site.of(op), planned)
+        move = _Listed(ReshardSpec.of(op), Site.of(op), planned)
         self._moves.append(move)
         plan = self._row(move).plan if planned else None
         if plan is None and self._exceeds_budget(mlir.size_bytes(op.result)):
@@ -70,7 +70,7 @@ class Findings:
             bool(r.plan) and not planned for r, planned in rows
         )
 
-    def _row(self, move: _Move) -> Reshard:
+    def _row(self, move: _Listed) -> Reshard:
         spec, site, _ = move
         location, plan, reason = site.location or self._definition, None, None
         try:
