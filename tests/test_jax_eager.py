@@ -116,8 +116,6 @@ def test_a_sum_over_an_axis_of_size_one():
     x, value = partial_sums(grid("explicit", (1, 2)), P(unreduced={"x"}))
     for mesh in (grid("explicit", (1, 2)), grid("auto", (1, 1))):
         assert_holds(redistribute(x, NamedSharding(mesh, P())), value, NamedSharding(mesh, P()))
-    with pytest.raises(RedistError, match="may be unreduced only over axes that are so in src"):
-        redistribute(value, x.sharding)
 
 
 @pytest.mark.parametrize("kind", ["device", "pinned_host"])

@@ -62,6 +62,7 @@ CHECKS = {
     4: [
         *ANYWHERE,
         "values.sums_of_every_dtype",
+        "values.targets_gain_unreduced_axes",
         "values.replicas_of_a_sum_have_the_same_bits",
         "values.sums_of_every_dtype:direct",
         "values.two_nodes",

@@ -1,4 +1,4 @@
-"""Plan files. Those of version 1 in data/ must open for good: never write them again."""
+"""Plan files. Those in data/ must open for good: never write them again."""
 
 import json
 
@@ -14,30 +14,34 @@ from redist.testing._strategies import SPLITS, problems_across
 from redist.typesys import Schedule
 from tests.command import DATA
 
-VERSION_1 = {
-    "collectives": (
+FILES = {
+    "collectives.v1": (
         "<Plan bf16[6@x, 6@y, 8@w] -> [6@y, 6@x, 8]: slice, all_to_all, permute, all_gather>",
         Schedule(None, "packed", True, 4096),
     ),
-    "relabelled": (
+    "relabelled.v1": (
         "<Plan f32[24@x, 24@y] -> [24@y, 24@x]: all_to_all, permute, all_to_all>",
         Schedule((1, 2)),
     ),
-    "sums": (
+    "sums.v1": (
         '<Plan c64[12, 2]{U:("data parallel",y)} -> [12@(z,y), 2]: slice, reduce_scatter, '
         "all_reduce>",
         Schedule(),
     ),
-    "exchange": ("<Plan >i2[10@y/balanced, 5@x/4] -> [10@p/(2,8,0,0), 5]: exchange>", Schedule()),
+    "exchange.v1": (
+        "<Plan >i2[10@y/balanced, 5@x/4] -> [10@p/(2,8,0,0), 5]: exchange>",
+        Schedule(),
+    ),
+    "unreduce.v2": ("<Plan f32[4@x, 6@y] -> [4, 6]{U:(x,z)}: all_gather, unreduce>", Schedule()),
 }
 TEXT = (DATA / "relabelled.v1.json").read_text()
 
 
-@pytest.mark.parametrize("name", VERSION_1)
-def test_version_1_opens_and_runs(name):
-    text = (DATA / f"{name}.v1.json").read_text()
+@pytest.mark.parametrize("name", FILES)
+def test_a_saved_file_opens_and_runs_and_keeps_its_version(name):
+    text = (DATA / f"{name}.json").read_text()
     plan = Plan.from_json(text)
-    assert (repr(plan), plan.schedule) == VERSION_1[name]
+    assert (repr(plan), plan.schedule) == FILES[name]
     assert plan.to_json() == text
     run = lambda tiles, src, dst: reference.run(plan, tiles)  # noqa: E731
     assert_redistributes(run, plan.src, plan.dst, dtype=plan.dtype)
@@ -80,7 +84,7 @@ def test_files_as_editors_save_them(saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2, newer than this redist's 1; upgrade"),
+        ('"version": 1', '"version": 3', "format version 3, newer than this redist's 2; upgrade"),
         ('"version": 1', '"version": "1"', "version must be an integer of at least 1, got '1'"),
         ("redist-plan", "other", "this is not a plan file"),
         ("\n}", "", "not valid JSON: Expecting ',' delimiter: line 16"),
@@ -94,6 +98,7 @@ def test_files_as_editors_save_them(saved):
         ('"src": {"mesh": 0', '"src": {"mesh": 1', "at src.mesh: there is no mesh 1 among the 1"),
         ("[24@x, 24@y]", "[24@x, 24@q]", "at src.type: cannot read layout '[24@x, 24@q]' at col"),
         ('"permute"', '"all_gather"', "at steps[1]: all_gather cannot lead from"),
+        ('"permute"', '"unreduce"', "steps[1].kind: unreduce needs format version 2, but this"),
         ('"permute"', '"teleport"', "at steps[1]: unknown kind of step 'teleport'"),
         ('"factors": ["x:(2)2"]', '"factors": ["x:(1)2"]', "at steps[0]: all_to_all cannot lead"),
         ("[1, 2]", "[1, 3]", "the chunk (1, 3) must lie between (1, 1) and (2, 2)"),

@@ -362,7 +362,7 @@ def test_traffic_counts_the_width_of_the_dtype(dtype, bits):
     ("changes", "cause"),
     [
         ({"dst": "[8, 4]"}, r"src has shape \(8, 8\) and dst has shape \(8, 4\)"),
-        ({"dst": "[8, 8]{U:x}"}, "may be unreduced only over axes that are so in src"),
+        ({"dst": "[8, 8]{U:x}", "dtype": bool}, "bool has no zero to add"),
         ({"src": "[8, 8]{U:x}", "dtype": bool}, "bool cannot be summed"),
         ({"dtype": None}, "dtype is required"),
         ({"dtype": "float31"}, "'float31' is not an element type"),

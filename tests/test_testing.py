@@ -57,6 +57,11 @@ def test_uneven_and_unreduced_problems_have_every_variety():
     assert any(dst.unreduced for _, dst in pairs)
 
 
+def test_targets_gain_unreduced_axes_on_request():
+    pairs = sample(problems(gaining=True), 60)
+    assert any(dst.unreduced for _, dst in pairs) and not any(src.unreduced for src, _ in pairs)
+
+
 def test_layouts_take_a_given_mesh_and_shape():
     drawn = sample(layouts(MESH, [6, 4]), 60)
     assert {(layout.mesh, layout.shape, layout.even) for layout in drawn} == {(MESH, (6, 4), True)}

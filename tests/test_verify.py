@@ -140,6 +140,27 @@ def test_a_mutated_map_is_refuted_and_does_spoil_the_run(monkeypatch, name):
         np.testing.assert_equal(reference.run(plan, given_tiles), expected)
 
 
+UNREDUCE = ("[12@x, 2]", "[12, 2]{U:(x,y)}")
+
+
+@pytest.mark.parametrize(
+    ("attribute", "change", "message"),
+    [
+        ("replica", lambda number, *_: number // 2, "which the sum then has twice"),
+        ("replica", lambda number, *_: number + 1, "no replica keeps the tile"),
+        ("replica", lambda number, _, at: number + at % 2, "do not keep the same"),
+        ("write_offset", lambda offsets, *_: [n * 0 for n in offsets], "which is not at"),
+        ("message_shape", lambda shape, _: (1, shape[1]), "has an element that is lost"),
+    ],
+)
+def test_a_mutated_unreduce_is_refuted_and_spoils_the_run(monkeypatch, attribute, change, message):
+    plan = planned(*UNREDUCE)
+    monkeypatch.setattr(indexing, attribute, after(change)(getattr(indexing, attribute)))
+    assert message in refutation(plan)
+    with pytest.raises(AssertionError):
+        assert_redistributes(lambda tiles, *_: reference.run(plan, tiles), plan.src, plan.dst)
+
+
 def test_one_wrong_pair_among_65536_is_found(monkeypatch):
     plan = planned("[512@a, 256@b]", "[512@b, 256@a]", Mesh({"a": 256, "b": 256}))
     right = indexing.permute_source
@@ -259,6 +280,11 @@ def with_rows(rows):
     return lambda table: table.select(np.array(rows(list(range(len(table.sender))))))
 
 
+def on_second_replicas_too(table):
+    second = table._replace(sender=table.sender + 2, receiver=table.receiver + 2)
+    return Transfers(*map(np.concatenate, zip(table, second, strict=True)))
+
+
 TABLE_MUTATIONS = {
     "lacks a part of its tile": with_rows(lambda rows: rows[1:]),
     r"gets element \[[\d, ]+\] twice": with_rows(lambda rows: [*rows, 0]),
@@ -281,6 +307,10 @@ def test_a_mutated_table_is_refuted(monkeypatch, ends, message):
     ("ends", "mutate", "message"),
     [
         (SCATTER, changed("sender", lambda device: device + 2), "twice"),
+        (UNREDUCE, with_rows(lambda rows: [*rows, 0]), "keeps more than one box"),
+        (UNREDUCE, with_rows(lambda rows: rows[1:]), "that a replica of it does not"),
+        (UNREDUCE, with_rows(lambda rows: rows[2:]), "kept in no addend"),
+        (UNREDUCE, on_second_replicas_too, "kept in two addends"),
         (("[2]{U:(x,y)}", "[2]{U:x}"), changed("sender", lambda d: d + 6), "belongs elsewhere"),
     ],
 )

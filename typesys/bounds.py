@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from redist.typesys import subaxes
+from redist.typesys import addends, subaxes
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Ints
 from redist.typesys.subaxes import SubAxes
@@ -32,7 +32,8 @@ def missing(src: Layout, dst: Layout) -> Ints:
     return held(dst) - kept
 
 
-def most_missing(src: Layout, dst: Layout) -> int:
+def most_missing(src: Layout, dst: Layout, emptied: SubAxes = ()) -> int:
+    """The most that a device misses, of those that come first along the free sub-axes `emptied`."""
     if dst.tile_size == 0:
         return 0
     if src.even and dst.even and src.mesh.order == dst.mesh.order:
@@ -41,7 +42,8 @@ def most_missing(src: Layout, dst: Layout) -> int:
             return dst.tile_size
         if None not in shares:
             return dst.tile_size - math.prod(map(min, src.tile_shape, dst.tile_shape))
-    return int(missing(src, dst).max())
+    first = subaxes.coordinate(emptied, np.arange(dst.mesh.size)) == 0
+    return int(missing(src, dst)[first].max())
 
 
 def _always_shares(a: SubAxes, b: SubAxes) -> bool | None:
@@ -76,15 +78,16 @@ def lower_bound(src: Layout, dst: Layout) -> int:
     Without sums, that is what it needs and does not hold. With sums nobody holds a result, so each
     device receives at least its tile. Also, an element with n addends and r copies takes n - 1
     messages before any device has its sum and r - 1 after, and some device gets its share of them.
+    Nobody needs to receive the zeros in a target's new addends.
     """
-    addends = subaxes.size(src.sums) // subaxes.size(dst.sums)
-    if addends == 1:
-        return most_missing(src, dst)
+    copies = subaxes.size(dst.free)
+    dst, _, emptied = addends.origin(src, dst) or (dst, (), ())
+    terms = subaxes.size(src.sums) // subaxes.size(dst.sums)
+    if terms == 1:
+        return most_missing(src, dst, emptied)
     same = src.mesh.order == dst.mesh.order
     devices = src.mesh.size if same else len(np.union1d(src.mesh.ids, dst.mesh.ids))
-    messages = (
-        math.prod(dst.shape) * subaxes.size(dst.sums) * (addends + subaxes.size(dst.free) - 2)
-    )
+    messages = math.prod(dst.shape) * subaxes.size(dst.sums) * (terms + copies - 2)
     return max(dst.tile_size, -(-messages // devices))
 
 

@@ -75,3 +75,8 @@ def nbytes(elements: int, dtype: DType) -> int:
 
 def summable(dtype: DType) -> bool:
     return bool(re.match(r"b?float|u?int|complex", dtype.name))
+
+
+def has_zero(dtype: DType) -> bool:
+    """Whether bits of 0 add nothing to a sum. float8_e8m0fnu holds only powers of two."""
+    return summable(dtype) and bool(np.zeros((), dtype).astype(complex) == 0)

@@ -4,7 +4,8 @@ The tables of `transfers`, and the groups of native collectives, come from these
 integers, arrays or solver terms, so `redist.verify` proves the very maps that run.
 
 In a collective, each member sends each other member one message of `message_shape`, clipped to the
-tiles where those are uneven.
+tiles where those are uneven. In a slice or an unreduce a device's one message is to itself, and an
+unreduce makes zero whatever that does not cover.
 """
 
 from __future__ import annotations
@@ -31,11 +32,16 @@ def member(step: Step, position: Number, place: Number) -> Number:
 
 def sender(step: Step, receiver: Number, place: Number) -> Number:
     """The position that the message at `place` comes from, in any step but an exchange."""
-    if step.kind == "slice":
+    if step.local:
         return receiver
     if step.kind == "permute":
         return permute_source(step, receiver)
     return member(step, receiver, place)
+
+
+def replica(step: Step, position: Number) -> Number:
+    """Which of the replicas that an unreduce empties a device is. Only number 0 has a message."""
+    return subaxes.coordinate(step.emptied, position)
 
 
 def groups(step: Step) -> Ints:

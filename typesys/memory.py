@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from redist.typesys import chunks, dtypes, indexing, strides
+from redist.typesys import chunks, dtypes, indexing, strides, subaxes
 from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.steps import SUMMING, Step, Steps
@@ -59,7 +59,7 @@ def _spare_tile(steps: Steps, schedule: Schedule) -> bool:
 def _overhead(step: Step) -> int:
     if step.kind == "exchange":
         return _SCALARS + step.rounds * (len(step.after.shape) + 3) * _BUFFER
-    buffers = len(step.subaxes) if step.kind in ("slice", "all_gather") else step.group_size
+    buffers = len(step.subaxes) if step.local or step.kind == "all_gather" else step.group_size
     return _SCALARS + 2 * _BUFFER * buffers
 
 
@@ -117,6 +117,9 @@ def copies(step: Step) -> list[int]:
     match step.kind:
         case "slice":
             return [after.tile_size] if even else [packed, after.tile_size]
+        case "unreduce":
+            framed = packed // subaxes.size(step.emptied)
+            return [after.tile_size] if even else [framed, after.tile_size]
         case "permute" | "exchange":
             return [after.tile_size]
         case "all_gather":
@@ -140,7 +143,7 @@ def filled(steps: Steps, *, chunked: bool) -> list[tuple[int, bool]]:
     pending = chunked and not chunks.lone_exchange(steps)
     for step in steps:
         before, after = step.before, step.after
-        if step.kind == "slice":
+        if step.local:
             pending = True
             continue
         stack = step.group_size * math.prod(indexing.message_shape(step))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from redist.typesys import bounds, chunks, dtypes, limits, memory, planfile, printing
+from redist.typesys import addends, bounds, chunks, dtypes, limits, memory, planfile, printing
 from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
@@ -48,10 +48,25 @@ class Plan:
                     f"step {number} makes tiles of {step.after.tile_size} elements, more than the "
                     f"{bound} of the larger of the source and the target"
                 )
+            if step.kind == "unreduce":
+                self._check_addends(number, step)
             layout = step.after
         if not bounds.same_tiles(layout, self.dst):
             raise RedistError(f"the steps end at {layout}, not at the target {self.dst}")
         self._check_schedule()
+
+    def _check_addends(self, number: int, unreduce: Step) -> None:
+        origin = addends.origin(self.src, self.dst)
+        if origin is None or number < len(self.steps):
+            raise RedistError(
+                f"step {number} is an unreduce, which may only end a plan whose target gains "
+                "unreduced axes"
+            )
+        if not bounds.same_tiles(unreduce.before, origin.layout):
+            raise RedistError(
+                f"step {number} makes addends from {unreduce.before}, but those of {self.src} -> "
+                f"{self.dst} come from {origin.layout}"
+            )
 
     def _check_schedule(self) -> None:
         chunk, piece = self.schedule.chunk, self.schedule.piece
@@ -191,10 +206,15 @@ def check_ends(src: Layout, dst: Layout, dtype: DType) -> None:
         raise RedistError(
             f"src has shape {src.shape} and dst has shape {dst.shape}; they must agree"
         )
-    if dst.sums and (src.mesh.order != dst.mesh.order or bounds.summed(src, dst) is None):
+    if src.sums and dst.sums and src.mesh.order != dst.mesh.order:
         raise RedistError(
-            f"dst {dst} may be unreduced only over axes that are so in src {src}, and on the "
-            "same devices"
+            f"src {src} and dst {dst} are both unreduced, but partial sums stay on their devices; "
+            "give both the same devices in the same order, or sum them on the way"
+        )
+    if addends.origin(src, dst) and not dtypes.has_zero(dtype):
+        raise RedistError(
+            f"dst {dst} gains unreduced axes, whose addends are filled up with zeros, but dtype "
+            f"{dtype} has no zero to add; convert the array to a type of numbers that has one"
         )
     if src.sums != dst.sums and not dtypes.summable(dtype):
         raise RedistError(f"src {src} is unreduced, but dtype {dtype} cannot be summed")

@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from redist.typesys.plan import Plan
 
 FORMAT = "redist-plan"
-VERSION = 1
+VERSION = 2
 
 T = TypeVar("T")
 Fields = tuple[Layout, Layout, DType, tuple[Step, ...], Schedule]
 
+_SINCE = {"unreduce": 2}  # the version that brought a kind of step, if not the first
 _STEP_KEYS = ("kind", "before", "after", "factors", "lost", "gained")
 _MOST_MARKS = 2**17
 _JSON_NAMES = {
@@ -40,6 +41,7 @@ _JSON_NAMES = {
 
 
 def dumps(plan: Plan) -> str:
+    """In the oldest version that holds the plan, so that as many readers as can be open it."""
     ends = [layout for step in plan.steps for layout in (step.before, step.after)]
     meshes = list(dict.fromkeys(layout.mesh for layout in (plan.src, plan.dst, *ends)))
 
@@ -62,7 +64,7 @@ def dumps(plan: Plan) -> str:
 
     fields = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": max((_SINCE.get(step.kind, 1) for step in plan.steps), default=1),
         "meshes": [
             {"axes": mesh.axes, "devices": None if isinstance(mesh.order, range) else mesh.order}
             for mesh in meshes
@@ -159,7 +161,7 @@ class _Entry(NamedTuple):
 
 def _read(file: _Entry) -> Fields:
     keys = ("format", "version", "meshes", "dtype", "src", "dst", "steps", "schedule")
-    _, _, listed, name, src, dst, steps, schedule = file.fields(*keys)
+    _, version, listed, name, src, dst, steps, schedule = file.fields(*keys)
     meshes = [_mesh(entry) for entry in listed.entries(2 * limits.STEPS + 2)]
     dtype = name.build(_load_dtype, name.typed(str))
 
@@ -171,6 +173,8 @@ def _read(file: _Entry) -> Fields:
 
     def step(entry: _Entry) -> Step:
         kind, old, new, group, *moved = entry.fields(*_STEP_KEYS)
+        if (since := _SINCE.get(kind.typed(str), 1)) > version.value:
+            kind.fail(f"{kind.value} needs format version {since}, but this is {version.value}")
         before = layout(old)
 
         def axes(names: _Entry) -> SubAxes:
@@ -183,7 +187,7 @@ def _read(file: _Entry) -> Fields:
                 f"'lost' and 'gained' must have {len(before.shape)} entries, one a dimension"
             )
         ends = before, layout(new)
-        return entry.build(Step, kind.typed(str), *ends, dtype, axes(group), lost, gained)
+        return entry.build(Step, kind.value, *ends, dtype, axes(group), lost, gained)
 
     ends = layout(src), layout(dst)
     return *ends, dtype, tuple(map(step, steps.entries(limits.STEPS))), _schedule(schedule)

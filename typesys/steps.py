@@ -16,7 +16,14 @@ from redist.typesys.mesh import Ints
 from redist.typesys.subaxes import SubAxes
 
 Kind = Literal[
-    "slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "permute", "exchange"
+    "slice",
+    "all_gather",
+    "all_to_all",
+    "reduce_scatter",
+    "all_reduce",
+    "unreduce",
+    "permute",
+    "exchange",
 ]
 
 SUMMING = ("reduce_scatter", "all_reduce")
@@ -58,6 +65,16 @@ class Step:
     def group_size(self) -> int:
         return subaxes.size(self.subaxes)
 
+    @property
+    def local(self) -> bool:
+        """Whether each device makes its new tile from its own."""
+        return self.kind in ("slice", "unreduce")
+
+    @property
+    def emptied(self) -> SubAxes:
+        """The sub-axes along which an unreduce leaves zeros on all devices but the first."""
+        return self.subaxes[sum(map(len, self.lost)) :] if self.kind == "unreduce" else ()
+
     @cached_property
     def rounds(self) -> int:
         """How often devices wait for each other. For an uneven exchange, an upper bound."""
@@ -79,6 +96,8 @@ class Step:
     @cached_property
     def most_received(self) -> int:
         """The elements that the busiest device receives."""
+        if self.local:
+            return 0
         if self.kind in SUMMING:
             return int(self._summed(self.after.tile_size))
         if self.kind == "permute" and not self.after.even:
@@ -87,6 +106,8 @@ class Step:
 
     def received(self) -> Ints:
         """The elements received at each position of `after`."""
+        if self.local:
+            return np.zeros(self.after.mesh.size, np.int64)
         if self.kind in SUMMING:
             return np.asarray(self._summed(bounds.held(self.after)))
         if self.kind == "permute":
@@ -127,34 +148,51 @@ def _collective(*, loses: bool, gains: bool, sums: bool) -> Callable[[Step], Non
     """The rule of a collective whose sub-axes leave dimensions, join dimensions, or are summed."""
 
     def rule(step: Step) -> None:
-        before, after = step.before, step.after
-        _require(step, before.mesh.order == after.mesh.order, "the devices must stay")
-        _require(step, step.group_size > 1, "it has no sub-axes")
-        _require(step, len(step.lost) == len(step.gained) == len(before.shape), "wrong rank")
+        _in_groups(step)
         lost, gained = sum(step.lost, ()), sum(step.gained, ())
         _require(step, lost == (step.subaxes if loses else ()), "wrong sub-axes leave")
         # Members are ordered by the sub-axes lost, or else by those gained.
         arrive = sorted(gained) == sorted(lost) if loses else gained == step.subaxes
         _require(step, arrive if gains else not gained, "wrong sub-axes arrive")
-        left = subaxes.canonical_set(after.sums + (step.subaxes if sums else ()))
-        _require(step, before.sums == left, "wrong unreduced axes")
+        left = subaxes.canonical_set(step.after.sums + (step.subaxes if sums else ()))
+        _require(step, step.before.sums == left, "wrong unreduced axes")
         _require(step, not sums or dtypes.summable(step.dtype), f"{step.dtype} cannot be summed")
-        kept = after.sums
-        for d, (out, into) in enumerate(zip(step.lost, step.gained, strict=True)):
-            _require(step, not (out and into), f"dimension {d} both loses and gains")
-            coarse, fine = (after, before) if out else (before, after)
-            minor = subaxes.canonical(coarse.dims[d] + out + into) == fine.dims[d]
-            _require(step, minor, f"dimension {d} must change by its minor sub-axes alone")
-            _require(
-                step,
-                coarse.partitions[d].nests(fine.partitions[d]),
-                f"dimension {d}'s partitions must nest",
-            )
-            kept += coarse.dims[d]
-        independent = subaxes.complement(kept + step.subaxes, before.mesh.size) is not None
-        _require(step, independent, "its sub-axes overlap those that stay")
+        _by_minor_subaxes(step, step.after.sums)
 
     return rule
+
+
+def _unreduce(step: Step) -> None:
+    """Its sub-axes are those that the dimensions lose, and then any free ones."""
+    _in_groups(step)
+    lost = sum(step.lost, ())
+    _require(step, lost == step.subaxes[: len(lost)], "wrong sub-axes leave")
+    _require(step, not any(step.gained), "wrong sub-axes arrive")
+    sums = subaxes.canonical_set(step.before.sums + step.subaxes)
+    _require(step, step.after.sums == sums, "wrong unreduced axes")
+    _require(step, dtypes.has_zero(step.dtype), f"{step.dtype} has no zero to add")
+    _by_minor_subaxes(step, step.before.sums)
+
+
+def _in_groups(step: Step) -> None:
+    _require(step, step.before.mesh.order == step.after.mesh.order, "the devices must stay")
+    _require(step, step.group_size > 1, "it has no sub-axes")
+    _require(step, len(step.lost) == len(step.gained) == len(step.before.shape), "wrong rank")
+
+
+def _by_minor_subaxes(step: Step, kept: SubAxes) -> None:
+    """Each dimension changes as `lost` and `gained` say. `kept` are unreduced on both sides."""
+    before, after = step.before, step.after
+    for d, (out, into) in enumerate(zip(step.lost, step.gained, strict=True)):
+        _require(step, not (out and into), f"dimension {d} both loses and gains")
+        coarse, fine = (after, before) if out else (before, after)
+        minor = subaxes.canonical(coarse.dims[d] + out + into) == fine.dims[d]
+        _require(step, minor, f"dimension {d} must change by its minor sub-axes alone")
+        nests = coarse.partitions[d].nests(fine.partitions[d])
+        _require(step, nests, f"dimension {d}'s partitions must nest")
+        kept += coarse.dims[d]
+    independent = subaxes.complement(kept + step.subaxes, before.mesh.size) is not None
+    _require(step, independent, "its sub-axes overlap those that stay")
 
 
 def _exchange(step: Step) -> None:
@@ -180,6 +218,7 @@ _RULES: dict[Kind, Callable[[Step], None]] = {
     "all_to_all": _collective(loses=True, gains=True, sums=False),
     "reduce_scatter": _collective(loses=False, gains=True, sums=True),
     "all_reduce": _collective(loses=False, gains=False, sums=True),
+    "unreduce": _unreduce,
     "permute": _permute,
     "exchange": _exchange,
 }

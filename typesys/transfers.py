@@ -22,7 +22,7 @@ class Transfers(NamedTuple):
 
     `sender` and `receiver` are device ids. `source` and `target` are where the box starts in their
     tiles; they and `extent` have a column for each dimension. The messages of a summing step that
-    land on one box are added.
+    land on one box are added. What no message of an unreduce covers is zero.
     """
 
     sender: Ints
@@ -72,7 +72,7 @@ def _columns(columns: list[Ints], rows: int) -> Ints:
 def _everyone(step: Step) -> tuple[Ints, Ints]:
     """The positions of the sender and the receiver of every message."""
     after = step.after
-    fan_in = 1 if step.kind == "slice" else step.group_size
+    fan_in = 1 if step.local else step.group_size
     limits.check(after.mesh.size * fan_in, limits.MESSAGES, f"the number of messages in {step}")
     receiver, place = np.divmod(np.arange(after.mesh.size * fan_in), fan_in)
     return indexing.sender(step, receiver, place), receiver
@@ -82,7 +82,7 @@ def _around(step: Step, device: int) -> tuple[Ints, Ints]:
     """Those of one device's messages in a collective, found without listing the others."""
     me = step.before.mesh.positions(np.array([device]))
     me = me[me >= 0]
-    if step.kind == "slice" or not len(me):
+    if step.local or not len(me):
         return me, me
     peers = indexing.member(step, me, np.arange(step.group_size))
     others = peers[peers != me]
@@ -90,7 +90,8 @@ def _around(step: Step, device: int) -> tuple[Ints, Ints]:
 
 
 def _between(step: Step, sender: Ints, receiver: Ints) -> Transfers:
-    before, after = step.before, step.after
+    before, after, sent = step.before, step.after, indexing.replica(step, sender) == 0
+    sender, receiver = sender[sent], receiver[sent]
     source, target = indexing.read_offset(step, receiver), indexing.write_offset(step, sender)
     extent = indexing.message_extent(step, sender, receiver)
     boxes = (_columns(columns, len(receiver)) for columns in (source, target, extent))

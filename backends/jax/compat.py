@@ -236,13 +236,19 @@ def buffers(x: jax.Array) -> list[Any]:
     return [shard.data for shard in _plain(x).addressable_shards]
 
 
+def buffer_shape(like: ShapedArray, sharding: Sharding) -> tuple[int, ...]:
+    """That of a tile, after a 1 for each unreduced axis where JAX wraps such arrays."""
+    [plain] = array_type(like, sharding).lo_ty()
+    return (1,) * (plain.ndim - like.ndim) + sharding.shard_shape(like.shape)
+
+
 def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[Any]) -> Any:
     """The array made of `tiles`, with no copy. Unlike JAX's own function, it keeps a weak type."""
     if isinstance(sharding, NamedSharding) and sharding.spec.unreduced:
         aval = array_type(like, sharding)
         if aval.is_high:
             [plain] = aval.lo_ty()
-            return aval.raise_val(assemble(plain, sharding.update(spec=plain.sharding.spec), tiles))
+            return aval.raise_val(assemble(plain, _unwrapped(sharding, plain), tiles))
     dtype = None if tiles else like.dtype  # one that is given is narrowed, unless x64 is enabled
     x = jax.make_array_from_single_device_arrays(like.shape, sharding, list(tiles), dtype=dtype)
     if not like.weak_type:
@@ -287,6 +293,10 @@ def from_host(aval: ShapedArray, sharding: Sharding, tiles: list[Any], devices: 
 
     The tiles have the dtype of `aval`, and keep it even if it has 64 bits.
     """
+    if aval.is_high:
+        [plain], shape = aval.lo_ty(), buffer_shape(aval, sharding)
+        stacked, tiles = _unwrapped(sharding, plain), [tile.reshape(shape) for tile in tiles]
+        return aval.raise_val(from_host(plain, stacked, tiles, devices))
     if (put := _find(_BATCHED_PUT)) is None:
         single: Any = jax.sharding.make_single_device_sharding
         places = [single(device, memory_kind=sharding.memory_kind) for device in devices]
@@ -298,6 +308,11 @@ def from_host(aval: ShapedArray, sharding: Sharding, tiles: list[Any], devices: 
         return put(aval, sharding, tiles, devices, enable_x64=True)
     with jax.transfer_guard_host_to_device("allow"):
         return put(aval, sharding, tiles, devices, enable_x64=True)
+
+
+def _unwrapped(sharding: Any, plain: ShapedArray) -> Any:
+    """The sharding of the array, of type `plain`, that an unreduced one wraps."""
+    return sharding.update(spec=plain.sharding.spec)
 
 
 def _plain(x: Any) -> Any:

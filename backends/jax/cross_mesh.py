@@ -33,6 +33,7 @@ class CrossMesh:
 
     def __init__(self, plan: Plan, aval: ShapedArray, src: Sharding, dst: Sharding) -> None:
         self._plan, self._aval, self._dst = plan, aval, dst
+        self._buffer_shape = compat.buffer_shape(aval, dst)
         order = compat.device_order(src) + compat.device_order(dst)
         self._devices = dict(zip((*plan.src.mesh.order, *plan.dst.mesh.order), order, strict=True))
         self._ids = {device: i for i, device in self._devices.items()}
@@ -46,7 +47,7 @@ class CrossMesh:
     def __call__(self, x: jax.Array) -> jax.Array:
         with compat.no_context(), jax.transfer_guard_host_to_device("allow"):  # for the offsets
             tiles = {self._ids[tile.device]: tile for tile in compat.buffers(x)}
-            out = self._blank(self._plan.dst, self._dst.memory_kind)
+            out = self._blank(self._plan.dst, self._buffer_shape, self._dst.memory_kind)
             if self._shrunk:
                 self._run_chunks(tiles, out)
             else:
@@ -78,7 +79,7 @@ class CrossMesh:
         if step not in self._rounds:
             order = tuple(self._devices[i] for i in step.before.mesh.order)
             return self._on_stack(_step(step, order), order, tiles)
-        out = self._blank(step.after, None)
+        out = self._blank(step.after, step.after.tile_shape, None)
         self._send(step, tiles, out, None)
         return out
 
@@ -126,9 +127,9 @@ class CrossMesh:
         scalar = next(iter(tiles.values())).ndim == 0
         return {self._ids[t.device]: t.reshape(()) if scalar else t for t in compat.buffers(stack)}
 
-    def _blank(self, layout: Layout, kind: str | None) -> Tiles:
+    def _blank(self, layout: Layout, shape: Shape, kind: str | None) -> Tiles:
         local = filter(_is_local, (self._devices[i] for i in layout.mesh.order))
-        return {self._ids[d]: _empty(layout.tile_shape, self._aval.dtype, d, kind)() for d in local}
+        return {self._ids[d]: _empty(shape, self._aval.dtype, d, kind)() for d in local}
 
 
 def _rounds(step: Step) -> list[Transfers]:
@@ -174,8 +175,9 @@ def _reader(where: Sharding) -> Callable[..., jax.Array]:
 @program.cached
 def _writer(where: Sharding) -> Callable[..., jax.Array]:
     def write(tile: jax.Array, start: Start, box: jax.Array) -> jax.Array:
-        lowering = _lowering(where, tile.dtype)
-        written = _tile(tile, tile.shape, where).write(start, lowering.encode(box))
+        lowering, leading = _lowering(where, tile.dtype), tile.ndim - box.ndim
+        bits = lowering.encode(jnp.expand_dims(box, range(leading)))  # see `compat.buffer_shape`
+        written = _tile(tile, tile.shape, where).write([*[0] * leading, *start], bits)
         return lowering.decode(written.array, tile.dtype)
 
     return jax.jit(write, donate_argnums=0, out_shardings=where)

@@ -71,18 +71,25 @@ def run_tile(
 
 
 def from_numpy(plan: Plan, aval: ShapedArray, dst: Sharding) -> Callable[[Any], jax.Array]:
-    """A plan from a replicated source, which is a value on each process's host: it only slices.
+    """A plan from a replicated source, which is a value on each process's host: it only slices,
+    and for an unreduced target puts zeros in the place of some tiles.
 
     An array without elements is such a value, wherever it lies.
     """
-    starts = {row[1]: row[2] for step in plan.steps for row in Transfers.of(step).rows()}
+    shape, origin = plan.dst.tile_shape, np.zeros(aval.ndim, np.int64)
+    starts = dict.fromkeys(plan.dst.mesh.order, origin)
+    for table in map(Transfers.of, plan.steps):
+        starts = {i: starts[i] + at for i, at in zip(table.receiver, table.source, strict=True)}
     devices = [device for device in compat.device_order(dst) if device in dst.addressable_devices]
-    boxes = [chunks.box(starts.get(d.id, [0] * aval.ndim), plan.dst.tile_shape) for d in devices]
+    boxes = [chunks.box(starts[d.id], shape) if d.id in starts else None for d in devices]
     result = compat.array_type(aval, dst)
 
     def run(value: Any) -> Any:
         whole = np.asarray(value) if aval.size else np.empty(aval.shape, aval.dtype)
-        tiles = [np.asarray(whole[box], aval.dtype) for box in boxes]
+        tiles = [
+            np.zeros(shape, aval.dtype) if box is None else np.asarray(whole[box], aval.dtype)
+            for box in boxes
+        ]
         return compat.from_host(result, dst, tiles, devices)
 
     return run

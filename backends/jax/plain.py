@@ -115,6 +115,15 @@ class Lowering:
         sums = self.gathered(step, self._added(step, messages, devices, (-1,)), devices)
         return sums.ravel()[: tile.size].reshape(tile.shape)
 
+    def unreduce(self, step: Step, tile: jax.Array, devices: Devices) -> jax.Array:
+        position = devices.position(step.before.mesh)
+        if step.emptied:
+            tile = jnp.where(indexing.replica(step, position) == 0, tile, jnp.zeros_like(tile))
+        whole = [subaxes.size(lost) * n for lost, n in zip(step.lost, tile.shape, strict=True)]
+        zeros = self.tile(jnp.zeros(whole, tile.dtype))
+        framed = zeros.write(indexing.write_offset(step, position), tile)
+        return slices.resize(framed.array, step.after.tile_shape)
+
     def adds(self, dtype: DType) -> bool:
         """Whether a native sum keeps `dtype` as narrow as it is on the way."""
         return dtype == jnp.bfloat16 or not dtypes.narrow(dtype)

@@ -125,9 +125,12 @@ def make_stage(
 
 
 def _local(part: RankStep) -> Stage:
-    kept = part.kept
+    kept, step = part.kept, part.step
+    zeros = step.kind == "unreduce" and (any(step.lost) or not kept)
 
     def run(source: Array, target: Array, scratch: Array) -> None:
+        if zeros:
+            target[...] = 0
         if kept:
             copy(source[kept[0]], target[kept[1]])
 

@@ -142,14 +142,6 @@ def check_array(name: str, sharding: NamedSharding, shape: Shape) -> None:
         _check_even(sharding, shape, sharding.mesh.axis_names, reason)
 
 
-def check_sums(src: NamedSharding, dst: NamedSharding) -> None:
-    """Layouts ignore an unreduced axis of size 1, but JAX's types and buffers do not."""
-    if dst.spec.unreduced and not src.spec.unreduced:
-        raise RedistError(
-            f"dst = {dst.spec} may be unreduced only over axes that are so in src, which has none"
-        )
-
-
 def _check_even(sharding: NamedSharding, shape: Shape, among: Sequence[str], reason: str) -> None:
     for d, (size, entry) in enumerate(
         zip(shape, shardings.entries(sharding, len(shape)), strict=True)

@@ -153,7 +153,6 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
         raise RedistError(f"x has the type {aval}, and redist reduces partial sums only")
     actual = Layout.from_jax(src, shape)
     check_ends(actual, Layout.from_jax(dst, shape), np.dtype(aval.dtype))
-    arguments.check_sums(src, dst)
     if leaf.committed and own is None and not dst.is_fully_addressable:
         raise RedistError(
             f"x lies on {leaf.sharding}, which the other processes of dst cannot know of; give it "
@@ -234,7 +233,7 @@ def _cross_mesh(aval: Any, request: Request) -> Run:
 def _copies_serve(aval: Any, request: Request) -> bool:
     """Whether plain copies can make a move, and the caller has not asked for another way."""
     chosen = request.plan or request.options.strategy != "auto" or request.options.topology
-    if chosen or request.host_kind or request.src.spec.unreduced or dtypes.bits(aval.dtype) < 8:
+    if chosen or request.host_kind or request.has_sums or dtypes.bits(aval.dtype) < 8:
         return False
     return all(
         side.is_fully_addressable and compat.device_order(side)[0].platform == "cpu"
@@ -247,7 +246,7 @@ def _in_place(aval: Any, src: NamedSharding, dst: NamedSharding) -> bool:
     if src.memory_kind != dst.memory_kind or dst.device_set - src.device_set:
         return False
     old, new = (Layout.from_jax(side, aval.shape) for side in (src, dst))
-    if src.spec.unreduced:
+    if src.spec.unreduced or dst.spec.unreduced:
         return bounds.same_tiles(old, new) and src.spec.unreduced == dst.spec.unreduced
     return old.tile_shape == new.tile_shape and not bounds.most_missing(old, new)
 

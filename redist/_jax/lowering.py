@@ -62,7 +62,7 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
             src=request.src.update(memory_kind=None),
             dst=request.dst.update(memory_kind=None),
         )
-    src, dst = _sums_only(request) if request.src.spec.unreduced else _untyped(request)
+    src, dst = _sums_only(request) if request.has_sums else _untyped(request)
     run = jax.named_scope(_SCOPE)(
         functools.partial(_run(request, aval, platform), src=src, dst=dst, platform=platform)
     )
@@ -139,8 +139,8 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
 
 def _beyond_partitioner(request: Request, platform: str, exporting: bool) -> str | None:
     """What is asked that cannot be done from within XLA's partitioner."""
-    if request.src.spec.unreduced or request.dst.spec.unreduced:
-        return "to sum over unreduced axes"
+    if request.has_sums:
+        return "to sum over unreduced axes" if request.src.spec.unreduced else "to make addends"
     offloads = request.host_kind and host_offload.has_device_memory(platform)
     if offloads and request.options.max_temp_bytes is not None:
         return "to offload to or from host memory within max_temp_bytes"

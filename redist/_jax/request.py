@@ -46,6 +46,11 @@ class Request:
         return next((side.memory_kind for side in sides), None)
 
     @property
+    def has_sums(self) -> bool:
+        """Whether either side is unreduced, if only over axes of size 1, which layouts ignore."""
+        return bool(self.src.spec.unreduced or self.dst.spec.unreduced)
+
+    @property
     def platform(self) -> str:
         """That of the source's devices, which must be known."""
         return str(compat.device_order(self.src)[0].platform)

@@ -80,7 +80,6 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
         given = _in_context(name, given, plan)
         _check_source(name, given, aval)
         request = Request(given.update(memory_kind=typed.memory_kind), dst, options, plan)
-    arguments.check_sums(request.src, dst)
     if plan is not None:
         check_side(plan, "src", request.src, aval)
         check_side(plan, "dst", request.dst, aval)

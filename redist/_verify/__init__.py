@@ -1,8 +1,8 @@
 """`redist.verify`: proofs of plans.
 
-`meaning` says what a layout is. The claims about a whole plan are here, and `steps` has the rest.
-`terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims to Z3.
-`transfers` checks the tables that those maps give.
+`meaning` says what a layout is. The claims about a whole plan are here, and `steps` and `unreduce`
+have the rest. `terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims
+to Z3. `transfers` checks the tables that those maps give.
 """
 
 import math

@@ -11,6 +11,7 @@ import numpy as np
 from redist._verify import lookups, meaning
 from redist._verify.prover import Prover, Slot, equal, inside, minus, plus
 from redist._verify.terms import Claim, Term, every, known
+from redist._verify.unreduce import prove_unreduce
 from redist.typesys import Layout, Step, indexing, subaxes
 from redist.typesys.steps import POINT_TO_POINT, SUMMING
 
@@ -20,6 +21,9 @@ def prove_step(prover: Prover, step: Step, subject: str) -> None:
     step = _changed(step, before=lookups.symbolic(step.before), after=lookups.symbolic(step.after))
     if step.kind not in POINT_TO_POINT and step.before.mesh.order != step.after.mesh.order:
         prover.refute(f"a collective cannot lead from {step.before.mesh} to {step.after.mesh}")
+    if step.kind == "unreduce":
+        prove_unreduce(prover, step)
+        return
     slot = Slot(prover, step.after)
     _count_addends(slot, step.before, step.group_size if step.kind in SUMMING else 1)
     if step.kind == "exchange":

@@ -3,6 +3,7 @@
 A table is a list with no formula behind it, so it is checked row by row against `meaning`.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ def check_transfers(step: Step, subject: str) -> bool:
 
     The result is False for a table that is too long to list.
     """
-    senders = {"exchange": step.rounds, "slice": 1}.get(step.kind, step.group_size)
+    senders = 1 if step.local else step.rounds if step.kind == "exchange" else step.group_size
     if step.after.mesh.size * senders > MOST_ROWS:
         return False
     table, device = Transfers.of(step), step.after.mesh.order[-1]
@@ -58,7 +59,7 @@ def _fault(step: Step, table: Transfers) -> str | None:
     old, new = _Tiles.of(before), _Tiles.of(after)
     sender, receiver = before.mesh.positions(table.sender), after.mesh.positions(table.receiver)
     start = new.start[receiver] + table.target
-    addend = (new if step.kind in SUMMING else old).addend[sender]
+    addend = (new if step.kind in (*SUMMING, "unreduce") else old).addend[sender]
     rules = {
         "involves a device outside the mesh": (sender < 0) | (receiver < 0),
         "reaches outside the sender's tile": _outside(table.source, extent, old.shape[sender]),
@@ -73,6 +74,9 @@ def _fault(step: Step, table: Transfers) -> str | None:
             i, j, source, target, box = next(table.select(broken).rows())
             return f"the box of {box} from {source} on device {i} to {target} on device {j} {rule}"
 
+    if step.kind == "unreduce":
+        return _fault_in_addends(step, table, old, new)
+
     # Each receiver must get its whole tile once from every addend that it sums.
     addends = meaning.addends(before)
     pairs, pair = np.unique(receiver * addends + old.addend[sender], return_inverse=True)
@@ -83,6 +87,28 @@ def _fault(step: Step, table: Transfers) -> str | None:
     whole = np.bincount(owner[got == sizes[owner]], minlength=after.mesh.size)
     short = after.mesh.ids[(whole != addends // meaning.addends(after)) & (sizes > 0)]
     return f"device {short[0]} lacks a part of its tile" if len(short) else None
+
+
+def _fault_in_addends(step: Step, table: Transfers, old: _Tiles, new: _Tiles) -> str | None:
+    """Replicas must keep the same, and the new addends have each element of each old one once."""
+    mesh = step.after.mesh
+    sender, receiver = mesh.positions(table.sender), mesh.positions(table.receiver)
+    kept = np.column_stack([old.addend[sender], new.start[receiver] + table.target, table.extent])
+    # A receiver has one row at most, so a box must be listed as often as its tile has replicas.
+    if len(twice := np.flatnonzero(np.bincount(receiver) > 1)):
+        return f"device {mesh.ids[twice[0]]} keeps more than one box"
+    boxes, rows, counts = np.unique(
+        np.column_stack([new.addend[receiver], kept]), axis=0, return_index=True, return_counts=True
+    )
+    replicas = mesh.size // meaning.addends(step.after)
+    replicas //= math.prod(partition.parts for partition in step.after.partitions)
+    if len(alone := rows[counts != replicas]):
+        return f"device {table.receiver[alone[0]]} keeps a box that a replica of it does not"
+    addend, (start, extent) = boxes[:, 1], np.hsplit(boxes[:, 2:], 2)
+    if (again := _overlap(addend, start, start + extent)) is not None:
+        return f"element {again[1]} is kept in two addends"
+    everything = math.prod(step.before.shape) * meaning.addends(step.before)
+    return None if extent.prod(axis=1).sum() == everything else "an element is kept in no addend"
 
 
 def _outside(start: Ints, extent: Ints, shape: Ints) -> NDArray[np.bool]:

@@ -9,7 +9,7 @@ from typing import Any
 from redist.synthesis import cost, schedules
 from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
-from redist.typesys import Layout, Plan
+from redist.typesys import Layout, Plan, Step, addends
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
 from redist.typesys.plan import check_problem
@@ -27,6 +27,11 @@ def synthesize(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
 def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[Plan, ...]:
     """The plans that the options allow, the best first."""
     ranking, budget = _Ranking(src, dst, dtype, options), options.max_temp_bytes
+    if budget is None and (origin := addends.origin(src, dst)):
+        gained = sum(origin.lost, ()) + origin.emptied
+        last = Step("unreduce", origin.layout, dst, dtype, gained, origin.lost)
+        moves = _ranked(src, origin.layout, dtype, options)
+        return tuple(ranking.improved(ranking.plans((*plan.steps, last) for plan in moves)))
     if budget is None:
         # Z3's search for time makes its search for traffic needless, unless that sets a limit.
         by_traffic = options.strategy != "auto" or ranking.cautious or src.sums != dst.sums

@@ -33,7 +33,7 @@ from redist.synthesis.problem import (
     traffic,
     transitions,
 )
-from redist.typesys import Layout, Plan, SubAxis, dtypes, subaxes
+from redist.typesys import Layout, Plan, SubAxis, addends, dtypes, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.steps import Steps
 from redist.typesys.subaxes import SubAxes
@@ -94,7 +94,8 @@ def _rounds_needed(problem: Problem, cost: Fraction, *, permute: bool) -> int:
 
 def refute_cheaper(plan: Plan) -> bool:
     """Whether Z3 proves that no normal-form plan has less traffic. It trusts neither bound."""
-    problem = Problem.of(plan.src, plan.dst)
+    origin = addends.origin(plan.src, plan.dst)  # from which on nothing travels
+    problem = Problem.of(plan.src, origin.layout if origin else plan.dst)
     if not (problem and problem.segments and plan.src.even and plan.dst.even):
         return False
     cost = Fraction(8 * plan.traffic_bytes, math.prod(plan.src.shape) * dtypes.bits(plan.dtype))

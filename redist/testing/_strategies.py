@@ -64,18 +64,23 @@ def layouts(
 
 
 def problems(
-    *, max_devices: int = 16, max_rank: int = 4, uneven: bool = False, unreduced: bool = False
+    *,
+    max_devices: int = 16,
+    max_rank: int = 4,
+    uneven: bool = False,
+    unreduced: bool = False,
+    gaining: bool = False,
 ) -> st.SearchStrategy[tuple[Layout, Layout]]:
     """Pairs `(src, dst)` of `layouts` with one mesh and one shape. `redist.plan` takes them all.
 
-    The target is unreduced only over axes over which the source is.
+    The target is unreduced only over axes over which the source is, unless `gaining`.
 
     >>> from hypothesis import find
     >>> src, dst = find(problems(), lambda pair: pair[0].tile_size < pair[1].tile_size)
     >>> print(src, "->", dst, "on", src.mesh)
     [2@x] -> [2] on x=2
     """
-    return _problems(_Wanted.of(max_devices, max_rank, uneven, unreduced), ("same",))
+    return _problems(_Wanted.of(max_devices, max_rank, uneven, unreduced, gaining), ("same",))
 
 
 def problems_across(
@@ -85,13 +90,14 @@ def problems_across(
     max_rank: int = 4,
     splits: Sequence[str] = (),
     unreduced: bool = False,
+    gaining: bool = False,
 ) -> st.SearchStrategy[tuple[Layout, Layout]]:
     """`problems` whose target may be on another mesh, with uneven tiles by the given `SPLITS`.
 
     That mesh is the source's with its ids "reordered", has the same ids in the same order but is
     "reshaped", or is any "other" over ids below `max_devices`.
     """
-    return _problems(_Wanted(max_devices, max_rank, tuple(splits), unreduced), targets)
+    return _problems(_Wanted(max_devices, max_rank, tuple(splits), unreduced, gaining), targets)
 
 
 class _Wanted(NamedTuple):
@@ -99,14 +105,17 @@ class _Wanted(NamedTuple):
     max_rank: int
     splits: tuple[str, ...]  # none, for even tiles
     unreduced: bool
+    gaining: bool
 
     @classmethod
-    def of(cls, max_devices: int, max_rank: int, uneven: bool, unreduced: bool) -> "_Wanted":
+    def of(
+        cls, max_devices: int, max_rank: int, uneven: bool, unreduced: bool, gaining: bool = False
+    ) -> "_Wanted":
         limits.check(rank := integer(max_rank, "max_rank"), limits.RANK, "max_rank")
-        for name, flag in (("uneven", uneven), ("unreduced", unreduced)):
+        for name, flag in (("uneven", uneven), ("unreduced", unreduced), ("gaining", gaining)):
             if not isinstance(flag, bool):
                 raise RedistError(f"{name} must be True or False, got {show(flag)}")
-        return cls(_max_devices(max_devices), rank, SPLITS if uneven else (), unreduced)
+        return cls(_max_devices(max_devices), rank, SPLITS if uneven else (), unreduced, gaining)
 
 
 def _max_devices(value: object) -> int:
@@ -245,7 +254,10 @@ def _problems(draw: st.DrawFn, wanted: _Wanted, targets: Sequence[Target]) -> tu
     free = [None] * draw(_ranks(wanted.max_rank))
     sums = draw(_subsets(list(mesh.shape), one_in=3)) if wanted.unreduced else []
     kept = draw(_subsets(sums, one_in=4)) if other == mesh else []
-    src, dst = draw(_placements(mesh, sums, free)), draw(_placements(other, kept, free))
+    src = draw(_placements(mesh, sums, free))
+    if wanted.gaining and (other == mesh or not sums):
+        kept += draw(_subsets([name for name in other.shape if name not in sums], one_in=2))
+    dst = draw(_placements(other, kept, free))
     if src == dst and free and not draw(_sometimes(10)):  # Hypothesis is fond of repeating itself
         dst = _rotated(dst)
     shape = draw(_shapes([src, dst], bool(wanted.splits)))

@@ -1,5 +1,6 @@
 """Every rank gets exactly its tile."""
 
+import dataclasses
 import itertools
 import os
 import pickle
@@ -10,8 +11,10 @@ import numpy as np
 
 import redist
 from redist import Layout, Mesh, Plan
+from redist.backends import reference
 from redist.backends.mpi import cma, datatypes, prepare
 from redist.backends.mpi.comm import context_of
+from redist.testing._oracle import addends, scatter
 from redist.typesys import Schedule, chunks, memory
 from tests.on_mpi.support import (
     METHODS,
@@ -21,7 +24,9 @@ from tests.on_mpi.support import (
     assert_same,
     by,
     random_bits,
+    random_layout,
     random_problem,
+    refused,
     require_direct_copies,
     tile_of,
     tiles,
@@ -96,6 +101,28 @@ def sums_of_every_dtype(comm, methods=METHODS[1:]):
             with prepare(by(plan, method), comm) as move, np.errstate(all="raise"):
                 got = move(np.full(src.shape, value, dtype))
             assert_same(got, np.full(src.shape, total).astype(dtype))
+
+
+def targets_gain_unreduced_axes(comm):
+    """The addends are the reference back end's, whatever `out` held before."""
+    for seed, kind in enumerate(KINDS * 4):
+        rng = np.random.default_rng([comm.size, seed])
+        src, like = random_problem(rng, comm.size, kind)
+        dst = random_layout(rng, src.mesh if src.unreduced else like.mesh, src.shape, sums=True)
+        plan = redist.plan(src, dst, "int32")
+        if plan.steps and seed % 3:
+            plan = dataclasses.replace(plan, schedule=Schedule(chunks.chunk_shape(plan.steps, 2)))
+        given = scatter(src, addends(src, plan.dtype))
+        want = reference.run(plan, given).get(comm.rank)
+        out = None if want is None else np.full_like(want, -1)
+        with prepare(plan, comm) as move:
+            assert_same(move(given.get(comm.rank), out=out), want, repr(plan))
+    src, dst = transpose(comm)[0], Layout(Mesh({"x": comm.size}), (12, 24), unreduced="x")
+    tile = np.ones(src.local_shape(comm.rank), ml_dtypes.bfloat16)
+    addend = redist.redistribute(tile, dst, src=src, comm=comm)
+    assert_same(comm.allreduce(addend.astype("f4")), np.ones(src.shape, "f4"))
+    with refused("bool has no zero to add"):
+        redist.redistribute(tile.astype(bool), dst, src=src, comm=comm)
 
 
 def equal_dtypes_choose_alike(comm):
