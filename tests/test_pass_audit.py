@@ -161,7 +161,7 @@ def test_it_says_which_operation_stayed_with_xla_while_the_rest_is_planned():
 def test_it_says_when_the_plans_would_save_nothing():
     report = redist.audit(lambda x: hold(x, on(None, None, "y")), X)
     assert report.reshards[0].plan.traffic_bytes == report.traffic_bytes == 3 * TILE_BYTES
-    assert "The whole program stays with XLA: with these plans it would move as much." in str(
+    assert "The whole program stays with XLA: with these plans it would move about as much." in str(
         report
     )
 

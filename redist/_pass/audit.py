@@ -28,7 +28,7 @@ class Figures(NamedTuple):
         """Of one that JAX has not wrapped. A back end may implement neither method."""
         text = memory = None
         with contextlib.suppress(JaxRuntimeError):
-            text = executable.get_hlo_text()
+            text = compiled_text(executable)
         with contextlib.suppress(JaxRuntimeError):
             memory = executable.get_compiled_memory_stats()
         return cls._read(text, memory)
@@ -45,6 +45,10 @@ class Figures(NamedTuple):
         if memory is None:
             return cls(max(received), None, (*doubts, "this back end reports no temporaries"))
         return cls(max(received), memory.temp_size_in_bytes, doubts)
+
+
+def compiled_text(executable: Any) -> str:
+    return "\n\n".join(module.to_string() for module in executable.hlo_modules())
 
 
 @dataclass(frozen=True)

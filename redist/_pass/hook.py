@@ -98,6 +98,7 @@ def _through_the_pass(
     backend: Any,
     module: Module,
     executable_devices: Any,
+    options: Any,
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Any, bool]:
@@ -106,7 +107,9 @@ def _through_the_pass(
     setting = switch.current()
     assert setting is not None
     program = Program(module, setting, (backend.platform,), executable_devices)
-    choice = program.choose(lambda m: compile(backend, m, executable_devices, *args, **kwargs))
+    choice = program.choose(
+        lambda m, how: compile(backend, m, executable_devices, how, *args, **kwargs), options
+    )
     if setting.listener:
         setting.listener(program, choice)
     return choice.executable, program.breaks_budget

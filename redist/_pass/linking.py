@@ -34,7 +34,8 @@ class Kernel(NamedTuple):
 
 class Linker:
     def __init__(self, module: Module, planner: Planner, platform: str) -> None:
-        self.platform = platform
+        # JAX resolves "gpu" only where there is one, and kernels are the same for every make.
+        self.platform = "cuda" if platform == "gpu" else platform
         self._module, self._planner = module, planner
         self._linked: dict[Hashable, str] = {}
 

@@ -24,6 +24,8 @@ from redist.typesys.printing import format_bytes
 MARGIN = 1.05
 # The least share of a program's traffic that is worth saving: it takes code, and time to compile.
 WORTHWHILE = 0.01
+# The same where XLA gathers nothing, so that no memory is at stake.
+_WORTHWHILE_ANYWAY = 0.1
 _PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general")
 # Along a split dimension XLA exchanges halos or masks tiles for these, after any reshards.
 _PARTITIONED = (
@@ -95,6 +97,19 @@ def decide(
 def least_saving(decisions: Sequence[Decision]) -> float:
     """The least that one change must save. In a model of many layers, each is a small share."""
     return 2 * WORTHWHILE * max((d.runs * min(d.ours, d.xla) for d in decisions), default=0)
+
+
+def worthwhile(replaced: Sequence[Decision], planner: Planner) -> float:
+    """The share of its traffic that a program must save by replacing these."""
+    gathers = any(d.xla > MARGIN * allowance(d.op, planner) for d in replaced)
+    return WORTHWHILE if gathers else _WORTHWHILE_ANYWAY
+
+
+def allowance(op: Op, planner: Planner) -> int:
+    """One tile for each split operand and each result."""
+    split = [value for value in op.operands if not sharding_of(value).replicated]
+    arrays = filter(mlir.is_array, (*split, *op.results))
+    return sum(planner.tile_bytes(value, sharding_of(value)) for value in arrays)
 
 
 def _for_reshard(op: Op, planner: Planner) -> Decision:

@@ -69,13 +69,15 @@ def rewrite(
         pencils = _pencils(decisions, planner)
         remaining = [d for d in decisions if d.op.results[-1] not in pencils.moved]
         remarks.review(remaining, total)
+        replaced = [d for d in decisions if d.taken or d.op.results[-1] in pencils.moved]
+        least = per_op.worthwhile(replaced, planner) * total
 
         saved = total - _apply(module, remaining, pencils, linker)
         locations.blame_constraints(module)
         rules.apply_rules(module, planner)
         moves = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]
         saved -= sum(locations.runs(op.result) * _traffic(op, planner) for op in moves)
-        worthwhile = saved > per_op.WORTHWHILE * total or (ties and (total > 0 or bool(moves)))
+        worthwhile = saved > least or (ties and (total > 0 or bool(moves)))
         taken = [worthwhile and _LEFT not in op.attributes for op in moves]
         plans = [remarks.add(op, planned) for op, planned in zip(moves, taken, strict=True)]
         if not worthwhile:

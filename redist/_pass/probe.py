@@ -6,6 +6,7 @@ some reshards, so a program that may hold one goes to a child process first.
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import signal
@@ -22,6 +23,7 @@ from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context, module_to_bytecode
 
 from redist._pass import hlo, hook, isolation, mlir
+from redist._pass.audit import compiled_text
 from redist._pass.mlir import Module, Op
 from redist._pass.planner import Planner
 from redist.typesys.subaxes import primes
@@ -51,7 +53,7 @@ class Probe:
         try:
             with hook.no_xla_warnings():
                 compiled = hook.compile_plainly(batch, self.devices, _options(self.devices))
-                found = hlo.conditionals(compiled.get_hlo_text())
+                found = hlo.conditionals(compiled_text(compiled))
         except jax.errors.JaxRuntimeError:
             return None
         return [found.get(name, 0) for name in names]
@@ -96,4 +98,11 @@ def _compile_input() -> None:
 
 def _options(devices: Any) -> Any:
     grid = np.array([list(devices)], dtype=object)
-    return get_compile_options(1, len(devices), grid, env_options_overrides=_QUICKLY)
+    return quickly(get_compile_options(1, len(devices), grid))
+
+
+def quickly(options: Any) -> Any:
+    """These compile options, for a program that is only to be read."""
+    options = copy.deepcopy(options)
+    options.env_option_overrides = list((dict(options.env_option_overrides) | _QUICKLY).items())
+    return options

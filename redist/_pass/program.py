@@ -1,7 +1,7 @@
 """A module and its rewrite: compiles both, and keeps the one that moves less.
 
 Measuring is what makes "never more traffic than `jax.jit`" hold for every program. It costs a
-second compilation, of programs in which the pass expects to save something.
+second, quicker compilation, of programs in which the pass expects to save something.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from redist._pass import hook, locations, mlir, pipeline
 from redist._pass.audit import Figures, Report
 from redist._pass.mlir import Module
 from redist._pass.per_op import WORTHWHILE
-from redist._pass.probe import Probe
+from redist._pass.probe import Probe, quickly
 from redist._pass.propagation import UnknownOperationError
 from redist._pass.remarks import Remarks
 from redist._pass.switch import Setting
@@ -45,7 +45,7 @@ class Program:
     def __init__(
         self, original: Module, setting: Setting, platforms: Sequence[str], devices: Any
     ) -> None:
-        self.breaks_budget = False
+        self.breaks_budget, self._audited = False, setting.listener is not None
         self._options, self._platforms, self._devices = setting.options, platforms, devices
         here = devices and tuple(platforms) == (devices[0].client.platform,)
         self._probe = Probe(original, devices if here else None)
@@ -56,20 +56,22 @@ class Program:
             self._run_pass(original, setting.definition or locations.caller())
         self.module = self._plain if self._planned is None else self._planned
 
-    def choose(self, compile: Callable[[Module], Any]) -> Choice:
+    def choose(self, compile: Callable[[Module, Any], Any], options: Any) -> Choice:
         if self._planned is None:
-            return Choice(compile(self._plain))
+            return Choice(compile(self._plain, options))
         try:
-            ours = compile(self._planned)
+            ours = compile(self._planned, options)
         except jax.errors.JaxRuntimeError as error:
-            theirs = compile(self._plain)  # raises if the fault is not the pass's
+            theirs = compile(self._plain, options)  # raises if the fault is not the pass's
             self._give_up(f"its rewrite does not compile ({error})")
             return Choice(theirs)
+        if self._options.max_temp_bytes is not None and not self._audited:
+            return Choice(ours, True)
         if self._probe.xla_aborts:
             return Choice(ours, True, note="XLA by itself aborts the process on this program.")
         try:
             with hook.no_xla_warnings():
-                theirs = compile(self._plain)
+                theirs = compile(self._plain, options if self._audited else quickly(options))
         except jax.errors.JaxRuntimeError as error:  # as when it would run out of memory
             note = f"XLA by itself cannot compile this program: {_gist(error)}"
             return Choice(ours, True, note=note)
@@ -78,6 +80,7 @@ class Program:
         if self._prefers_plans(planned, figures.traffic_bytes):
             return Choice(ours, True, figures)
         cost = "as much" if planned == figures.traffic_bytes else format_bytes(planned)
+        theirs = theirs if self._audited else compile(self._plain, options)
         return Choice(theirs, note=f"{_STAYS}: with these plans it would move {cost}.")
 
     def report(self, choice: Choice, figures: Figures) -> Report:
@@ -85,7 +88,7 @@ class Program:
         reshards, left = self._remarks.reshards() if self._remarks else ((), 0)
         notes = [*self._notes, *filter(None, [choice.note])]
         if left and self._planned is None:
-            notes.append(f"{_STAYS}: with these plans it would move as much.")
+            notes.append(f"{_STAYS}: with these plans it would move about as much.")
         elif left and choice.planned:
             notes.append(f"{left} of these reshards stay with XLA, which moves as little for them.")
         xla = choice.xla if choice.planned else figures

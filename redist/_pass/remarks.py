@@ -9,9 +9,9 @@ from redist._pass import mlir
 from redist._pass.audit import Reshard
 from redist._pass.locations import Site
 from redist._pass.mlir import Op
-from redist._pass.per_op import Decision
+from redist._pass.per_op import Decision, allowance
 from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
-from redist._pass.sdy import RESHARD, sharding_of
+from redist._pass.sdy import RESHARD
 from redist.synthesis import Options
 from redist.typesys import Plan, RedistError
 from redist.typesys.printing import format_bytes
@@ -45,7 +45,8 @@ class Remarks:
                 self.notes.append(f"{self._name(op)} stays with XLA: {decision.reason}.")
             elif not decision.taken:
                 self._moves += [_Listed(spec, Site.of(op), False) for spec in decision.moves]
-            if decision.runs * traffic > _NOTABLE * total and traffic > (tiles := self._tiles(op)):
+            tiles = allowance(op, self._planner)
+            if decision.runs * traffic > _NOTABLE * total and traffic > tiles:
                 self.notes.append(
                     f"{self._name(op)} moves {format_bytes(int(traffic))}, where its tiles hold "
                     f"{format_bytes(tiles)}: no way with less was found."
@@ -86,12 +87,6 @@ class Remarks:
 
     def _exceeds_budget(self, size: float) -> bool:
         return size > (math.inf if self._budget is None else self._budget)
-
-    def _tiles(self, op: Op) -> int:
-        """One tile for each split operand and each result."""
-        split = [value for value in op.operands if not sharding_of(value).replicated]
-        arrays = filter(mlir.is_array, (*split, *op.results))
-        return sum(self._planner.tile_bytes(value, sharding_of(value)) for value in arrays)
 
     def _name(self, op: Op) -> str:
         return f"{Site.of(op).location or self._definition}: the {mlir.kind(op)}"
