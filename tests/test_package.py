@@ -116,8 +116,9 @@ def test_back_ends_choose_no_chunks_and_intersect_no_tiles():
             a for a in attributes if re.fullmatch(tiles, a[1])
         ]
 
-    # A native slice finds its offset on the device, by the map that the table is made from.
-    assert found("backends") == ([], [(ROOT / "backends/jax/plain.py", "read_offset")])
+    # A slice and an unreduce find their offsets on the device, by the maps behind the table.
+    plain = ROOT / "backends/jax/plain.py"
+    assert found("backends") == ([], [(plain, "read_offset"), (plain, "write_offset")])
     assert all(found("typesys"))
 
 

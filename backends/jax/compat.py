@@ -236,10 +236,10 @@ def buffers(x: jax.Array) -> list[Any]:
     return [shard.data for shard in _plain(x).addressable_shards]
 
 
-def buffer_shape(like: ShapedArray, sharding: Sharding) -> tuple[int, ...]:
-    """That of a tile, after a 1 for each unreduced axis where JAX wraps such arrays."""
-    [plain] = array_type(like, sharding).lo_ty()
-    return (1,) * (plain.ndim - like.ndim) + sharding.shard_shape(like.shape)
+def buffer_shape(aval: Any, tile_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of a tile, after a 1 for each unreduced axis of `aval` where JAX wraps such arrays."""
+    [plain] = aval.lo_ty()
+    return (*[1] * (plain.ndim - aval.ndim), *tile_shape)
 
 
 def assemble(like: ShapedArray, sharding: Sharding, tiles: Sequence[Any]) -> Any:
@@ -288,15 +288,15 @@ def host_views(x: Any) -> dict[int, NDArray[Any]]:
     return {shard.device.id: np.asarray(shard.data) for shard in x.addressable_shards}
 
 
-def from_host(aval: ShapedArray, sharding: Sharding, tiles: list[Any], devices: list[Any]) -> Any:
+def from_host(aval: Any, sharding: Sharding, tiles: list[Any], devices: list[Any]) -> Any:
     """The array made of NumPy tiles, at a fraction of the cost of `jax.device_put`.
 
-    The tiles have the dtype of `aval`, and keep it even if it has 64 bits.
+    The tiles have the dtype of `aval`, and keep it even if it has 64 bits. If they are JAX's, and
+    on their devices already, they are not copied.
     """
     if aval.is_high:
-        [plain], shape = aval.lo_ty(), buffer_shape(aval, sharding)
-        stacked, tiles = _unwrapped(sharding, plain), [tile.reshape(shape) for tile in tiles]
-        return aval.raise_val(from_host(plain, stacked, tiles, devices))
+        [plain], tiles = aval.lo_ty(), [t.reshape(buffer_shape(aval, t.shape)) for t in tiles]
+        return aval.raise_val(from_host(plain, _unwrapped(sharding, plain), tiles, devices))
     if (put := _find(_BATCHED_PUT)) is None:
         single: Any = jax.sharding.make_single_device_sharding
         places = [single(device, memory_kind=sharding.memory_kind) for device in devices]

@@ -33,7 +33,7 @@ class CrossMesh:
 
     def __init__(self, plan: Plan, aval: ShapedArray, src: Sharding, dst: Sharding) -> None:
         self._plan, self._aval, self._dst = plan, aval, dst
-        self._buffer_shape = compat.buffer_shape(aval, dst)
+        self._buffer_shape = compat.buffer_shape(compat.array_type(aval, dst), plan.dst.tile_shape)
         order = compat.device_order(src) + compat.device_order(dst)
         self._devices = dict(zip((*plan.src.mesh.order, *plan.dst.mesh.order), order, strict=True))
         self._ids = {device: i for i, device in self._devices.items()}
