@@ -1,9 +1,10 @@
 """An exchange between the CPU devices of one process, as plain copies from tile to tile.
 
-Their buffers are all this process's memory. So each byte is copied once, straight to its place,
-with nothing to compile, no temporaries, and no devices that wait for each other.
+Their buffers are all this process's memory. So bytes go straight to their place in the new tile,
+with no collective to compile, and no devices that wait for each other.
 """
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,60 +14,52 @@ from jax.core import ShapedArray
 from jax.sharding import Sharding
 
 from redist.backends import copy
-from redist.backends.jax import compat
+from redist.backends.jax import compat, cpu_buffers
 from redist.typesys import Plan, subaxes
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
 from redist.typesys.strides import row_major
 from redist.typesys.transfers import Transfers
 
-_ALIGNMENT = 64  # XLA takes over memory that is aligned so, and copies any other
-
 # A shape and an element; then the offset and the strides of the box in each buffer.
 _Copy = tuple[Shape, np.dtype[np.void], tuple[int, Shape], tuple[int, Shape]]
 
 
 class HostCopy:
-    """A plan that is one exchange, ready to be called on arrays that lie as its source.
+    """A plan that is one exchange, ready to be called on arrays that lie as its source."""
 
-    The new tiles lie side by side in one buffer, so that one strided copy serves many receivers.
-    Replicas share a tile, which is safe: XLA never writes to memory that it does not own.
-    """
-
-    def __init__(self, plan: Plan, aval: ShapedArray, dst: Sharding) -> None:
+    def __init__(self, plan: Plan, aval: ShapedArray, dst: Sharding, budget: int | None) -> None:
         [step], size, mesh = plan.steps, plan.dtype.itemsize, plan.dst.mesh
-        self._type, self._dst = compat.array_type(aval, dst), dst
-        self._devices, self._tile_shape = list(compat.device_order(dst)), plan.dst.tile_shape
-        pitch = -(-plan.dst.tile_size * size // _ALIGNMENT) * _ALIGNMENT
-        starts = pitch * subaxes.coordinate(sum(plan.dst.dims, ()), np.arange(mesh.size))
-        self._starts, self._nbytes = starts.tolist(), int(starts.max()) + pitch
+        self._memory = memory = cpu_buffers.memory_for(plan.dst, aval, dst, budget)
+        self._nbytes = math.prod(plan.dst.shape) * size
 
         table = Transfers.of(step)
         table = table.select(subaxes.coordinate(plan.dst.free, mesh.positions(table.receiver)) == 0)
         old, new = (row_major(end.tile_shape, size) for end in (plan.src, plan.dst))
+        receivers = mesh.positions(table.receiver)
         reads = table.source @ np.array(old, np.int64)
-        writes = table.target @ np.array(new, np.int64) + starts[mesh.positions(table.receiver)]
+        writes = table.target @ np.array(new, np.int64) + memory.start[receivers]
+        rows = zip(table.rows(), memory.buffer[receivers].tolist(), reads, writes, strict=True)
         alike = defaultdict(list)
-        for (sender, *_, extent), *offsets in zip(table.rows(), reads, writes, strict=True):
-            alike[sender, tuple(extent)].append(offsets)
+        for (sender, *_, extent), buffer, *offsets in rows:
+            alike[sender, buffer, tuple(extent)].append(offsets)
         self._copies = [
-            (sender, *joined)
-            for (sender, extent), offsets in alike.items()
+            (sender, buffer, *joined)
+            for (sender, buffer, extent), offsets in alike.items()
             for joined in _joined(np.array(sorted(offsets)), extent, old, new, size)
         ]
 
-    def __call__(self, x: jax.Array) -> Any:
-        memory = np.empty(self._nbytes + _ALIGNMENT, np.uint8)
-        memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+    def __call__(self, x: jax.Array) -> jax.Array:
         old = {i: tile.ravel() for i, tile in compat.host_views(x).items()}
-        pairs = [
-            (np.ndarray(shape, run, old[i], *read), np.ndarray(shape, run, memory, *write))
-            for i, shape, run, read, write in self._copies
-        ]
-        copy.copy_all(pairs, self._nbytes)
-        shape, dtype = self._tile_shape, self._type.dtype
-        tiles = [np.ndarray(shape, dtype, memory, start) for start in self._starts]
-        return compat.from_host(self._type, self._dst, tiles, self._devices)
+
+        def fill(new: list[Any]) -> None:
+            pairs = [
+                (np.ndarray(shape, run, old[i], *read), np.ndarray(shape, run, new[j], *write))
+                for i, j, shape, run, read, write in self._copies
+            ]
+            copy.copy_all(pairs, self._nbytes)
+
+        return self._memory.filled(fill)
 
 
 def _joined(offsets: Ints, extent: Shape, old: Shape, new: Shape, itemsize: int) -> list[_Copy]:

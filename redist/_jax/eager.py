@@ -196,7 +196,7 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
     if _copies_serve(aval, request):
         if request.budget is not None:  # they need none, but every platform refuses alike
             request.plan_for(aval, request.platform)
-        return _job(i, leaf, request, _host_copy(aval, src, dst))
+        return _job(i, leaf, request, _host_copy(aval, src, dst, request.budget))
     if src.device_set != dst.device_set:
         return _job(i, leaf, request, _cross_mesh(aval, request))
     return None
@@ -213,8 +213,8 @@ def _from_numpy(aval: Any, dst: NamedSharding) -> Run:
 
 
 @program.cached
-def _host_copy(aval: Any, src: NamedSharding, dst: NamedSharding) -> Run:
-    return HostCopy(_exchange(aval, src, dst), aval, dst)
+def _host_copy(aval: Any, src: NamedSharding, dst: NamedSharding, budget: int | None) -> Run:
+    return HostCopy(_exchange(aval, src, dst), aval, dst, budget)
 
 
 @program.cached
