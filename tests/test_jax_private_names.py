@@ -1,11 +1,13 @@
 """JAX's private names: how few the source uses, and what is lost when one has gone."""
 
 import ast
+import functools
 import inspect
 import pkgutil
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -15,8 +17,10 @@ import pytest
 from jax import NamedSharding, P
 from jax_helpers import assert_holds, grid, numbers, partial_sums, put
 
+import redist
 from redist import RedistError, redistribute
 from redist._jax import eager
+from redist._pass import api, hook, wrapper
 from redist.backends.jax import compat
 
 ROOT = Path(__file__).parent.parent
@@ -212,3 +216,149 @@ def test_a_late_plugin_is_refused_without(name, without):
     without(name)
     with refusal("target_devices for a GPU", name):
         compat.announce_plugin("cuda")
+
+
+# The pass.
+
+DOORS = ["jax._src.compiler.compile_or_get_cached", "jax._src.compiler.backend_compile_and_load"]
+STAGES = ["_lowering", "_device_list"]
+LOG_LEVEL, CACHE_SIZE = "jaxlib.utils.absl_set_min_log_level", "_cache_size"
+BUDGET = 2**17
+
+
+@pytest.fixture
+def renamed(monkeypatch):
+    """Renames a name in the pass's own code, which then asks JAX for one that it does not have."""
+    assert api._problem() is None
+    for module in (api, wrapper):
+        monkeypatch.setattr(module, "_WARNED", set())
+
+    def rename(name):
+        owners = (hook, wrapper, wrapper.Jitted, wrapper.Lowered)
+        functions = [inspect.unwrap(f) for o in owners for f in vars(o).values() if callable(f)]
+        last = name.rpartition(".")[2]
+        users = [f for f in filter(inspect.isfunction, functions) if last in f.__code__.co_names]
+        users = [f for f in users if f.__module__.startswith("redist.")]
+        assert users
+        for f in users:
+            names = tuple(f"{n}_gone" if n == last else n for n in f.__code__.co_names)
+            monkeypatch.setattr(f, "__code__", f.__code__.replace(co_names=names))
+
+    return rename
+
+
+@pytest.fixture
+def first_use(renamed, monkeypatch):
+    monkeypatch.setattr(api, "_problem", functools.cache(api._problem.__wrapped__))
+
+
+@pytest.fixture
+def caught():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", RuntimeWarning)
+        yield caught
+
+
+def problem():
+    """A function that XLA runs by gathering, its argument, and what it must return."""
+    value, dst = numbers(16, 16, 16), NamedSharding(grid(), P(("x", "y")))
+    x = put(value, grid(), P(None, "x", "y"))
+    return lambda x: jax.lax.with_sharding_constraint(x, dst), x, (value, dst)
+
+
+def gathers(jitted, x):
+    return "all-gather" in jitted.lower(x).compile().as_text()
+
+
+def assert_is_jax_jit(caught, cause):
+    fun, x, expected = problem()
+    for _ in range(2):
+        ours = redist.jit(fun)
+        with redist.enabled(strategy="exchange"):
+            assert gathers(jax.jit(fun), x)
+    assert type(ours) is type(jax.jit(fun))
+    assert_holds(ours(x), *expected)
+    assert "stays with XLA" in str(redist.audit(fun, x))
+    [warning] = caught
+    assert cause in str(warning.message) and "redist.jit is jax.jit" in str(warning.message)
+
+    for _ in range(2):
+        redist.jit(fun, max_temp_bytes=BUDGET)
+        assert_holds(redist.enabled(max_temp_bytes=2 * BUDGET)(ours)(x), *expected)
+    lost = [re.findall(r"max_temp_bytes=(\d+) does not hold", str(w.message)) for w in caught]
+    assert lost == [[], [str(BUDGET)], [str(2 * BUDGET)]]
+    assert {warning.filename for warning in caught} == {__file__}
+
+    assert_holds(redistribute(x, expected[1], strategy="collectives"), *expected)
+    assert_holds(redist.jit(lambda x: redistribute(x, expected[1]))(x), *expected)
+
+
+def test_every_name_of_the_pass_is_taken_away_below():
+    used = set().union(*(private_names((ROOT / home).read_text()) for home in HOMES - {COMPAT}))
+    assert used == {*DOORS, *STAGES, LOG_LEVEL, CACHE_SIZE}
+
+
+@pytest.mark.parametrize("name", DOORS)
+def test_redist_jit_is_jax_jit_without(name, renamed, first_use, caught):
+    renamed(name)
+    assert_is_jax_jit(caught, name.rpartition(".")[2])
+
+
+@pytest.mark.parametrize("name", DOORS)
+def test_redist_jit_is_jax_jit_with_other_parameters_of(name, monkeypatch, first_use, caught):
+    door = pkgutil.resolve_name(name)
+    monkeypatch.setattr(name, lambda *args, **kwargs: door(*args, **kwargs))
+    assert_is_jax_jit(caught, "has no parameter backend")
+
+
+def test_redist_jit_is_jax_jit_without_the_module(monkeypatch, first_use, caught):
+    with monkeypatch.context() as patch:
+        patch.delattr("jax._src.compiler")
+        patch.setitem(sys.modules, "jax._src.compiler", None)
+        assert api._problem()
+    assert_is_jax_jit(caught, "jax._src.compiler")
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_only_the_text_and_the_export_lose_the_pass_without(name, renamed, caught):
+    renamed(name)
+    fun, x, expected = problem()
+    for ours in (redist.jit(fun), redist.jit(fun, max_temp_bytes=BUDGET)):
+        assert ours.lower(x).as_text() == jax.jit(fun).lower(x).as_text()
+        assert_holds(jax.export.export(ours)(x).call(x), *expected)
+        assert not gathers(ours, x)
+    first, second = (str(warning.message) for warning in caught)
+    assert name in first and "as_text() and jax.export get jax.jit's module" in first
+    assert second == f"{first}, where max_temp_bytes={BUDGET} does not hold"
+    assert_holds(redistribute(x, expected[1], strategy="collectives"), *expected)
+
+
+def test_xla_is_only_louder_without_its_log_level(renamed, caught, capfd):
+    renamed(LOG_LEVEL)
+    fun, x, _ = problem()
+    assert not gathers(redist.jit(fun), x)
+    assert "Involuntary full rematerialization" in capfd.readouterr().err
+    assert not caught
+
+
+def test_nothing_else_needs_the_size_of_the_cache(renamed, caught):
+    renamed(CACHE_SIZE)
+    fun, x, expected = problem()
+    ours = redist.jit(fun)
+    assert_holds(ours(x), *expected)
+    assert not gathers(ours, x) and not caught
+    with pytest.raises(AttributeError, match=CACHE_SIZE):
+        ours._cache_size()
+
+
+def test_the_pass_needs_none_of_the_other_names(without, caught):
+    without(*NAMES)
+    fun, x, expected = problem()
+    ours = redist.jit(fun, max_temp_bytes=BUDGET)
+    assert_holds(ours(x), *expected)
+    np.testing.assert_array_equal(jax.grad(lambda x: ours(x).sum())(x), 1)
+    assert not gathers(ours, x) and not caught
+    jax.jit(ours).trace(x)
+    [warning] = caught
+    assert f"max_temp_bytes={BUDGET}" in str(warning.message)

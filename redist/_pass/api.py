@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -25,7 +26,8 @@ OLDEST, NEWEST = (0, 10), (0, 12)
 def enabled(**options: Any) -> contextlib.AbstractContextManager[None]:
     """A context in which every jit that this thread compiles gets the pass, whoever made it.
 
-    It nests: an option that the inner context does not name is the outer one's.
+    It nests: an option that the inner context does not name is the outer one's. What is traced or
+    lowered inside keeps the pass, wherever it is compiled.
 
     Args:
         **options: the planner's `strategy`, `max_temp_bytes` (for each reshard) and `topology`.
@@ -35,14 +37,17 @@ def enabled(**options: Any) -> contextlib.AbstractContextManager[None]:
     ...     print(jax.jit(lambda x: x + 1)(2))
     3
     """
-    return _enabled(options) if _works(Options.parse(**options)) else contextlib.nullcontext()
+    return _enabled(options if _works(Options.parse(**options)) else None)
 
 
 @contextlib.contextmanager
-def _enabled(options: dict[str, Any]) -> Iterator[None]:
+def _enabled(options: dict[str, Any] | None) -> Iterator[None]:
+    if options is None:  # unlike `nullcontext`, this is a decorator too
+        yield
+        return
     from redist._pass import switch
 
-    with switch.on(switch.Setting.parse(options)):
+    with switch.for_calls(switch.Setting.parse(options), "redist.enabled", 2):
         yield
 
 
@@ -147,7 +152,8 @@ def _check_devices(arguments: Any) -> None:
 
 def _works(options: Options) -> bool:
     """Whether the pass can run. If not, this warns: once, and once more for each lost budget."""
-    problem = _problem()
+    with _INSTALLING:
+        problem = _problem()
     if problem and (budget := options.max_temp_bytes) not in _WARNED:
         _WARNED.update({None, budget})
         lost = "" if budget is None else f", where max_temp_bytes={budget} does not hold"
@@ -161,20 +167,22 @@ def _works(options: Options) -> bool:
 
 
 _WARNED: set[int | None] = set()
+_INSTALLING = threading.Lock()
 
 
 @functools.cache
 def _problem() -> str | None:
-    """Shardy aborts on what it dislikes, so a release that was not tested is not tried."""
+    """Install the pass, or say why not.
+
+    Shardy aborts on what it dislikes, so a release that was not tested is not tried.
+    """
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", jax.__version__)[:2])) <= NEWEST:
         return f"it was written for {'.'.join(map(str, OLDEST))} to {'.'.join(map(str, NEWEST))}"
     try:
-        from redist._pass import hook
-        from redist.backends.jax import compat
+        from redist._pass import hook, wrapper
 
-        compat.is_eager()
-        compat.is_staging()
         hook.install()
-    except (ImportError, AttributeError, RedistError) as error:
+        wrapper.install()
+    except (ImportError, AttributeError) as error:
         return str(error)
     return None

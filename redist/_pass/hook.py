@@ -9,10 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +25,6 @@ _MARK = "redist.options"
 # The parameters that the wrappers rely on. Only the first two keep their places in `lookup`.
 _LOOKUP = ("backend", "computation", "executable_devices", "compile_options", "host_callbacks")
 _COMPILE = ("backend", "module", "executable_devices", "options", "host_callbacks")
-_INSTALLING = threading.Lock()
 
 
 class _Unkept(Exception):
@@ -38,15 +35,13 @@ def install() -> None:
     """Wrap JAX's two functions. An `ImportError` or `AttributeError` says what has changed."""
     from jax._src import compiler
 
-    with _INSTALLING:
-        lookup, compile = compiler.compile_or_get_cached, compiler.backend_compile_and_load
-        if getattr(lookup, "redist", False):
-            return
-        for function, names in ((lookup, _LOOKUP), (compile, _COMPILE)):
-            if missing := [n for n in names if n not in inspect.signature(function).parameters]:
-                raise AttributeError(f"{function.__name__} has no parameter {missing[0]}")
-        compiler.compile_or_get_cached = _marking(lookup, compile)
-        compiler.backend_compile_and_load = _rewriting(compile)
+    switch.current()  # every compilation is about to depend on this
+    lookup, compile = compiler.compile_or_get_cached, compiler.backend_compile_and_load
+    for function, names in ((lookup, _LOOKUP), (compile, _COMPILE)):
+        if missing := [n for n in names if n not in inspect.signature(function).parameters]:
+            raise AttributeError(f"{function.__name__} has no parameter {missing[0]}")
+    compiler.compile_or_get_cached = _marking(lookup, compile)
+    compiler.backend_compile_and_load = _rewriting(compile)
 
 
 def compile_plainly(module: Module, devices: Any, options: Any) -> Any:
@@ -75,7 +70,6 @@ def _marking(lookup: Callable[..., Any], compile: Callable[..., Any]) -> Any:
         except _Unkept as unkept:
             return unkept.args[0]
 
-    vars(marking)["redist"] = True
     return marking
 
 
@@ -106,10 +100,11 @@ def _through_the_pass(
 
     setting = switch.current()
     assert setting is not None
-    program = Program(module, setting, (backend.platform,), executable_devices)
-    choice = program.choose(
-        lambda m, how: compile(backend, m, executable_devices, how, *args, **kwargs), options
-    )
+    with switch.off():
+        program = Program(module, setting, (backend.platform,), executable_devices)
+        choice = program.choose(
+            lambda m, how: compile(backend, m, executable_devices, how, *args, **kwargs), options
+        )
     if setting.listener:
         setting.listener(program, choice)
     return choice.executable, program.breaks_budget
@@ -121,8 +116,11 @@ def no_xla_warnings() -> Iterator[None]:
     given = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1")
     levels = {"CRITICAL": 3, "ERROR": 2, "WARNING": 1, "INFO": 0, "DEBUG": 0}
     level = levels.get(jax.config.values["jax_logging_level"], int(given) if given.isdigit() else 0)
-    # Without this name, XLA is only louder.
-    set_level = getattr(importlib.import_module("jaxlib.utils"), "absl_set_min_log_level", int)
+    try:
+        from jaxlib.utils import absl_set_min_log_level as set_level
+    except ImportError:  # XLA is only louder
+        yield
+        return
     set_level(3)
     try:
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
+from redist.backends.jax import compat
 from redist.synthesis import Options
 
 
@@ -61,6 +63,29 @@ def on(setting: Setting) -> contextlib.AbstractContextManager[None]:
     return context
 
 
+def off() -> contextlib.AbstractContextManager[None]:
+    """For the pass itself, which lowers its plans with `jax.jit`."""
+    context: contextlib.AbstractContextManager[None] = _CONTEXT(None)
+    return context
+
+
+def for_calls(setting: Setting, who: str, depth: int) -> contextlib.AbstractContextManager[None]:
+    """`on`, under whatever transformation is under way. The user's line is `depth` frames up."""
+    if compat.is_eager():
+        return on(setting)
+    budget, kept = setting.options.max_temp_bytes, (around() or Setting()).options.max_temp_bytes
+    # What is staged becomes a part of another program, and is compiled as that one is.
+    if budget is not None and (kept is None or kept > budget) and compat.is_staging():
+        of = f" of {setting.definition}" if setting.definition else ""
+        warnings.warn(
+            f"{who}: max_temp_bytes={budget}{of} does not hold inside another jit or loop; give it "
+            "to the outermost function, or to a redist.enabled around that",
+            RuntimeWarning,
+            stacklevel=depth + 2,
+        )
+    return lasting(setting)
+
+
 @contextlib.contextmanager
 def lasting(setting: Setting) -> Iterator[None]:
     """`on`, also for what JAX derives from this call and compiles later, as a backward pass.
@@ -78,6 +103,6 @@ def current() -> Setting | None:
     """The setting for a program that is being compiled."""
     scopes = reversed(source_info_util.current_name_stack().stack)
     derived = next((_SCOPES[scope.name] for scope in scopes if scope.name in _SCOPES), None)
-    if derived is None or derived == around():
+    if derived is None:
         return around()
-    return derived.within(around())
+    return replace(around() or derived, given=derived.within(around()).given)

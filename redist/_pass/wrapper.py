@@ -1,4 +1,8 @@
-"""What `redist.jit` returns, and its stages: JAX's own, each with the pass switched on."""
+"""What `redist.jit` returns, and the stages of any jit, which keep the setting that they saw.
+
+The hook alone would lose a setting that ends between `trace`, `lower` and `compile`, and it never
+sees what is exported.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,9 @@ from jax import stages
 
 from redist._pass import switch
 from redist._pass.switch import Setting
-from redist.backends.jax import compat
+
+_KEPT = "redist_setting"
+_WARNED: set[int | None] = set()
 
 
 class Jitted:
@@ -35,12 +41,7 @@ class Jitted:
         self.arguments, self.setting = arguments, setting
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if compat.is_eager():
-            with switch.on(self.setting):
-                return self.plain(*args, **kwargs)
-        if compat.is_staging():
-            self._check_budget()
-        with switch.lasting(self.setting):
+        with switch.for_calls(self.setting, "redist.jit", 1):
             return self.plain(*args, **kwargs)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -55,13 +56,14 @@ class Jitted:
     def __repr__(self) -> str:
         return f"<redist.jit of {self.__wrapped__!r}>"
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
-        setting = self.setting.within(switch.around())
-        with switch.on(setting):
-            return Traced(self.plain.trace(*args, **kwargs), setting)
+    def trace(self, /, *args: Any, **kwargs: Any) -> stages.Traced:
+        with switch.on(self.setting):
+            traced: stages.Traced = self.plain.trace(*args, **kwargs)
+        return traced
 
     def lower(self, /, *args: Any, **kwargs: Any) -> stages.Lowered:
-        return self.trace(*args, **kwargs).lower()
+        lowered: stages.Lowered = self.trace(*args, **kwargs).lower()
+        return lowered
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         with switch.on(self.setting):
@@ -73,36 +75,42 @@ class Jitted:
     def _cache_size(self) -> int:  # users' tests ask `jax.jit` this, to catch recompilation
         return int(self.plain._cache_size())
 
-    def _check_budget(self) -> None:
-        """Inside another program, this function is compiled as that one is."""
-        budget, outer = self.setting.options.max_temp_bytes, switch.around()
-        kept = outer.options.max_temp_bytes if outer else None
-        if budget is not None and (kept is None or kept > budget):
-            warnings.warn(
-                f"redist.jit: max_temp_bytes={budget} of {self.setting.definition} does not hold "
-                "inside another jit or loop; give it to the outermost function, or to "
-                "redist.enabled",
-                RuntimeWarning,
-                stacklevel=3,
-            )
 
+def install() -> None:
+    """Wrap three methods of JAX's stages. An `AttributeError` says what has changed."""
+    made: Any
+    made, lower, compile = stages.Traced.__init__, stages.Traced.lower, stages.Lowered.compile
+    if "__dict__" not in dir(stages.Traced):
+        raise AttributeError("jax.stages.Traced takes no attributes")
 
-class Traced:
-    """A `jax.stages.Traced` that lowers through the pass."""
+    @functools.wraps(made)
+    def keeping(traced: stages.Traced, /, *args: Any, **kwargs: Any) -> None:
+        made(traced, *args, **kwargs)
+        if setting := switch.around():
+            vars(traced)[_KEPT] = setting
 
-    def __init__(self, plain: stages.Traced, setting: Setting) -> None:
-        self._plain, self._setting = plain, setting
+    @functools.wraps(lower)
+    def lowering(traced: stages.Traced, /, **arguments: Any) -> Any:
+        if (setting := vars(traced).get(_KEPT) or switch.around()) is None:
+            return lower(traced, **arguments)
+        with switch.on(setting):
+            plain = lower(traced, **arguments)
+        return Lowered(plain, setting.within(switch.around()), arguments.get("lowering_platforms"))
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._plain, name)
+    @functools.wraps(compile)
+    def compiling(lowered: Any, /, compiler_options: Any = None, **arguments: Any) -> Any:
+        # Without options, a lowering keeps its first executable, whatever the setting, and serves
+        # it to every later `compile` and call. With them, JAX looks in a cache that knows settings.
+        if compiler_options is None and switch.around():
+            compiler_options = {}
+        return compile(lowered, compiler_options, **arguments)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # `copy` would ask an empty one for attributes
-        return Traced, (self._plain, self._setting)
-
-    def lower(self, **arguments: Any) -> stages.Lowered:
-        with switch.on(self._setting):
-            plain = self._plain.lower(**arguments)
-        return Lowered(plain, self._setting, arguments.get("lowering_platforms"))
+    for stage, method in (
+        (stages.Traced, keeping),
+        (stages.Traced, lowering),
+        (stages.Lowered, compiling),
+    ):
+        setattr(stage, method.__name__, method)
 
 
 class Lowered(stages.Lowered):
@@ -116,12 +124,7 @@ class Lowered(stages.Lowered):
             lowering: Any = copy.copy(plain._lowering)
             devices = lowering._device_list
         except AttributeError as error:
-            warnings.warn(
-                f"redist.jit: as_text() and jax.export get the module without the pass, and "
-                f"without any max_temp_bytes, as JAX {jax.__version__} has changed ({error})",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+            _warn_of_plain_text(error, setting.options.max_temp_bytes)
             return
 
         @functools.cache
@@ -129,14 +132,29 @@ class Lowered(stages.Lowered):
             from redist._pass.program import Program
 
             here = devices[0].client.platform if devices else jax.default_backend()
-            return Program(plain.compiler_ir(), setting, tuple(platforms or [here]), devices).module
+            with switch.off():
+                program = Program(plain.compiler_ir(), setting, tuple(platforms or [here]), devices)
+            return program.module
 
         lowering.stablehlo = rewritten  # `as_text` and `jax.export` both read this
         self._lowering = lowering
 
     def compile(self, *args: Any, **kwargs: Any) -> stages.Compiled:
-        with switch.on(self._setting):
+        with switch.lasting(self._setting):  # which overrides that of a call around it
             return self._plain.compile(*args, **kwargs)
+
+
+def _warn_of_plain_text(error: AttributeError, budget: int | None) -> None:
+    """Once, and once more for each lost budget."""
+    if budget not in _WARNED:
+        _WARNED.update({None, budget})
+        lost = "" if budget is None else f", where max_temp_bytes={budget} does not hold"
+        warnings.warn(
+            f"redist's pass does not know the internals of JAX {jax.__version__} ({error}), so "
+            f"as_text() and jax.export get jax.jit's module{lost}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def definition(fun: Any) -> str:
