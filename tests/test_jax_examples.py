@@ -1,11 +1,17 @@
-"""The JAX examples, run small. Each checks its own result against one device."""
+"""The JAX examples, run small, each of which checks its own result; and other frameworks' jits."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+
+import redist
+from tests.pass_helpers import BATCHES, TILES, array, assert_same, hold
 
 ROOT = Path(__file__).parent.parent
 
@@ -25,3 +31,44 @@ def test_fft():
 @pytest.mark.network
 def test_gpt2():
     assert "28 arrays moved exactly" in run("gpt2_fsdp_to_tp.py", "--layers", "2")
+
+
+@pytest.mark.frameworks
+def test_flax():
+    output = run("train_flax.py", "--steps", "5")
+    assert "The losses are the same at every step" in output
+    runs = re.findall(r"loss (\S+) to (\S+)\n.* (\d+) KiB\n(.*)", output)
+    (_, _, xla_kib, xla_collectives), (first, last, kib, collectives) = runs
+    assert float(last) < float(first)
+    assert "all-to-all" in collectives and "all-to-all" not in xla_collectives
+    assert int(kib) < int(xla_kib) / 2
+
+
+@pytest.mark.frameworks
+def test_equinox():
+    import equinox as eqx
+
+    class Scale(eqx.Module):
+        weight: jax.Array
+        power: int
+
+        def __call__(self, x):
+            return hold(self.weight * x, *BATCHES) ** self.power
+
+    @eqx.filter_jit
+    def step(model, x):
+        return model(x), eqx.filter_grad(lambda model: model(x).sum())(model).weight
+
+    def gathers():
+        return " all-gather(" in step.lower(model, x).compile().compiled.as_text()
+
+    model, x = Scale(array(*TILES, seed=1), 2), array(*TILES)
+    theirs = step(model, x)
+    with redist.enabled():
+        ours = step(model, x)
+        assert not gathers()
+    assert gathers()
+    assert_same(ours, theirs)
+    np.testing.assert_array_equal(ours[1], 2 * np.asarray(model.weight) * np.asarray(x) ** 2)
+    with redist.enabled(max_temp_bytes=1), pytest.raises(redist.RedistError, match="too little"):
+        step(model, x)  # so a call goes through the pass, and not only `lower`
