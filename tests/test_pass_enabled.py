@@ -242,6 +242,13 @@ def test_a_budget_holds_if_any_one_stage_is_inside(inside):
     assert temporaries(stage) <= BUDGET
 
 
+def test_a_traced_function_keeps_it_when_called(ran):
+    fun = jax.jit(mover())
+    with redist.enabled():
+        traced = fun.trace(ran.x)
+    assert [ran(traced), ran(fun.trace(ran.x))] == ["plan", "XLA"]
+
+
 def test_compiling_inside_leaves_calls_outside_alone(ran):
     fun = jax.jit(mover())
     lowered = fun.lower(ran.x)
@@ -334,6 +341,20 @@ def test_a_budget_holds_in_both_passes_of_a_gradient(wrap):
     np.testing.assert_array_equal(cotangent, x)
     sizes = [e.get_compiled_memory_stats().temp_size_in_bytes for e, _ in programs + more]
     assert len(sizes) == 2 and max(sizes) <= BUDGET
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_an_export_has_its_chunks_and_says_what_it_cannot_promise(platform):
+    fun = redist.jit(mover(), max_temp_bytes=BUDGET)
+    with pytest.warns(RuntimeWarning, match=f"may exceed max_temp_bytes={BUDGET} by") as caught:
+        exported = jax.export.export(fun, platforms=[platform])(LARGE)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert "stablehlo.while" in exported.mlir_module()
+    if platform == "cpu":
+        x = array(*TILES, shape=LARGE.shape)
+        compiled = jax.jit(exported.call).lower(x).compile()
+        np.testing.assert_array_equal(compiled(x), x)
+        assert temporaries(compiled) <= BUDGET + x.nbytes // 8
 
 
 def test_a_budget_is_named_when_the_pass_cannot_run():

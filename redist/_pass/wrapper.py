@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax import stages
 
-from redist._pass import switch
+from redist._pass import mlir, switch
 from redist._pass.switch import Setting
 
 _KEPT = "redist_setting"
@@ -77,9 +77,10 @@ class Jitted:
 
 
 def install() -> None:
-    """Wrap three methods of JAX's stages. An `AttributeError` says what has changed."""
-    made: Any
-    made, lower, compile = stages.Traced.__init__, stages.Traced.lower, stages.Lowered.compile
+    """Wrap the methods of JAX's stages. An `AttributeError` says what has changed."""
+    made: Any = stages.Traced.__init__
+    call: Any = stages.Traced.__call__
+    lower, compile = stages.Traced.lower, stages.Lowered.compile
     if "__dict__" not in dir(stages.Traced):
         raise AttributeError("jax.stages.Traced takes no attributes")
 
@@ -89,13 +90,20 @@ def install() -> None:
         if setting := switch.around():
             vars(traced)[_KEPT] = setting
 
+    @functools.wraps(call)
+    def calling(traced: stages.Traced, /, *args: Any, **kwargs: Any) -> Any:
+        if (setting := vars(traced).get(_KEPT)) is None:
+            return call(traced, *args, **kwargs)
+        with switch.for_calls(setting, "redist.jit", 1):
+            return call(traced, *args, **kwargs)
+
     @functools.wraps(lower)
     def lowering(traced: stages.Traced, /, **arguments: Any) -> Any:
         if (setting := vars(traced).get(_KEPT) or switch.around()) is None:
             return lower(traced, **arguments)
         with switch.on(setting):
             plain = lower(traced, **arguments)
-        return Lowered(plain, setting.within(switch.around()), arguments.get("lowering_platforms"))
+        return Lowered(plain, setting.within(switch.around()), arguments)
 
     @functools.wraps(compile)
     def compiling(lowered: Any, /, compiler_options: Any = None, **arguments: Any) -> Any:
@@ -105,18 +113,15 @@ def install() -> None:
             compiler_options = {}
         return compile(lowered, compiler_options, **arguments)
 
-    for stage, method in (
-        (stages.Traced, keeping),
-        (stages.Traced, lowering),
-        (stages.Lowered, compiling),
-    ):
-        setattr(stage, method.__name__, method)
+    for method in (keeping, calling, lowering):
+        setattr(stages.Traced, method.__name__, method)
+    setattr(stages.Lowered, compiling.__name__, compiling)
 
 
 class Lowered(stages.Lowered):
     """Shows the rewritten module, which is made only if it is asked for."""
 
-    def __init__(self, plain: stages.Lowered, setting: Setting, platforms: Any) -> None:
+    def __init__(self, plain: stages.Lowered, setting: Setting, arguments: dict[str, Any]) -> None:
         self._plain, self._setting = plain, setting
         for name in stages.Lowered.__slots__:
             setattr(self, name, getattr(plain, name))
@@ -132,9 +137,14 @@ class Lowered(stages.Lowered):
             from redist._pass.program import Program
 
             here = devices[0].client.platform if devices else jax.default_backend()
+            platforms = tuple(arguments.get("lowering_platforms") or [here])
             with switch.off():
-                program = Program(plain.compiler_ir(), setting, tuple(platforms or [here]), devices)
-            return program.module
+                module = Program(plain.compiler_ir(), setting, platforms, devices).module
+            # `jax.export` alone passes another argument.
+            exporting = arguments.keys() - {"lowering_platforms"}
+            if exporting and not _constraints(plain.compiler_ir()):
+                _drop_constraints(module, setting.options.max_temp_bytes)
+            return module
 
         lowering.stablehlo = rewritten  # `as_text` and `jax.export` both read this
         self._lowering = lowering
@@ -142,6 +152,23 @@ class Lowered(stages.Lowered):
     def compile(self, *args: Any, **kwargs: Any) -> stages.Compiled:
         with switch.lasting(self._setting):  # which overrides that of a call around it
             return self._plain.compile(*args, **kwargs)
+
+
+def _constraints(module: mlir.Module) -> list[mlir.Op]:
+    return [op for op in mlir.walk(module.operation) if mlir.calls(op, "LayoutConstraint")]
+
+
+def _drop_constraints(module: mlir.Module, budget: int | None) -> None:
+    """JAX refuses to export those that keep XLA from copying a tile around a plan's chunks."""
+    for op in (found := _constraints(module)):
+        mlir.replace(op, list(op.operands))
+    if found and budget is not None:
+        warnings.warn(
+            f"redist.jit: an exported program may exceed max_temp_bytes={budget} by a copy of a "
+            "tile, as JAX does not export layout constraints",
+            RuntimeWarning,
+            stacklevel=5,
+        )
 
 
 def _warn_of_plain_text(error: AttributeError, budget: int | None) -> None:
