@@ -6,27 +6,28 @@ import jax
 import jax.numpy as jnp
 
 from redist.backends.jax.line import Line, along, take
-from redist.backends.jax.plain import Lowering
+from redist.backends.jax.platforms import lowering_for
 from redist.typesys.runs import Shift
 
 Shifts = Sequence[tuple[Shift, Line]]
 
 
-def exchange(shifts: Shifts, lowering: Lowering, fill: jax.Array, *tiles: jax.Array) -> jax.Array:
+def exchange(shifts: Shifts, platform: str, fill: jax.Array, *tiles: jax.Array) -> jax.Array:
     """The result's tile, with `fill` where no run leads. Only one shift may have several tiles."""
+    lowering = lowering_for(platform, fill.dtype)
     tiles = tuple(map(lowering.encode, tiles))
     for shift, line in shifts:
-        tiles = (_shift(shift, line, lowering, lowering.encode(fill), tiles),)
+        tiles = (_shift(shift, line, platform, lowering.encode(fill), tiles),)
     return lowering.decode(tiles[0], fill.dtype)
 
 
-def rearrange(shifts: Shifts, lowering: Lowering, *tiles: jax.Array) -> jax.Array:
+def rearrange(shifts: Shifts, platform: str, *tiles: jax.Array) -> jax.Array:
     """An `exchange` whose runs fill the result."""
-    return exchange(shifts, lowering, jnp.zeros((), tiles[0].dtype), *tiles)
+    return exchange(shifts, platform, jnp.zeros((), tiles[0].dtype), *tiles)
 
 
 def _shift(
-    shift: Shift, line: Line, lowering: Lowering, result: jax.Array, tiles: Sequence[jax.Array]
+    shift: Shift, line: Line, platform: str, result: jax.Array, tiles: Sequence[jax.Array]
 ) -> jax.Array:
     dim, shape = shift.dim, tiles[0].shape
     for each in shift.rounds:
@@ -34,7 +35,7 @@ def _shift(
         first, step = line.own(each.table("read", "sender", line.size)), run.step
         if not each.is_local:
             x = take(x, first + step * jnp.arange(each.messages[0].length), dim)
-            x = line.send(x, [(m.sender, m.receiver) for m in each.messages], lowering)
+            x = line.send(x, [(m.sender, m.receiver) for m in each.messages], platform)
             first, step = 0, 1
         write, length = (each.table(field, "receiver", line.size) for field in ("write", "length"))
         i, between = jnp.divmod(jnp.arange(shift.extent) - line.own(write), run.to_step)

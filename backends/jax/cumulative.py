@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from redist.backends.jax.line import Line, along
-from redist.backends.jax.plain import Lowering
 from redist.backends.jax.windows import COMBINERS
 from redist.typesys.dtypes import DType
 
@@ -39,7 +38,7 @@ class Scan:
         return [1, *(2**k for k in range((self.line.size - 2).bit_length()))]
 
 
-def run(scan: Scan, lowering: Lowering, tile: jax.Array) -> jax.Array:
+def run(scan: Scan, platform: str, tile: jax.Array) -> jax.Array:
     dim, n, combine = scan.dim, scan.line.size, COMBINERS[scan.combiner]
     neutral = jnp.asarray(identity(scan.combiner, tile.dtype), tile.dtype)
     place = scan.line.place()
@@ -51,7 +50,7 @@ def run(scan: Scan, lowering: Lowering, tile: jax.Array) -> jax.Array:
     behind = n - 1 - place if scan.reverse else place
 
     def from_behind(x: jax.Array, distance: int) -> jax.Array:
-        sent = scan.line.send(x, zip(order, order[distance:], strict=False), lowering)
+        sent = scan.line.send(x, zip(order, order[distance:], strict=False), platform)
         return jnp.where(behind >= distance, sent, neutral)
 
     carry = from_behind(lax.index_in_dim(local, 0 if scan.reverse else -1, dim), 1)

@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.plain import Lowering
+from redist.backends.jax.plain import Collective
+from redist.backends.jax.platforms import lowering_for
 from redist.typesys import Mesh
 from redist.typesys.mesh import Ints
 from redist.typesys.subaxes import SubAxes
@@ -35,18 +36,26 @@ class Line:
     def place(self) -> Any:
         return self.own(np.arange(self.size))
 
-    def send(self, x: jax.Array, pairs: Iterable[tuple[int, int]], lowering: Lowering) -> jax.Array:
+    def send(self, x: jax.Array, pairs: Iterable[tuple[int, int]], platform: str) -> jax.Array:
         """Send `x` between pairs of places, in every line."""
-        senders, receivers = (self._ranks[:, end].ravel() for end in zip(*pairs, strict=True))
-        ids = self.mesh.ids
-        moved = self._devices().permute(lowering.encode(x), ids[senders], ids[receivers])
-        return lowering.decode(moved, x.dtype)
+        ends = [self.mesh.ids[self._ranks[:, end].ravel()] for end in zip(*pairs, strict=True)]
+        return _exactly(lambda x: self._devices().permute(x, *ends), x, platform)
+
+    def swap(self, x: jax.Array, dim: int, platform: str) -> jax.Array:
+        """Along `dim` lies a message for each place; in the result, one from each."""
+        cut = {"split_axis": dim, "concat_axis": dim, "tiled": True}
+        return _exactly(lambda x: lax.all_to_all(x, **cut, **self._among()), x, platform)
+
+    def gather(self, x: jax.Array, dim: int, platform: str) -> jax.Array:
+        gather = functools.partial(lax.all_gather, axis=dim, tiled=True, **self._among())
+        return _exactly(gather, x, platform)
 
     def sum(self, x: jax.Array) -> jax.Array:
-        total: jax.Array = lax.psum(
-            x, tuple(self.mesh.shape), axis_index_groups=self._ranks.tolist()
-        )
+        total: jax.Array = lax.psum(x, **self._among())
         return total
+
+    def _among(self) -> dict[str, Any]:
+        return {"axis_name": tuple(self.mesh.shape), "axis_index_groups": self._ranks.tolist()}
 
     def _devices(self) -> Devices:
         return Devices.of(self.mesh, tuple(self.mesh.shape))
@@ -60,6 +69,11 @@ class Line:
             digit = ranks // axis.stride % axis.size
             place, line = place * axis.size + digit, line - digit * axis.stride
         return np.lexsort((place, line)).reshape(-1, self.size)
+
+
+def _exactly(collective: Collective, x: jax.Array, platform: str) -> jax.Array:
+    lowering = lowering_for(platform, x.dtype)
+    return lowering.decode(collective(lowering.encode(x)), x.dtype)
 
 
 def take(x: jax.Array, indices: jax.Array, dim: int) -> jax.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,12 @@ _MADE_ANYWHERE = ("sdy.constant", "stablehlo.iota")
 # The place of the operand that holds the new values.
 _UPDATES = {"stablehlo.dynamic_update_slice": 1, "stablehlo.scatter": -1}
 _NATIVE_SUMS = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.reduce")
+
+
+def solves(op: Op) -> bool:
+    """Whether `op` is a triangular solve, which on a CPU is a call of LAPACK."""
+    is_trsm = any(mlir.calls(op, f"lapack_{letter}trsm_ffi") for letter in "sdcz")
+    return op.name == "stablehlo.triangular_solve" or (is_trsm and len(op.operands) == 2)
 
 
 class Factors(NamedTuple):
@@ -42,6 +49,8 @@ class Factors(NamedTuple):
     def of(cls, op: Op) -> Factors | None:
         if op.name in _MADE_ANYWHERE:
             return cls.alike(mlir.shape(op.result), 1)
+        if solves(op):
+            return cls._of_solve(op)
         if RULE not in op.attributes:
             return None
         rule = sdy.OpShardingRuleAttr(op.attributes[RULE])
@@ -59,9 +68,25 @@ class Factors(NamedTuple):
             along |= set(sum(dims[0], ())) - set(
                 sum(dims[: len(op.operands)][_UPDATES[op.name]], ())
             )
+        if op.name == "stablehlo.custom_call":  # JAX's rules tie only the batch of a LAPACK call
+            uses = Counter(factor for value in dims for factors in value for factor in factors)
+            along |= {factor for factor, count in uses.items() if count == 1}
         if op.name not in _NATIVE_SUMS or len(op.results) > 1:
             along, summed = along | summed, set()
         return cls(dims, rule.factor_sizes, frozenset(along), frozenset(summed))
+
+    @classmethod
+    def _of_solve(cls, op: Op) -> Factors:
+        """Shardy's rule does not know that each right-hand side is solved alone."""
+        if "left_side" in op.attributes:
+            left = bool(op.attributes["left_side"])
+        else:
+            left = chr(int(op.attributes["mhlo.backend_config"]["side"])) == "L"
+        shape = mlir.shape(op.result)
+        rows = len(shape) - 1 - left
+        sides = tuple((d,) for d in range(len(shape)))
+        matrix = (*sides[:-2], (rows,), (len(shape),))
+        return cls([matrix, sides, sides], (*shape, shape[rows]), frozenset({rows, len(shape)}))
 
     def split(self, shardings: Sequence[Sharding], among: frozenset[int]) -> Axes:
         """The axes over which any of the factors `among` may be split."""

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
-from redist._pass import mlir
+from redist._pass import fft, mlir
 from redist._pass.linking import Kernel
 from redist._pass.mlir import Op, Value
 from redist._pass.planner import InexpressibleError, Planner
 from redist._pass.sdy import Sharding, sharding_of
 from redist._pass.ways import Way
-from redist.backends.jax import boxes, cumulative, windows
+from redist.backends.jax import boxes, cumulative, fourier, relay, sorting, windows
 from redist.backends.jax.windows import Update, Window
 from redist.typesys import dtypes
 from redist.typesys.layout import Shape
@@ -31,7 +31,7 @@ _MOST_ROUNDS = 20
 
 def ways(op: Op, planner: Planner) -> Iterator[Way]:
     """Those in which the main array lies as the result does, or as an operand does."""
-    if op.name not in _WAYS or dtypes.bits(mlir.dtype(op.results[0])) < 8:
+    if op.name not in _WAYS or any(dtypes.bits(mlir.dtype(v)) < 8 for v in op.results):
         return
     rank = len(mlir.shape(op.results[0]))
     for sharding in dict.fromkeys(map(sharding_of, (op.results[0], *op.operands))):
@@ -98,8 +98,14 @@ def _boxes(
     planner: Planner,
     fill: Value | None = None,
 ) -> Way | None:
-    # What every device holds whole need not be split in order to be sent.
-    given = [_whole(sharding, [d for d in runs if not sharding_of(v).dims[d]]) for v in sources]
+    tile = planner.layout(op.result, sharding).tile_shape
+
+    def stays_whole(source: Value, d: int) -> bool:
+        """A short piece of a concatenation is gathered: its many tiles go to few devices."""
+        short = len(sources) > 1 and mlir.shape(source)[d] <= tile[d]
+        return short or not sharding_of(source).dims[d]
+
+    given = [_whole(sharding, [d for d in runs if stays_whole(v, d)]) for v in sources]
     shapes = list(map(mlir.shape, sources))
     shifts = _shifts(op.result, runs, shapes, given, sharding, planner)
     if shifts is None:
@@ -137,19 +143,41 @@ def _shifts(
 
 
 def _read(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+    if (window := _window(op, sharding, planner)) is None:
+        return None
+    n, made = math.prod(window.lines[d].size for d in window.dims), _whole(sharding, window.dims)
+    summing = 2 * (n - 1) / n * planner.tile_bytes(op.result, made)
+    shardings = [sharding, *map(_everywhere, op.operands[1:]), made]
+    return Way(mlir.values(op), shardings, summing, Kernel(windows.read, (window,)))
+
+
+def _read_split(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+    if (window := _window(op, sharding, planner)) is None:
+        return None
+    shardings = [sharding, *map(_everywhere, op.operands[1:]), sharding]
+    traffic = _relayed(window, op.operands[0], op.result, sharding, planner)
+    return Way(mlir.values(op), shardings, traffic, Kernel(windows.read_split, (window,)))
+
+
+def _window(op: Op, sharding: Sharding, planner: Planner) -> Window | None:
+    """What a slice reads, if it cuts a split dimension."""
     x, *indices = op.operands
     if not indices and set(mlir.integers(op, "strides")) != {1}:
         return None
-    rank = len(mlir.shape(x))
-    starts = (0,) * rank if indices else mlir.integers(op, "start_indices")
+    starts = (0,) * len(indices) if indices else mlir.integers(op, "start_indices")
     lines, indexed = planner.lines(x, sharding), tuple(range(len(indices)))
     window = Window(mlir.shape(x), mlir.shape(op.result), lines, indexed, starts)
-    n, made = math.prod(lines[d].size for d in window.dims), _whole(sharding, window.dims)
-    if n == 1:
-        return None
-    summing = 2 * (n - 1) / n * planner.tile_bytes(op.result, made)
-    shardings = [sharding, *map(sharding_of, indices), made]
-    return Way(mlir.values(op), shardings, summing, Kernel(windows.read, (window,)))
+    return window if any(lines[d].size > 1 for d in window.dims) else None
+
+
+def _relayed(window: Window, old: Value, new: Value, sharding: Sharding, planner: Planner) -> int:
+    tile, target = (list(planner.layout(value, sharding).tile_shape) for value in (old, new))
+    received = 0
+    for d in window.dims:
+        indices = relay.received(window.lines[d].size, tile[d], target[d])
+        received += indices * math.prod(tile) // tile[d]
+        tile[d] = target[d]
+    return received * mlir.dtype(new).itemsize
 
 
 def _write(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
@@ -157,9 +185,18 @@ def _write(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
         return None
     update, new, indices = found
     given = _without(_whole(sharding, update.window.dims), update.inserted)
-    whole = [Sharding("", ((),) * len(mlir.shape(index))) for index in indices]
-    values = [op.operands[0], new, *indices, op.result]
+    values, whole = [op.operands[0], new, *indices, op.result], map(_everywhere, indices)
     return Way(values, [sharding, given, *whole, sharding], 0, Kernel(windows.write, (update,)))
+
+
+def _write_split(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+    if (found := _update(op, sharding, planner)) is None or found[0].inserted:
+        return None
+    update, new, indices = found
+    values = [op.operands[0], new, *indices, op.result]
+    shardings = [sharding, sharding, *map(_everywhere, indices), sharding]
+    traffic = _relayed(update.window, new, op.result, sharding, planner)
+    return Way(values, shardings, traffic, Kernel(windows.write_split, (update,)))
 
 
 def _write_boxes(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
@@ -237,6 +274,44 @@ def _direction(op: Op) -> tuple[int, bool] | None:
     return (dim, bool(padding[dim, 1])) if whole and shape[dim] - 1 in padding[dim] else None
 
 
+def _fourier(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+    line, kind = planner.lines(op.result, sharding)[-1], fft.kind_of(op)
+    n, (length, *more) = line.size, mlir.integers(op, "fft_length")
+    if n == 1 or more or "R" in kind or length % n**2:
+        return None
+    traffic = 3 * (n - 1) / n * planner.tile_bytes(op.result, sharding)
+    kernel = Kernel(fourier.transform, (line, kind == "IFFT"))
+    return Way(mlir.values(op), [sharding] * 2, traffic, kernel)
+
+
+def _sort(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+    x, compared = op.operands[0], mlir.body(op).arguments
+    dim = int(op.attributes["dimension"]) % len(mlir.shape(x))
+    # JAX's comparators are lexicographic. Equal integers have no order to keep.
+    keys = sum(bool(mlir.users(argument)) for argument in list(compared)[::2])
+    alike = keys == len(op.operands) and all(mlir.dtype(v).kind in "biu" for v in op.operands)
+    stable = "is_stable" in op.attributes and bool(op.attributes["is_stable"]) and not alike
+    how = sorting.Columnsort(dim, planner.lines(x, sharding)[dim], keys, stable)
+    layout, n = planner.layout(x, sharding), how.line.size
+    if n == 1 or layout.shape[dim] % n**2 or layout.tile_shape[dim] < 2 * how.halo:
+        return None
+    swapped, halos = (n - 1) / n, 2 * how.halo / layout.tile_shape[dim]
+    sizes = sum(mlir.dtype(value).itemsize for value in op.operands)
+    traffic = layout.tile_size * (sizes * swapped + (sizes + 4 * stable) * (swapped + halos))
+    values = mlir.values(op)
+    return Way(values, [sharding] * len(values), traffic, Kernel(sorting.sort, (how,)))
+
+
+def _top_k(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+    x, k = op.operands[0], mlir.shape(op.results[0])[-1]
+    line, layout = planner.lines(x, sharding)[-1], planner.layout(x, sharding)
+    if line.size == 1 or layout.shape[-1] % line.size:
+        return None
+    made = _whole(sharding, [len(layout.shape) - 1])
+    traffic = (line.size - 1) * sum(planner.tile_bytes(value, made) for value in op.results)
+    return Way(mlir.values(op), [sharding, made, made], traffic, Kernel(sorting.top_k, (line, k)))
+
+
 def _combiner(op: Op) -> str | None:
     """The name of the one operation in the region of `op`, if it has a function."""
     first, *rest = mlir.statements(mlir.body(op))
@@ -256,18 +331,25 @@ def _whole(sharding: Sharding, dims: Sequence[int]) -> Sharding:
     )
 
 
+def _everywhere(value: Value) -> Sharding:
+    return Sharding("", ((),) * len(mlir.shape(value)))
+
+
 def _without(sharding: Sharding, dims: Sequence[int]) -> Sharding:
     return sharding._replace(dims=tuple(a for d, a in enumerate(sharding.dims) if d not in dims))
 
 
 _WAYS: dict[str, Sequence[Callable[[Op, Sharding, Planner], Way | None]]] = {
     "chlo.scan": [_cumulative],
+    "chlo.top_k": [_top_k],
     "stablehlo.concatenate": [_concatenate],
-    "stablehlo.dynamic_slice": [_read],
-    "stablehlo.dynamic_update_slice": [_write, _write_boxes],
+    "stablehlo.dynamic_slice": [_read, _read_split],
+    "stablehlo.dynamic_update_slice": [_write, _write_boxes, _write_split],
+    "stablehlo.fft": [_fourier],
     "stablehlo.pad": [_pad],
     "stablehlo.reduce_window": [_cumulative],
     "stablehlo.reverse": [_reverse],
-    "stablehlo.scatter": [_write, _write_boxes],
-    "stablehlo.slice": [_slice, _read],
+    "stablehlo.scatter": [_write, _write_boxes, _write_split],
+    "stablehlo.slice": [_slice, _read, _read_split],
+    "stablehlo.sort": [_sort],
 }

@@ -26,52 +26,55 @@ from redist.typesys.layout import Shape
 
 
 class Kernel(NamedTuple):
-    """`function(*parameters, lowering, *tiles)` gives one device's tile of the result."""
+    """`function(*parameters, platform, *tiles)` gives one device's tile of each result."""
 
-    function: Callable[..., jax.Array]
+    function: Callable[..., Any]
     parameters: tuple[Hashable, ...]
 
 
 class Linker:
     def __init__(self, module: Module, planner: Planner, platform: str) -> None:
         # JAX resolves "gpu" only where there is one, and kernels are the same for every make.
-        self.platform = "cuda" if platform == "gpu" else platform
+        self._platform = "cuda" if platform == "gpu" else platform
         self._module, self._planner = module, planner
-        self._linked: dict[Hashable, str] = {}
+        self._linked: dict[Hashable, Any] = {}
 
     def on_tiles(
-        self, kernel: Kernel, operands: Sequence[Value], shardings: Sequence[Sharding], shape: Shape
-    ) -> Value:
-        """The kernel's result of `shape`, which lies by the last of `shardings`."""
-        mesh = next(sharding.mesh for sharding in shardings if not sharding.replicated)
-        *given, made = (sharding._replace(mesh=mesh) for sharding in shardings)
-        layouts = list(map(self._planner.layout, operands, given))
-        target = self._planner.layout(operands[0], made, shape)
-        sources = [
-            (self.resize(value, layout.padded_shape, sharding), sharding, layout.tile_shape)
-            for value, sharding, layout in zip(operands, given, layouts, strict=True)
-        ]
-        wide = max(shape + mlir.shape(operands[0])) >= 2**31
-        call = functools.partial(self.call, kernel, mesh, target.tile_shape, wide)
-        padded = mlir.tensor(target.padded_shape, operands[0])
-        [result] = on_tiles(call, sources, [(padded, made)], target.mesh.shape)
-        return self.resize(result, shape, made)
-
-    def call(
-        self, kernel: Kernel, mesh: str, shape: Shape, wide: bool, *tiles: Value
+        self,
+        kernel: Kernel,
+        operands: Sequence[Value],
+        results: Sequence[Value],
+        shardings: Sequence[Sharding],
     ) -> list[Value]:
-        """The kernel's tile of `shape`, inside a `shard_map`. `wide` asks for 64-bit offsets."""
+        """The kernel's values in the place of `results`. `shardings` are for both lists."""
+        values, count = [*operands, *results], len(operands)
+        mesh = next(sharding.mesh for sharding in shardings if not sharding.replicated)
+        shardings = [sharding._replace(mesh=mesh) for sharding in shardings]
+        layouts = list(map(self._planner.layout, values, shardings))
+        padded = [layout.padded_shape for layout in layouts]
+        given = map(self.resize, operands, padded, shardings)
+        sources = list(zip(given, shardings, (each.tile_shape for each in layouts), strict=False))
+        made = shardings[count:]
+        targets = list(zip(map(mlir.tensor, padded[count:], results), made, strict=True))
+        wide = max(size for shape in padded for size in shape) >= 2**31
+        call = functools.partial(self.call, kernel, mesh, wide)
+        tiled = on_tiles(call, sources, targets, layouts[0].mesh.shape)
+        return list(map(self.resize, tiled, map(mlir.shape, results), made))
+
+    def call(self, kernel: Kernel, mesh: str, wide: bool, *tiles: Value) -> list[Value]:
+        """The kernel's tiles, inside a `shard_map`. `wide` asks for 64-bit offsets."""
         types = tuple((mlir.shape(tile), mlir.dtype(tile)) for tile in tiles)
         if (key := (kernel, types, mesh)) not in self._linked:
             axes = tuple(self._planner.axes(mesh).items())
-            code = _lowered(kernel, types, axes, self.platform, wide)
+            code = _lowered(kernel, types, axes, self._platform, wide)
             self._linked[key] = self._link(code, f"plan{len(self._linked)}", mesh)
-        return [func.CallOp([mlir.tensor(shape, tiles[0])], self._linked[key], tiles).result]
+        callee = self._linked[key]
+        return list(func.CallOp(list(callee.type.results), mlir.symbol(callee), tiles).results)
 
     def resize(self, value: Value, shape: Shape, sharding: Sharding) -> Value:
         """XLA would widen a narrow float to pad it, and so change the bits of a NaN."""
         dtype = mlir.dtype(value)
-        as_bits = isinstance(lowering_for(self.platform, dtype), BitsLowering)
+        as_bits = isinstance(lowering_for(self._platform, dtype), BitsLowering)
         is_float = dtype.name.startswith(("bfloat16", "float8"))
         if shape == mlir.shape(value) or not (as_bits and is_float):
             return resize(value, shape, sharding)
@@ -80,8 +83,8 @@ class Linker:
         resized = resize(annotate(bits, sharding), shape, sharding)
         return annotate(stablehlo.BitcastConvertOp(mlir.tensor(shape, value), resized), sharding)
 
-    def _link(self, code: bytes, prefix: str, mesh: str) -> str:
-        """Add the functions of a lowered kernel to the module, and return its name."""
+    def _link(self, code: bytes, prefix: str, mesh: str) -> Any:
+        """Add the functions of a lowered kernel to the module, and return its own."""
         library = ir.Module.parse(code)
         functions = [f for f in mlir.find(library, "func.func") if mlir.symbol(f) != "main"]
         renamed = {mlir.symbol(op): mesh for op in mlir.meshes(library)}
@@ -91,7 +94,7 @@ class Linker:
                 ir.SymbolTable.replace_all_symbol_uses(old, new, function)
             ir.SymbolTable.set_symbol_name(function, renamed[mlir.symbol(function)])
             self._module.body.append(function)
-        return f"{prefix}.redistribute"
+        return ir.SymbolTable(self._module.operation)[f"{prefix}.redistribute"]
 
 
 @program.cached
@@ -105,8 +108,8 @@ def _lowered(
     """A module whose function `redistribute` is the kernel, all of `axes` being manual."""
 
     @jax.jit
-    def redistribute(*tiles: jax.Array) -> jax.Array:
-        return kernel.function(*kernel.parameters, lowering_for(platform, tiles[0].dtype), *tiles)
+    def redistribute(*tiles: jax.Array) -> Any:
+        return kernel.function(*kernel.parameters, platform, *tiles)
 
     names, sizes = zip(*axes, strict=True)
     mesh = AbstractMesh(sizes, names, axis_types=(AxisType.Auto,) * len(axes))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax.extend.mlir import ir
 
 from redist._pass import mlir
+from redist._pass.factors import Factors, solves
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import InexpressibleError, Planner
 from redist._pass.sdy import ADDENDS, ANNOTATION, RULE, Sharding, on_tiles, sharding_of
@@ -16,12 +17,10 @@ from redist.typesys.layout import Shape
 
 Resize = Callable[[Value, Shape, Sharding], Value]
 
-# Shardy takes these to be local if only their batch is split, but XLA may gather it. For each, how
-# many of the last dimensions it works along.
-WORKS_ALONG: dict[str, Callable[[Op], int]] = {
-    "stablehlo.fft": lambda op: len(op.attributes["fft_length"]),
-    "chlo.top_k": lambda op: 1,
-}
+
+def xla_gathers(op: Op) -> bool:
+    """Whether XLA may gather for `op` even a dimension that it leaves alone."""
+    return op.name in ("stablehlo.fft", "chlo.top_k") or solves(op)
 
 
 class LocalOp(NamedTuple):
@@ -63,16 +62,17 @@ class LocalOp(NamedTuple):
 
 def keep_split(module: Module, planner: Planner, resize: Resize) -> None:
     """Run on tiles each operation whose split batch XLA may gather."""
-    found = [_batched(op, planner) for op in mlir.walk(module) if op.name in WORKS_ALONG]
+    found = [_batched(op, planner) for op in mlir.walk(module) if xla_gathers(op)]
     for local in filter(None, found):
         local.substitute(resize)
 
 
 def _batched(op: Op, planner: Planner) -> LocalOp | None:
-    first, *_ = shardings = list(map(sharding_of, mlir.values(op)))
-    whole = not any(first.dims[-WORKS_ALONG[op.name](op) :])
-    local = whole and not first.replicated and len(set(shardings)) == 1
-    return LocalOp.of(op, shardings, planner) if local else None
+    shardings, factors = list(map(sharding_of, mlir.values(op))), Factors.of(op)
+    mesh = next((s.mesh for s in shardings if not s.replicated), None)
+    if mesh is None or factors is None or not factors.agree(shardings):
+        return None
+    return LocalOp.of(op, [s._replace(mesh=mesh) for s in shardings], planner)
 
 
 def contraction(all_reduce: Op, planner: Planner) -> LocalOp | None:

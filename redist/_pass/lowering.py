@@ -28,15 +28,15 @@ def lower(op: Op, plan: Plan, linker: Linker) -> None:
         mlir.replace(op, [_run(plan, ReshardSpec.of(op), op.operands[0], linker)])
 
 
-def _run_tile(plan: Plan, platform: str, _: object, tile: jax.Array) -> jax.Array:
+def _run_tile(plan: Plan, platform: str, tile: jax.Array) -> jax.Array:
     return program.run_tile(plan, tile, tuple(plan.src.mesh.shape), platform)
 
 
 def _run(plan: Plan, spec: ReshardSpec, value: Value, linker: Linker) -> Value:
     src, dst = spec.ends
     wide = max(plan.src.tile_shape + plan.dst.tile_shape, default=0) >= 2**31
-    kernel = Kernel(_run_tile, (plan, linker.platform))
-    call = functools.partial(linker.call, kernel, src.mesh, plan.dst.tile_shape, wide)
+    kernel = Kernel(_run_tile, (plan,))
+    call = functools.partial(linker.call, kernel, src.mesh, wide)
     source = (linker.resize(value, plan.src.padded_shape, src), src, plan.src.tile_shape)
     target = (mlir.tensor(plan.dst.padded_shape, value), dst)
     if src.mesh == dst.mesh:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from redist._pass import in_place, locations, mlir, ways
 from redist._pass.cuts import CHANGED, KEPT, Cut
-from redist._pass.factors import Factors
+from redist._pass.factors import Factors, solves
 from redist._pass.mlir import Op, Value
 from redist._pass.planner import Planner, ReshardSpec
 from redist._pass.sdy import RESHARD, Axes, Axis, Sharding, sharding_of
@@ -49,7 +49,7 @@ class Vertex:
             uses = [(op, place), (mlir.statements(blocks[1])[-1], place)]
             made = [*(block.arguments[place] for block in blocks), op.results[place]]
             return cls(op, uses, made, Factors.alike(mlir.shape(made[0]), 5))
-        if not op.results or op.name in _FIXED:
+        if not op.results or (op.name in _FIXED and not solves(op)):
             return None
         uses = [(op, place) for place in range(len(op.operands))]
         factors = Factors.of(op)
@@ -96,8 +96,9 @@ class Pencils:
     def _placements(self, seed: Vertex) -> Iterator[tuple[str, frozenset[str], Placement]]:
         """A mesh, the axes to move, and where to: those in the way, or all, to free factors."""
         factors, shardings = seed.factors, list(map(sharding_of, seed.values))
-        largest = max(range(len(shardings)), key=lambda v: mlir.size_bytes(seed.values[v]))
-        mesh = next(sharding.mesh for sharding in shardings if not sharding.replicated)
+        split = [v for v, sharding in enumerate(shardings) if not sharding.replicated]
+        largest = max(split, key=lambda v: mlir.size_bytes(seed.values[v]))
+        mesh = shardings[largest].mesh
         sizes, bound = self._planner.axes(mesh), factors.along | factors.summed
         free = {f[0]: d for d, f in enumerate(factors.dims[largest]) if f[0] not in bound}
         in_the_way = [axis.name for axis in factors.split(shardings, factors.along)]

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from redist._pass import in_place, locations, mlir, ways
-from redist._pass.local_ops import WORKS_ALONG
-from redist._pass.mlir import Module, Op
+from redist._pass.local_ops import xla_gathers
+from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import Planner, ReshardSpec
 from redist._pass.probe import Probe
 from redist._pass.sdy import RESHARD, sharding_of
@@ -65,6 +65,10 @@ class Decision:
     def traffic_bytes(self) -> float:
         return self.ours if self.taken else self.xla
 
+    @property
+    def along_a_split(self) -> bool:
+        return self.clash is not None and _along_a_split(self.clash)
+
 
 def decide(
     module: Module,
@@ -101,14 +105,18 @@ def least_saving(decisions: Sequence[Decision]) -> float:
 
 def worthwhile(replaced: Sequence[Decision], planner: Planner) -> float:
     """The share of its traffic that a program must save by replacing these."""
-    gathers = any(d.xla > MARGIN * allowance(d.op, planner) for d in replaced)
-    return WORTHWHILE if gathers else _WORTHWHILE_ANYWAY
+    return WORTHWHILE if any(_gathers(d, planner) for d in replaced) else _WORTHWHILE_ANYWAY
 
 
-def allowance(op: Op, planner: Planner) -> int:
+def _gathers(decision: Decision, planner: Planner) -> bool:
+    """Whether XLA moves more than even an all-reduce would, which is twice its tiles."""
+    return decision.xla > 2 * allowance(decision.op.operands, decision.op.results, planner)
+
+
+def allowance(operands: Sequence[Value], results: Sequence[Value], planner: Planner) -> int:
     """One tile for each split operand and each result."""
-    split = [value for value in op.operands if not sharding_of(value).replicated]
-    arrays = filter(mlir.is_array, (*split, *op.results))
+    split = [value for value in operands if not sharding_of(value).replicated]
+    arrays = filter(mlir.is_array, (*split, *results))
     return sum(planner.tile_bytes(value, sharding_of(value)) for value in arrays)
 
 
@@ -125,7 +133,7 @@ def _for_clash(clash: Clash, planner: Planner, budget: int | None, ties: bool) -
     priced = ((way.traffic_bytes(op, planner), way) for way in _ways(clash, planner, budget))
     ours, way = min(priced, key=lambda pair: pair[0], default=(math.inf, None))
     moves = list(way.moves(op)) if way else []
-    if may_gather := op.name in WORKS_ALONG or along_a_split(clash):
+    if may_gather := xla_gathers(op) or _along_a_split(clash):
         arrays = filter(mlir.is_array, mlir.values(op))
         xla: float = max(mlir.size_bytes(v) - planner.tile_bytes(v, sharding_of(v)) for v in arrays)
     else:
@@ -133,13 +141,22 @@ def _for_clash(clash: Clash, planner: Planner, budget: int | None, ties: bool) -
     doubtful = may_gather or any(ties or not spec.is_plain for spec in moves)
     # Alone, an FFT along a split may abort XLA, and a custom call may lack what it needs.
     risky = op.name == "stablehlo.custom_call" or (
-        op.name == "stablehlo.fft" and along_a_split(clash)
+        op.name == "stablehlo.fft" and _along_a_split(clash)
     )
     doubtful &= not risky and shardy.traffic_bytes(op, planner) < math.inf
     return Decision(op, clash, way, moves, locations.runs(op.results[0]), ours, xla, doubtful)
 
 
-def along_a_split(clash: Clash) -> bool:
+def suits_pencils(decision: Decision, planner: Planner) -> bool:
+    """Of products, only one with a matrix that every device holds: it maps each column alone."""
+    op = decision.op
+    if op.name not in _PRODUCTS:
+        return decision.along_a_split
+    held = any(sharding_of(value).replicated for value in op.operands)
+    return held and _gathers(decision, planner)
+
+
+def _along_a_split(clash: Clash) -> bool:
     op, factors, _ = clash
     split = factors.split(list(map(sharding_of, mlir.values(op))), factors.along)
     return bool(split) and op.name not in _PRODUCTS
@@ -156,7 +173,7 @@ def _ways(clash: Clash, planner: Planner, budget: int | None) -> Iterator[Way]:
             if whole or not shardy.all_reduce
             else planner.tile_bytes(values[-1], shardy.shardings[-1])
         )
-        if any(shardy.moves(op)) or op.name in WORKS_ALONG or (whole and shardy.all_reduce):
+        if any(shardy.moves(op)) or xla_gathers(op) or (whole and shardy.all_reduce):
             yield shardy._replace(own_bytes=max(shardy.own_bytes, 2 * masked))
     else:
         for place, sharding in enumerate(map(sharding_of, values)):

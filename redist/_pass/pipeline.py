@@ -56,9 +56,9 @@ def rewrite(
         clamping.number_updates(module)
         propagation.propagate(module)
         plain = clamping.mend(module, original)
-        fft.separate(module)
-        mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
         planner = Planner(module, synthesize)
+        fft.separate(module, planner)
+        mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
         linker, remarks = Linker(module, planner, platform), Remarks(planner, options, definition)
 
         # XLA knows no strategy and no budget, and where it aborts it must get no reshard at all.
@@ -68,7 +68,7 @@ def rewrite(
         total = sum(decision.runs * decision.xla for decision in decisions)
         pencils = _pencils(decisions, planner)
         remaining = [d for d in decisions if d.op.results[-1] not in pencils.moved]
-        remarks.review(remaining, total)
+        remarks.review(remaining, mlir.main(module))
         replaced = [d for d in decisions if d.taken or d.op.results[-1] in pencils.moved]
         least = per_op.worthwhile(replaced, planner) * total
 
@@ -97,7 +97,7 @@ def _pencils(decisions: list[Decision], planner: Planner) -> Pencils:
     pencils, least = Pencils(costs, planner), per_op.least_saving(decisions)
     for decision in sorted(decisions, key=lambda d: -d.runs * d.traffic_bytes):
         matters = decision.runs * decision.traffic_bytes > least / 10
-        if matters and decision.clash and per_op.along_a_split(decision.clash):
+        if matters and per_op.suits_pencils(decision, planner):
             pencils.consider(decision.op, per_op.MARGIN)
     return pencils
 

@@ -35,8 +35,14 @@ class Remarks:
         self._planner, self._budget, self._definition = planner, options.max_temp_bytes, definition
         self._moves: list[_Listed] = []
 
-    def review(self, decisions: list[Decision], total: float) -> None:
-        """Note the operations that stay with XLA, and those that move more than their tiles."""
+    def review(self, decisions: list[Decision], main: Op) -> None:
+        """Note the operations that stay with XLA, and those that move more than their tiles.
+
+        If operations along a split are cheap one by one but not together, each is named.
+        """
+        along = [decision for decision in decisions if decision.along_a_split]
+        ends = allowance(mlir.body(main).arguments, mlir.returned(main), self._planner)
+        total, together = (sum(d.runs * d.traffic_bytes for d in ds) for ds in (decisions, along))
         for decision in decisions:
             op, traffic = decision.op, decision.traffic_bytes
             if op.name == RESHARD:
@@ -45,12 +51,15 @@ class Remarks:
                 self.notes.append(f"{self._name(op)} stays with XLA: {decision.reason}.")
             elif not decision.taken:
                 self._moves += [_Listed(spec, Site.of(op), False) for spec in decision.moves]
-            tiles = allowance(op, self._planner)
-            if decision.runs * traffic > _NOTABLE * total and traffic > tiles:
+            tiles = allowance(op.operands, op.results, self._planner)
+            moved = f"{self._name(op)} moves {format_bytes(int(decision.runs * traffic))}"
+            share = decision.runs * traffic / max(total, 1)
+            if share > _NOTABLE and traffic > tiles:
                 self.notes.append(
-                    f"{self._name(op)} moves {format_bytes(int(traffic))}, where its tiles hold "
-                    f"{format_bytes(tiles)}: no way with less was found."
+                    f"{moved}, {traffic / tiles:.1f} times its tiles: no way with less was found."
                 )
+            elif together > ends and decision in along and share > _NOTABLE:
+                self.notes.append(f"{moved}, along a split dimension.")
             if not decision.taken and decision.moves and self._exceeds_budget(traffic):
                 self.over_budget.append(self._name(op))
 

@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass import mlir, ways
 from redist._pass.factors import Factors
-from redist._pass.local_ops import WORKS_ALONG
+from redist._pass.local_ops import xla_gathers
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import Planner
 from redist._pass.sdy import ALL_REDUCE, ANNOTATION, RESHARD, is_sharded, sharding_of
@@ -56,11 +56,7 @@ def survey(module: Module, planner: Planner) -> list[Clash]:
             way = ways.local(mlir.values(op), shardings, factors, planner)._replace(all_reduce=note)
             meshes = {sharding.mesh for sharding in given if not sharding.replicated}
             resharded = any(way.moves(op)) or len(meshes) > 1
-            if (
-                resharded
-                or factors.split(given, factors.along | factors.summed)
-                or op.name in WORKS_ALONG
-            ):
+            if resharded or factors.split(given, factors.along | factors.summed) or xla_gathers(op):
                 clashes.append(Clash(op, factors, way))
     return clashes
 

@@ -21,7 +21,8 @@ class Way(NamedTuple):
     """How the operands and then the results lie while the operation runs.
 
     Attributes:
-        values: those operands and results. A kernel may read others than the operation does.
+        values: those operands and results. A kernel may read others than the operation does, and
+            need not make a result that nothing uses.
         own_bytes: the traffic of the computation itself.
         kernel: what runs on the tiles in place of the operation.
         all_reduce: the attributes of the note by which Shardy shows a sum.
@@ -36,8 +37,8 @@ class Way(NamedTuple):
     def moves(self, op: Op) -> Iterator[ReshardSpec]:
         """Its reshards."""
         seen = set()
-        for place, (value, there) in enumerate(zip(self.values, self.shardings, strict=True)):
-            here, is_result = sharding_of(value), place >= len(self.values) - len(op.results)
+        for value, there in zip(self.values, self.shardings, strict=True):
+            here, is_result = sharding_of(value), value in op.results
             free = not mlir.users(value) if is_result else mlir.is_constant(value)
             if not (here.same_as(there) or free or (value, there) in seen):
                 seen.add((value, there))
@@ -59,17 +60,18 @@ def local(
 
 def apply(op: Op, way: Way, linker: Linker) -> None:
     """Users must have their turn before producers, which a kernel replaces."""
-    count = len(way.values) - len(op.results)
     if way.kernel is None:
-        uses = [(op, place) for place in range(count)]
+        uses = [(op, place) for place in range(len(op.operands))]
         relay(uses, list(op.results), way.shardings, op.location, way.all_reduce)
         return
+    results = [value for value in way.values if value in op.results]
     with ir.InsertionPoint(op), op.location:
-        operands = list(map(_as, way.values[:count], way.shardings))
-        result = linker.on_tiles(way.kernel, operands, way.shardings, mlir.shape(op.result))
-        result = _as(result, sharding_of(op.result))
+        operands = list(map(_as, way.values[: -len(results)], way.shardings))
+        made = linker.on_tiles(way.kernel, operands, results, way.shardings)
+        for old, new in zip(results, made, strict=True):
+            old.replace_all_uses_with(_as(new, sharding_of(old)) if mlir.users(old) else new)
     skipped = [value for value in op.operands if value not in way.values]
-    mlir.replace(op, [result])
+    op.erase()
     for value in dict.fromkeys(skipped):
         if not mlir.users(value) and mlir.made_by(value, "stablehlo.slice"):
             mlir.owner(value).erase()
