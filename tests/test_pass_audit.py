@@ -150,11 +150,13 @@ def test_the_table(monkeypatch):
 
 def test_it_says_which_operation_stayed_with_xla_while_the_rest_is_planned():
     def fun(x):
-        return hold(x, on(*BATCHES)), hold(x[:, 4::2], on(None, None, "y"))
+        return hold(x, on(*BATCHES)), hold(x[:, ::2], on(None, None, "y"))
 
     report = redist.audit(fun, X)
     [note] = report.notes
-    assert note.startswith(f"{line(fun, '::2')}: the slice stays with XLA: XLA's own way")
+    # Older Shardy asks for a reshard that costs no more than XLA's way.
+    own_way = f"{line(fun, '::2')}: the slice stays with XLA: XLA's own way"
+    assert note.startswith(own_way if jax.__version_info__ >= (0, 11) else "1 of these reshards")
     assert report.traffic_bytes == report.xla_traffic_bytes - 7 * TILE_BYTES + 7 * TILE_BYTES // 8
 
 

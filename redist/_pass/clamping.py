@@ -1,46 +1,61 @@
-"""XLA drops an update of a split dimension whose start is out of range, where it should clamp it.
+"""Clamps the starts of dynamic slices and updates where XLA would fail to.
 
-That is https://github.com/openxla/xla/issues/49118. Such starts are clamped beforehand, in XLA's
-version of the program too, so that the choice between the versions is never one of values.
+It drops an update of a split dimension whose start is out of range, which is
+https://github.com/openxla/xla/issues/49118. And in JAX 0.10 it merges a slice with the one that
+splits its result, and lets the start slide too far. XLA's version of the program gets the same
+clamps, so that the choice between the versions is never one of values.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass import mlir
-from redist._pass.mlir import Module, Op
-from redist._pass.sdy import sharding_of
+from redist._pass.mlir import Module, Op, Value
+from redist._pass.sdy import RESHARD, sharding_of
 
-_UPDATE = "stablehlo.dynamic_update_slice"
-_NUMBER = "redist.update"
+_SLICE, _UPDATE = "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"
+_NUMBER = "redist.window"
 
 
-def number_updates(module: Module) -> None:
+def number_windows(module: Module) -> None:
     """So that `mend` finds them again, once calls are inlined."""
-    for number, op in enumerate(mlir.find(module, _UPDATE)):
+    for number, op in enumerate(_windows(module)):
         op.attributes[_NUMBER] = ir.IntegerAttr.get(ir.IndexType.get(), number)
 
 
 def mend(module: Module, original: Module) -> Module:
     """Clamp in the propagated `module`, and return `original`, or a copy with the same clamps."""
     faulty = set()
-    for op in mlir.find(module, _UPDATE):
+    for op in _windows(module):
         number = int(op.attributes[_NUMBER])
         del op.attributes[_NUMBER]
-        split = (sharding_of(value).dims for value in (op.operands[0], op.result))
-        if any(dims[d] for dims in split for d, _ in _unclamped(op)):
+        arrays = (op.operands[0], op.result) if op.name == _UPDATE else _resharded(op.result)
+        if any(sharding_of(value).dims[d] for value in arrays for d, _ in _unclamped(op)):
             faulty.add(number)
             clamp(op)
     if not faulty:
         return original
     mended = mlir.copy_module(original)
-    for number, op in enumerate(mlir.find(mended, _UPDATE)):
+    for number, op in enumerate(_windows(mended)):
         if number in faulty:
             clamp(op)
     return mended
+
+
+def _windows(module: Module) -> list[Op]:
+    return [op for op in mlir.walk(module) if op.name in (_SLICE, _UPDATE)]
+
+
+def _resharded(value: Value) -> Iterator[Value]:
+    yield value
+    for user in mlir.users(value):
+        if user.name == RESHARD:
+            yield from _resharded(user.result)
 
 
 def clamp(op: Op) -> None:

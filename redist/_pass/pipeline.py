@@ -53,7 +53,7 @@ def rewrite(
     """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
     with original.context, ir.Location.unknown():
         module = mlir.copy_module(original)
-        clamping.number_updates(module)
+        clamping.number_windows(module)
         propagation.propagate(module)
         plain = clamping.mend(module, original)
         planner = Planner(module, synthesize)
