@@ -27,7 +27,7 @@ from redist._pass.per_op import Decision
 from redist._pass.planner import Planner, ReshardSpec, Synthesize
 from redist._pass.probe import Probe
 from redist._pass.remarks import Remarks
-from redist._pass.sdy import RESHARD
+from redist._pass.sdy import RESHARD, working_on
 from redist.synthesis import Options
 
 # On a reshard that stays with XLA, its traffic there.
@@ -51,7 +51,7 @@ def rewrite(
     definition: str,
 ) -> Rewrite:
     """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
-    with original.context, ir.Location.unknown():
+    with working_on(original):
         module = mlir.copy_module(original)
         clamping.number_windows(module)
         propagation.propagate(module)

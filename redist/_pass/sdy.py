@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
@@ -57,16 +59,6 @@ class Sharding(NamedTuple):
     unreduced: Axes = ()
     addends: Axes = ()
 
-    @classmethod
-    def read(cls, attribute: Any) -> Sharding:
-        sharding = sdy.TensorShardingAttr(attribute)
-        dims = [sdy.DimensionShardingAttr(dim).axes for dim in sharding.dimension_shardings]
-        return cls(
-            ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value,
-            tuple(tuple(map(Axis.read, axes)) for axes in dims),
-            tuple(map(Axis.read, sharding.unreduced_axes)),
-        )
-
     def write(self) -> Any:
         dims = [sdy.DimensionShardingAttr.get([a.write() for a in d], True) for d in self.dims]
         return sdy.TensorShardingAttr.get(self.mesh, dims, [], [a.write() for a in self.unreduced])
@@ -81,6 +73,27 @@ class Sharding(NamedTuple):
 
     def same_as(self, other: Sharding) -> bool:
         return self == other or (self.replicated and other.replicated)
+
+
+@functools.cache
+def _read(attribute: Any) -> Sharding:
+    sharding = sdy.TensorShardingAttr(attribute)
+    dims = [sdy.DimensionShardingAttr(dim).axes for dim in sharding.dimension_shardings]
+    return Sharding(
+        ir.FlatSymbolRefAttr(sharding.mesh_or_ref).value,
+        tuple(tuple(map(Axis.read, axes)) for axes in dims),
+        tuple(map(Axis.read, sharding.unreduced_axes)),
+    )
+
+
+@contextlib.contextmanager
+def working_on(module: mlir.Module) -> Iterator[None]:
+    """Annotations are remembered only until the end, as they keep their context alive."""
+    try:
+        with module.context, ir.Location.unknown():
+            yield
+    finally:
+        _read.cache_clear()
 
 
 def per_value(shardings: Iterable[Sharding]) -> Any:
@@ -102,7 +115,7 @@ def sharding_of(value: Value) -> Sharding:
     attribute = _annotation(value)
     if attribute is None:
         return Sharding("", ((),) * (value.type.rank if mlir.is_array(value) else 0))
-    sharding = Sharding.read(attribute)
+    sharding = _read(attribute)
     if (op := mlir.producer(value)) is None:
         manual = manual_axes(value)
         dims = tuple(tuple(a for a in axes if a.name not in manual) for axes in sharding.dims)
