@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     xla: float | None
     ours: float
     allowance: float
-    named: bool  # whether the audit has a note or a row for it
+    named: bool  # whether a note or a row of the audit has its line
 
     @property
     def within(self) -> bool:
@@ -75,7 +75,8 @@ def measure(case: Case, devices: Sequence[Any], rows: int) -> Outcome:
     operands = sum(arg.nbytes / n for arg, each in zip(case.args, case.split, strict=True) if each)
     allowance = operands + result.size * result.dtype.itemsize / (n if split else 1)
     xla = None if report.xla_traffic_bytes is None else report.xla_traffic_bytes / tile
-    named = bool(report.notes or report.reshards)
+    lines = [*report.notes, *(reshard.location for reshard in report.reshards)]
+    named = any(".py:" in line for line in lines)
     return Outcome(xla, report.traffic_bytes / tile, allowance / tile, named)
 
 

@@ -32,12 +32,18 @@ def arguments(rows: int, columns: int) -> tuple[dict[str, np.ndarray], dict[str,
         "at": np.int32(rows // 3),
         "patch": normal(3, columns),
         "taps": normal(9),
+        "lower": np.tril(normal(rows, rows)) / rows + np.eye(rows, dtype=np.float32),
+        "weights": normal(columns, columns) / columns**0.5,
     }
     return split, whole
 
 
 def _moving_average(x):
     return lax.scan(lambda mean, row: (0.9 * mean + 0.1 * row,) * 2, jnp.zeros(x.shape[1]), x)[1]
+
+
+def _recurrent_net(x, weights):
+    return lax.scan(lambda h, row: (jnp.tanh(h @ weights + row),) * 2, jnp.zeros(x.shape[1]), x)[1]
 
 
 def _recurrence(x, y):
@@ -55,12 +61,14 @@ OPERATIONS = {
     "cumlogsumexp": lambda x: lax.cumlogsumexp(x, 0),
     "associative_scan": _recurrence,
     "scan over rows": _moving_average,
+    "recurrent net": _recurrent_net,
     "sort": lambda x: jnp.sort(x, 0),
     "argsort": lambda x: jnp.argsort(x, 0),
     "sort of a vector": lambda v: jnp.sort(v),
     "median": lambda x: jnp.median(x, 0),
     "quantile": lambda x: jnp.quantile(x, jnp.array([0.1, 0.9]), 0),
     "top_k": lambda x: lax.top_k(x.T, 4)[0],
+    "top_k of a vector": lambda v: lax.top_k(v, 4)[0],
     "argmax": lambda x: jnp.argmax(x, 0),
     "prod": lambda x: jnp.prod(1 + x / 100, 0),
     "logsumexp": lambda x: jsp.special.logsumexp(x, 0),
@@ -81,12 +89,14 @@ OPERATIONS = {
     "dynamic_update_slice": lambda x, patch, at: lax.dynamic_update_slice(x, patch, (at, 0)),
     "dynamic_slice of 3 rows": lambda x, at: lax.dynamic_slice_in_dim(x, at, 3),
     "dynamic_slice of half": lambda x, at: lax.dynamic_slice_in_dim(x, at, len(x) // 2),
+    "dynamic_slice of a vector": lambda v, at: lax.dynamic_slice_in_dim(v, at, len(v) // 2),
     "first half": lambda x: x[: len(x) // 2],
     "every other row": lambda x: x[1::2],
     "concatenate": lambda x, half: jnp.concatenate([x, half]),
     "concatenate vectors": lambda v: jnp.concatenate([v, -v, v]),
     "pad": lambda x: jnp.pad(x, ((len(x) // 2, 0), (0, 0))),
     "pad by reflection": lambda x: jnp.pad(x, ((32, 32), (0, 0)), "reflect"),
+    "pad by the edge": lambda x: jnp.pad(x, ((32, 32), (0, 0)), "edge"),
     "roll": lambda x: jnp.roll(x, 100, 0),
     "roll by a computed amount": lambda x, at: jnp.roll(x, at, 0),
     "flip": lambda x: jnp.flip(x, 0),
@@ -97,5 +107,7 @@ OPERATIONS = {
     "unwrap": lambda x: jnp.unwrap(3 * x, axis=0),
     "convolve": lambda v, taps: jnp.convolve(v, taps, "same"),
     "max pooling": lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (5, 1), (1, 1), "SAME"),
+    "matrix product": lambda x, lower: lower @ x,
+    "solve_triangular": lambda x, lower: jsp.linalg.solve_triangular(lower, x, lower=True),
     "rankdata": lambda x: jsp.stats.rankdata(x, axis=0),
 }

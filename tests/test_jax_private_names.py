@@ -20,12 +20,12 @@ from jax_helpers import assert_holds, grid, numbers, partial_sums, put
 import redist
 from redist import RedistError, redistribute
 from redist._jax import eager
-from redist._pass import api, hook, wrapper
+from redist._pass import api, hook, stages, wrapper
 from redist.backends.jax import compat
 
 ROOT = Path(__file__).parent.parent
 COMPAT = "backends/jax/compat.py"
-HOMES = {COMPAT, "redist/_pass/hook.py", "redist/_pass/wrapper.py"}
+HOMES = {COMPAT, *(f"redist/_pass/{name}.py" for name in ("hook", "stages", "wrapper"))}
 GETATTR = r"[gs]etattr\((?:\S*import_module\('(.+?)'\)|([\w.]+)), '(\w+)'"
 PRIVATE_MODULE = r"(jax\._src|jaxlib)\.[\w.]+"
 
@@ -230,11 +230,11 @@ BUDGET = 2**17
 def renamed(monkeypatch):
     """Renames a name in the pass's own code, which then asks JAX for one that it does not have."""
     assert api._problem() is None
-    for module in (api, wrapper):
+    for module in (api, stages):
         monkeypatch.setattr(module, "_WARNED", set())
 
     def rename(name):
-        owners = (hook, wrapper, wrapper.Jitted, wrapper.Lowered)
+        owners = (hook, stages, wrapper.Jitted, stages.Lowered)
         functions = [inspect.unwrap(f) for o in owners for f in vars(o).values() if callable(f)]
         last = name.rpartition(".")[2]
         users = [f for f in filter(inspect.isfunction, functions) if last in f.__code__.co_names]

@@ -179,10 +179,10 @@ def _problem() -> str | None:
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", jax.__version__)[:2])) <= NEWEST:
         return f"it was written for {'.'.join(map(str, OLDEST))} to {'.'.join(map(str, NEWEST))}"
     try:
-        from redist._pass import hook, wrapper
+        from redist._pass import hook, stages
 
         hook.install()
-        wrapper.install()
+        stages.install()
     except (ImportError, AttributeError) as error:
         return str(error)
     return None

@@ -1,26 +1,17 @@
-"""What `redist.jit` returns, and the stages of any jit, which keep the setting that they saw.
-
-The hook alone would lose a setting that ends between `trace`, `lower` and `compile`, and it never
-sees what is exported.
-"""
+"""What `redist.jit` returns."""
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import types
-import warnings
 from typing import Any
 
 import jax
 from jax import stages
 
-from redist._pass import mlir, switch
+from redist._pass import switch
 from redist._pass.switch import Setting
-
-_KEPT = "redist_setting"
-_WARNED: set[int | None] = set()
 
 
 class Jitted:
@@ -74,114 +65,6 @@ class Jitted:
 
     def _cache_size(self) -> int:  # users' tests ask `jax.jit` this, to catch recompilation
         return int(self.plain._cache_size())
-
-
-def install() -> None:
-    """Wrap the methods of JAX's stages. An `AttributeError` says what has changed."""
-    made: Any = stages.Traced.__init__
-    call: Any = stages.Traced.__call__
-    lower, compile = stages.Traced.lower, stages.Lowered.compile
-    if "__dict__" not in dir(stages.Traced):
-        raise AttributeError("jax.stages.Traced takes no attributes")
-
-    @functools.wraps(made)
-    def keeping(traced: stages.Traced, /, *args: Any, **kwargs: Any) -> None:
-        made(traced, *args, **kwargs)
-        if setting := switch.around():
-            vars(traced)[_KEPT] = setting
-
-    @functools.wraps(call)
-    def calling(traced: stages.Traced, /, *args: Any, **kwargs: Any) -> Any:
-        if (setting := vars(traced).get(_KEPT)) is None:
-            return call(traced, *args, **kwargs)
-        with switch.for_calls(setting, "redist.jit", 1):
-            return call(traced, *args, **kwargs)
-
-    @functools.wraps(lower)
-    def lowering(traced: stages.Traced, /, **arguments: Any) -> Any:
-        if (setting := vars(traced).get(_KEPT) or switch.around()) is None:
-            return lower(traced, **arguments)
-        with switch.on(setting):
-            plain = lower(traced, **arguments)
-        return Lowered(plain, setting.within(switch.around()), arguments)
-
-    @functools.wraps(compile)
-    def compiling(lowered: Any, /, compiler_options: Any = None, **arguments: Any) -> Any:
-        # Without options, a lowering keeps its first executable, whatever the setting, and serves
-        # it to every later `compile` and call. With them, JAX looks in a cache that knows settings.
-        if compiler_options is None and switch.around():
-            compiler_options = {}
-        return compile(lowered, compiler_options, **arguments)
-
-    for method in (keeping, calling, lowering):
-        setattr(stages.Traced, method.__name__, method)
-    setattr(stages.Lowered, compiling.__name__, compiling)
-
-
-class Lowered(stages.Lowered):
-    """Shows the rewritten module, which is made only if it is asked for."""
-
-    def __init__(self, plain: stages.Lowered, setting: Setting, arguments: dict[str, Any]) -> None:
-        self._plain, self._setting = plain, setting
-        for name in stages.Lowered.__slots__:
-            setattr(self, name, getattr(plain, name))
-        try:
-            lowering: Any = copy.copy(plain._lowering)
-            devices = lowering._device_list
-        except AttributeError as error:
-            _warn_of_plain_text(error, setting.options.max_temp_bytes)
-            return
-
-        @functools.cache
-        def rewritten() -> Any:
-            from redist._pass.program import Program
-
-            here = devices[0].client.platform if devices else jax.default_backend()
-            platforms = tuple(arguments.get("lowering_platforms") or [here])
-            with switch.off():
-                module = Program(plain.compiler_ir(), setting, platforms, devices).module
-            # `jax.export` alone passes another argument.
-            exporting = arguments.keys() - {"lowering_platforms"}
-            if exporting and not _constraints(plain.compiler_ir()):
-                _drop_constraints(module, setting.options.max_temp_bytes)
-            return module
-
-        lowering.stablehlo = rewritten  # `as_text` and `jax.export` both read this
-        self._lowering = lowering
-
-    def compile(self, *args: Any, **kwargs: Any) -> stages.Compiled:
-        with switch.lasting(self._setting):  # which overrides that of a call around it
-            return self._plain.compile(*args, **kwargs)
-
-
-def _constraints(module: mlir.Module) -> list[mlir.Op]:
-    return [op for op in mlir.walk(module.operation) if mlir.calls(op, "LayoutConstraint")]
-
-
-def _drop_constraints(module: mlir.Module, budget: int | None) -> None:
-    """JAX refuses to export those that keep XLA from copying a tile around a plan's chunks."""
-    for op in (found := _constraints(module)):
-        mlir.replace(op, list(op.operands))
-    if found and budget is not None:
-        warnings.warn(
-            f"redist.jit: an exported program may exceed max_temp_bytes={budget} by a copy of a "
-            "tile, as JAX does not export layout constraints",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-
-
-def _warn_of_plain_text(error: AttributeError, budget: int | None) -> None:
-    """Once, and once more for each lost budget."""
-    if budget not in _WARNED:
-        _WARNED.update({None, budget})
-        lost = "" if budget is None else f", where max_temp_bytes={budget} does not hold"
-        warnings.warn(
-            f"redist's pass does not know the internals of JAX {jax.__version__} ({error}), so "
-            f"as_text() and jax.export get jax.jit's module{lost}",
-            RuntimeWarning,
-            stacklevel=4,
-        )
 
 
 def definition(fun: Any) -> str:
