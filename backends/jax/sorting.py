@@ -51,15 +51,16 @@ def sort(how: Columnsort, platform: str, *tiles: jax.Array) -> Arrays:
         ranks = jnp.broadcast_to(jnp.arange(length) * n + line.place(), shape)
         columns = [*columns[: how.keys], ranks, *columns[how.keys :]]
 
-    def ordered(arrays: Arrays) -> Arrays:
-        return lax.sort(tuple(arrays), is_stable=False, num_keys=keys)
+    def ordered(arrays: Arrays, stable: bool = False) -> Arrays:
+        return lax.sort(tuple(arrays), is_stable=stable, num_keys=keys)
 
     def merged(own: slice, theirs: slice, step: int) -> Arrays:
         """One end of this column, sorted together with the neighbour's end that touches it."""
         pairs = [(p - step, p) for p in range(n) if 0 <= p - step < n]
         sent = [line.send(x[..., theirs], pairs, platform) for x in columns]
-        ends = [jnp.concatenate([x[..., own], y], -1) for x, y in zip(columns, sent, strict=True)]
-        return [x[..., theirs] for x in ordered(ends)]
+        # Both neighbours must order ties alike, or one element is kept twice and another lost.
+        ends = [[y, x[..., own]][::step] for x, y in zip(columns, sent, strict=True)]
+        return [x[..., theirs] for x in ordered([jnp.concatenate(e, -1) for e in ends], True)]
 
     columns = ordered([swap(x) for x in ordered(columns)])
     head, tail, place = slice(halo), slice(-halo, None), line.place()
