@@ -32,13 +32,15 @@ def _shift(
     dim, shape = shift.dim, tiles[0].shape
     for each in shift.rounds:
         run, x = each.run, tiles[each.run.operand]
-        first, step = line.own(each.table("read", "sender", line.size)), run.step
+        first, longest = line.own(each.table("read", "sender", line.size)), each.messages[0].length
+        # A step that no message takes may be too large for an offset.
+        step, to_step = (run.step, run.to_step) if longest > 1 else (1, 1)
         if not each.is_local:
-            x = take(x, first + step * jnp.arange(each.messages[0].length), dim)
+            x = take(x, first + step * jnp.arange(longest), dim)
             x = line.send(x, [(m.sender, m.receiver) for m in each.messages], platform)
             first, step = 0, 1
         write, length = (each.table(field, "receiver", line.size) for field in ("write", "length"))
-        i, between = jnp.divmod(jnp.arange(shift.extent) - line.own(write), run.to_step)
+        i, between = jnp.divmod(jnp.arange(shift.extent) - line.own(write), to_step)
         met = (between == 0) & (i >= 0) & (i < line.own(length))
         result = jnp.where(along(met, dim, x.ndim), take(x, first + step * i, dim), result)
     return jnp.broadcast_to(result, (*shape[:dim], shift.extent, *shape[dim + 1 :]))

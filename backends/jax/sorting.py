@@ -48,7 +48,8 @@ def sort(how: Columnsort, platform: str, *tiles: jax.Array) -> Arrays:
     columns = [swap(x.reshape(*batch, -1, n).mT) for x in columns]
     keys = how.keys + how.stable
     if how.stable:  # an element's rank so far follows from where it has been dealt
-        ranks = jnp.broadcast_to(jnp.arange(length) * n + line.place(), shape)
+        ranks = jnp.arange(length) * n + line.place()
+        ranks = jnp.broadcast_to(ranks.astype(jnp.int32 if length * n < 2**31 else int), shape)
         columns = [*columns[: how.keys], ranks, *columns[how.keys :]]
 
     def ordered(arrays: Arrays, stable: bool = False) -> Arrays:
