@@ -58,6 +58,13 @@ def local(
     return Way(values, shardings, summing)
 
 
+def whole(sharding: Sharding, dims: Sequence[int]) -> Sharding:
+    """`sharding`, with these dimensions not split."""
+    return sharding._replace(
+        dims=tuple(() if d in dims else a for d, a in enumerate(sharding.dims))
+    )
+
+
 def apply(op: Op, way: Way, linker: Linker) -> None:
     """Users must have their turn before producers, which a kernel replaces."""
     if way.kernel is None:
