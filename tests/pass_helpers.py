@@ -1,5 +1,6 @@
 """What the tests of the pass share: one mesh, and a comparison with `jax.jit`."""
 
+import inspect
 import warnings
 
 import jax
@@ -40,6 +41,13 @@ def array(*spec, shape=SHAPE, dtype="float32", mesh=MESH, seed=0):
     """Small integers, so that sums are exact in any order."""
     data = np.random.default_rng(seed).integers(-8, 8, shape).astype(dtype)
     return jax.device_put(data, on(*spec, mesh=mesh))
+
+
+def line(fun, text):
+    """Where `text` stands in the source of `fun`."""
+    lines, first = inspect.getsourcelines(fun)
+    [number] = [first + i for i, source in enumerate(lines) if text in source]
+    return f"{inspect.getsourcefile(inspect.unwrap(fun))}:{number}"
 
 
 def traffic(compiled):

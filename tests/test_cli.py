@@ -157,7 +157,7 @@ def test_pictures(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("", "arguments are required: {plan,explain,verify}; see 'redist --help'"),
+        ("", "arguments are required: {plan,explain,verify,compare}; see 'redist --help'"),
         ("plan f32[8@x] f32[8]", "the mesh is missing; give it as in --mesh x=4,y=2"),
         ("plan --mesh x=4,y f32[8] f32[8]", "cannot read --mesh 'x=4,y' at 'y': give x=4,y=2"),
         ("plan --mesh x=4,y=2.5 f32[8] f32[8]", "cannot read --mesh 'x=4,y=2.5' at '.5'"),

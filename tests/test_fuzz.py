@@ -131,7 +131,7 @@ HUGE = {
     "tiles": (layout, lambda: "[4@x/(" + "0," * 2 * 10**6, "number of tile sizes"),
     "digits": (layout, lambda: "[" + "9" * 10**6, "expected a dimension's size"),
     "elements": (layout, lambda: "[" + "999999999," * 9 + "]", "number of elements"),
-    "file": (Plan.from_json, lambda: bytes(limits.PLAN_FILE + 1), "length of the plan file"),
+    "file": (Plan.from_json, lambda: bytes(limits.FILE + 1), "length of the plan file"),
     "deep file": (Plan.from_json, lambda: "[" * 10**5, "nested too deeply"),
     "wide file": (Plan.from_json, lambda: "[" + "[]," * 10**7, "number of brackets"),
     "long number": (Plan.from_json, lambda: "9" * 10**6, "not valid JSON"),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import redist
-from tests.pass_helpers import BATCHES, TILES, array, assert_same, hold
+from tests.pass_helpers import BATCHES, TILE_BYTES, TILES, array, assert_same, hold
 
 ROOT = Path(__file__).parent.parent
 
@@ -72,3 +72,59 @@ def test_equinox():
     np.testing.assert_array_equal(ours[1], 2 * np.asarray(model.weight) * np.asarray(x) ** 2)
     with redist.enabled(max_temp_bytes=1), pytest.raises(redist.RedistError, match="too little"):
         step(model, x)  # so a call goes through the pass, and not only `lower`
+
+
+@pytest.mark.frameworks
+def test_an_audit_of_flax_changes_no_state():
+    from flax import nnx
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.weight, self.calls = nnx.Param(array(*TILES)), nnx.Variable(jax.numpy.zeros(()))
+            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+        @nnx.jit
+        def __call__(self, x):
+            self.calls[...] += 1
+            return hold(self.weight * x, *BATCHES), self.dropout(self.calls[...])
+
+    model, x = Model(), array(*TILES)
+    before = jax.tree.leaves(nnx.state(model))
+    step = nnx.jit(lambda model, x: model(x), donate_argnums=0)
+    for fun, args in ((step, (model, x)), (model.__call__, (x,))):
+        report = redist.audit(fun, *args)
+        assert (report.traffic_bytes, report.xla_traffic_bytes) == (
+            7 * TILE_BYTES // 8,
+            7 * TILE_BYTES,
+        )
+    for old, new in zip(before, jax.tree.leaves(nnx.state(model)), strict=True):
+        assert old is new and not old.is_deleted()
+
+
+@pytest.mark.frameworks
+def test_an_audit_of_equinox():
+    import equinox as eqx
+
+    class Model(eqx.Module):
+        weight: jax.Array
+        activation: object
+
+        @eqx.filter_jit
+        def __call__(self, x):
+            return hold(self.activation(self.weight * x), *BATCHES)
+
+    model, x = Model(array(*TILES), jax.nn.relu), array(*TILES)
+    step = eqx.filter_jit(lambda model, x: model(x), donate="all")
+    shapes = jax.tree.map(
+        lambda a: (
+            jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) if eqx.is_array(a) else a
+        ),
+        (model, x),
+    )
+    for fun, args in ((step, (model, x)), (step, shapes), (model.__call__, (x,))):
+        report = redist.audit(fun, *args)
+        assert (report.traffic_bytes, report.xla_traffic_bytes) == (
+            7 * TILE_BYTES // 8,
+            7 * TILE_BYTES,
+        )
+    assert not model.weight.is_deleted() and not x.is_deleted()

@@ -80,6 +80,7 @@ def imports(*folders):
         ("typesys", "typesys"),
         ("redist/synthesis", "typesys|synthesis"),
         ("backends", "typesys|backends"),
+        ("redist/_report", "typesys|_report"),
     ],
 )
 def test_imports_point_one_way(folder, allowed):

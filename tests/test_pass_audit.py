@@ -1,7 +1,5 @@
 """`redist.audit`: its data against the compiled programs, and its text."""
 
-import inspect
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -14,6 +12,7 @@ from tests.pass_helpers import (
     TILE_BYTES,
     TILES,
     array,
+    line,
     on,
     strict_and_quick,
     traffic,
@@ -23,13 +22,6 @@ pytestmark = pytest.mark.usefixtures(strict_and_quick.__name__)
 
 X = jax.ShapeDtypeStruct(SHAPE, "float32", sharding=on(*TILES))
 hold = lax.with_sharding_constraint
-
-
-def line(fun, text):
-    """Where `text` stands in the source of `fun`."""
-    lines, first = inspect.getsourcelines(fun)
-    [number] = [first + i for i, source in enumerate(lines) if text in source]
-    return f"{__file__}:{number}"
 
 
 def looping(x):
@@ -134,10 +126,12 @@ def test_the_table(monkeypatch):
         return hold(x, on(*BATCHES))
 
     monkeypatch.chdir(__file__.rpartition("/")[0])
-    heading, row, _, *totals = str(redist.audit(redist.jit(fun, strategy="exchange"), X)).split(
-        "\n"
-    )
-    assert heading.split() == ["where", "source", "target", "runs", "plan", "traffic", "bound"]
+    text = str(redist.audit(redist.jit(fun, strategy="exchange"), X))
+    (_, first), totals, (heading, row), cpu = (part.split("\n") for part in text.split("\n\n"))
+    assert first.split()[:5] == [line(fun, "hold").rpartition("/")[2], "14", "KiB", "1.75", "KiB"]
+    assert "all-gather (wasteful)" in first and first.endswith("collective-permute")
+    assert "bf16 as float32" in cpu[0] and "redist.target_devices" in cpu[1]
+    assert heading.split()[2:] == ["source", "target", "runs", "plan", "traffic", "bound"]
     assert row.split("  ")[0] == line(fun, "hold").rpartition("/")[2]
     assert " ".join(row.split()[1:]) == (
         "f32[16, 16@x, 16@y] f32[16@(x,y), 16, 16] 1 exchange 1.75 KiB 1.75 KiB"

@@ -118,6 +118,16 @@ def test_reshard_before_broadcast():
     ]
 
 
+def test_reshard_before_squeeze():
+    def fun(x):
+        repeated = lax.broadcast_in_dim(x, (1, 16, 16), (1, 2))
+        return jax.reshard(repeated.reshape(16, 16), COLUMNS)
+
+    assert after(rules.reshard_before_squeeze, fun, matrix()) == [
+        "f32[1, 16@x, 16] -> f32[1, 16, 16@x]"
+    ]
+
+
 def test_make_in_place():
     def fun(x):
         return jax.reshard(lax.broadcasted_iota(int, x.shape, 0, out_sharding=ROWS), COLUMNS)

@@ -20,20 +20,21 @@ _EXAMPLES = """examples:
   redist plan --mesh 4x2 --shape 16,16 --dtype bf16 'P("x", "y")' 'P("y", "x")' --show
   python train.py 2>&1 | redist explain
   redist verify plan.json
+  redist compare main.json branch.json
 """
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. The status is 0, or 1 for a plan without a proof, or 2 for bad input."""
+    """Run the command. The status is 1 for a failed proof or comparison, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    status = 0
     try:
         arguments = _parser().parse_args(argv)
-        status: int = arguments.run(arguments)
+        status = arguments.run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except OSError as error:
         commands.complain(f"{error.filename or 'input or output'}: {error.strerror or error}")
         return 2
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"redist {redist.__version__}")
-    add = parser.add_subparsers(required=True, metavar="{plan,explain,verify}").add_parser
+    add = parser.add_subparsers(required=True, metavar="{plan,explain,verify,compare}").add_parser
 
     plan = add("plan", help="find the way from one layout to another")
     plan.set_defaults(run=commands.plan)
@@ -88,6 +89,14 @@ def _parser() -> argparse.ArgumentParser:
     verify = add("verify", help="prove a plan file right")
     verify.set_defaults(run=commands.verify)
     verify.add_argument("file", nargs="?", default="-", help="by default, standard input")
+
+    compare = add("compare", help="show what has changed between two audits, and fail if it grew")
+    compare.set_defaults(run=commands.compare)
+    compare.add_argument("old", help="a file from report.to_json()")
+    compare.add_argument("new", help="the same")
+    compare.add_argument(
+        "--tolerance", default="0.01", help="the fraction by which a total may grow (0.01)"
+    )
     return parser
 
 

@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 
 import redist
 from redist._cli import ends, explanations, flags, logs
+from redist._report import comparison, reportfile
+from redist._report.report import Report
 from redist.typesys import Plan, RedistError, limits, pictures
 
 
@@ -48,7 +50,7 @@ def verify(arguments: Namespace) -> int:
 
     name = _name(arguments.file)
     with _opened(arguments.file) as stream:
-        text = stream.read(limits.PLAN_FILE + 1)
+        text = stream.read(limits.FILE + 1)
     try:
         found = Plan.from_json(text)
     except RedistError as error:
@@ -62,6 +64,23 @@ def verify(arguments: Namespace) -> int:
     print(f"proved ({claims} claims): every element arrives, and no tile breaks the bound")
     print(f"tables of transfers checked: {tables} of {len(found.steps)}")
     return 0
+
+
+def compare(arguments: Namespace) -> int:
+    tolerance = flags.fraction(arguments.tolerance)
+    text, grown = comparison.compare(_audit(arguments.old), _audit(arguments.new), tolerance)
+    with contextlib.suppress(BrokenPipeError):  # a gate must fail even if nobody reads why
+        print(text)
+    return int(grown)
+
+
+def _audit(path: str) -> Report:
+    with _opened(path) as stream:
+        text = stream.read(limits.FILE + 1)
+    try:
+        return Report((), **reportfile.loads(text))
+    except RedistError as error:
+        raise RedistError(f"{_name(path)}: {error}") from None
 
 
 def complain(message: str) -> None:

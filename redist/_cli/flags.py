@@ -48,6 +48,14 @@ def plain(text: str) -> str:
     return text[1:-1].strip() if quoted else text
 
 
+def fraction(text: str) -> Fraction:
+    """0.05 or 5%."""
+    match = re.fullmatch(rf"({_DECIMAL})\s*+(%?)", plain(text).lower())
+    if match is None:
+        _refuse("--tolerance", text, "a fraction such as 0.05, or 5%")
+    return Fraction(match[1].replace("_", "")) / (100 if match[2] else 1)
+
+
 def integers(text: str, flag: str, example: str) -> list[int]:
     """16,8 or 16x8 or (16, 8)."""
     found = _integers(text)

@@ -1,6 +1,5 @@
-"""The compiler pass: `jit` runs a program with its reshards planned, and `audit` shows them.
+"""The compiler pass: `jit` and `enabled` give it to programs, and `audit` shows what they move.
 
-A lowered program goes through `propagation` (every reshard becomes an operation, but for those of
-the operations that `per_op` leaves to XLA), `local_ops`, `rules` and `lowering`. `pipeline` runs
-these in turn, and `program` compiles the result and keeps it if it beats XLA's.
+`hook` catches a module on its way to XLA, `pipeline` rewrites it, and `program` compiles the result
+and keeps it if it beats XLA's. docs/pass.md lists the other modules.
 """

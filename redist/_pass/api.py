@@ -15,7 +15,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, get_abstract_mesh
 
-from redist._pass.audit import Figures, Report
+from redist._pass import frames
+from redist._pass.audit import Figures, report
+from redist._pass.lowerable import Lowerable
+from redist._report.report import Report
 from redist.synthesis import Options
 from redist.synthesis.options import NAMES
 from redist.typesys.errors import RedistError, show
@@ -92,13 +95,13 @@ def jit(fun: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
 
 
 def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """List the reshards of a program, and its traffic and temporaries under XLA and under redist.
+    """Tell what a program moves, on which lines, and its temporaries, under XLA and under redist.
 
     The program is compiled, and never run.
 
     Args:
-        fun: a plain function, or one from `jax.jit` or `redist.jit`, whose arguments and options
-            then hold.
+        fun: a plain function, or one from `jax.jit`, `redist.jit`, `nnx.jit` or `eqx.filter_jit`,
+            whose arguments and options then hold.
         *args: its arguments, as arrays or as `jax.ShapeDtypeStruct`s.
         **kwargs: its keyword arguments.
 
@@ -107,30 +110,25 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     >>> report.reshards, report.traffic_bytes
     ((), 0)
     """
-    method: Any = fun
-    if isinstance(getattr(method, "__func__", None), jax.stages.Wrapped):
-        return audit(method.__func__, method.__self__, *args, **kwargs)
-    jitted: Any = fun if isinstance(fun, jax.stages.Wrapped) else jax.jit(_callable(fun))
-    _check_devices((args, kwargs))
+    call = Lowerable.of(_callable(fun), args, kwargs)
+    _check_devices((call.args, call.kwargs))
     if not _works(Options()):
-        figures = Figures.of(jitted.lower(*args, **kwargs).compile())
+        figures = Figures.of(call.compile())
         note = f"Everything stays with XLA: the pass does not know JAX {jax.__version__}."
-        return Report.of((), (note,), figures, figures)
+        return report((), (note,), figures, figures, frames.caller())
     from redist._pass import switch, wrapper
 
-    setting = switch.Setting(definition=wrapper.definition(fun))
-    if isinstance(jitted, wrapper.Jitted):
-        jitted, setting = jitted.plain, jitted.setting
+    setting = switch.Setting(definition=wrapper.definition(call.jitted))
+    has_pass = switch.around() is not None
+    if isinstance(jitted := call.jitted, wrapper.Jitted):
+        call, setting, has_pass = call._replace(jitted=jitted.plain), jitted.setting, True
     heard: list[Any] = []
     with switch.on(replace(setting, listener=lambda *outcome: heard.append(outcome))):
-        lowered = jitted.lower(*args, **kwargs)
-        heard.clear()  # tracing may compile other programs
-        figures = Figures.of(lowered.compile())
-    if not heard:  # a program for one device
-        return Report.of((), (), figures, figures)
-    program, choice = heard.pop()  # JAX's caches keep the listener
-    report: Report = program.report(choice, figures)
-    return report
+        figures = Figures.of(call.compile())
+    program, choice = heard[-1]  # tracing may have compiled other programs
+    heard.clear()  # JAX's caches keep the listener
+    found: Report = program.report(choice, figures)
+    return replace(found, has_pass=has_pass)
 
 
 def _callable(fun: Any) -> Any:

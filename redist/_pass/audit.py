@@ -1,148 +1,103 @@
-"""What `audit` returns: data, which prints as a table."""
+"""Reads the figures of compiled programs, and makes a report of them."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any
 
 from jax.errors import JaxRuntimeError
 
 from redist._pass import hlo
-from redist.typesys import Plan
-from redist.typesys.printing import format_bytes, table
+from redist._pass.frames import Frame
+from redist._pass.hlo_parts import parts
+from redist._pass.hlo_sources import Sources
+from redist._pass.hlo_waste import Waste
+from redist._report.report import Report
+from redist._report.rows import Collective, Reshard
 
 
-class Figures(NamedTuple):
-    traffic_bytes: int
+@dataclass(frozen=True, eq=False)
+class Figures:
+    """A back end may show no text, and report no temporaries."""
+
+    text: str | None
     temp_bytes: int | None
-    doubts: tuple[str, ...]
 
     @classmethod
     def of(cls, compiled: Any) -> Figures:
-        return cls._read(compiled.as_text(), compiled.memory_analysis())
+        memory = compiled.memory_analysis()
+        return cls(compiled.as_text(), None if memory is None else memory.temp_size_in_bytes)
 
     @classmethod
     def of_executable(cls, executable: Any) -> Figures:
-        """Of one that JAX has not wrapped. A back end may implement neither method."""
-        text = memory = None
+        """Of one that JAX has not wrapped."""
+        text = temp_bytes = None
         with contextlib.suppress(JaxRuntimeError):
             text = compiled_text(executable)
         with contextlib.suppress(JaxRuntimeError):
-            memory = executable.get_compiled_memory_stats()
-        return cls._read(text, memory)
+            temp_bytes = executable.get_compiled_memory_stats().temp_size_in_bytes
+        return cls(text, temp_bytes)
 
-    @classmethod
-    def _read(cls, text: str | None, memory: Any) -> Figures:
-        if text:
-            received, _, doubts = hlo.read(text)
-        else:
-            received, doubts = (
-                (0,),
-                ("this back end shows no compiled code, so traffic counts as 0",),
-            )
-        if memory is None:
-            return cls(max(received), None, (*doubts, "this back end reports no temporaries"))
-        return cls(max(received), memory.temp_size_in_bytes, doubts)
+    @property
+    def traffic_bytes(self) -> int:
+        return max(self._traffic.received)
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        silent = self.temp_bytes is None
+        return self._traffic.doubts + ("this back end reports no temporaries",) * silent
+
+    def collectives(self, definition: str) -> tuple[Collective, ...]:
+        """One that serves no line of the user's gets `definition`."""
+        busiest = self._traffic.received.index(self.traffic_bytes)
+        sources, waste, rows = Sources(self.text or ""), Waste(), []
+        for each in self._traffic.collectives:
+            shares: defaultdict[tuple[Frame | None, bool], float] = defaultdict(float)
+            for part in parts(each):
+                shares[sources.blame(each, part), waste.is_in(each, part)] += part.share
+            count, size = each.count * bool(each.counted[busiest]), each.received[busiest]
+            ends = [0, *(round(size * share) for share in accumulate(shares.values()))]
+            for (frame, wasteful), (low, high) in zip(shares, pairwise(ends), strict=True):
+                source = (frame.function, frame.code) if frame else ("", "")
+                row = each.kind, high - low, count, str(frame or definition), wasteful
+                rows.append(Collective(*row, *source))
+        return tuple(rows)
+
+    @functools.cached_property
+    def _traffic(self) -> hlo.Traffic:
+        if self.text:
+            return hlo.read(self.text)
+        return hlo.Traffic(
+            (0,), [], ("this back end shows no compiled code, so traffic counts as 0",)
+        )
 
 
 def compiled_text(executable: Any) -> str:
     return "\n\n".join(module.to_string() for module in executable.hlo_modules())
 
 
-@dataclass(frozen=True)
-class Reshard:
-    """One reshard that moves data, after the rewrite rules.
-
-    Attributes:
-        location: the user's file and line, as "model.py:12" with the file's whole path.
-        src: the type before it, as text.
-        dst: the type after it.
-        plan: its plan, or None if the planner cannot express it.
-        count: how often it runs in one call, if every branch around it is taken.
-        open_ended: whether a loop around it has trips that depend on data. That counts as one.
-        reason: why there is no plan.
-    """
-
-    location: str
-    src: str
-    dst: str
-    plan: Plan | None
-    count: int
-    open_ended: bool
-    reason: str | None
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """The reshards of a program, and its figures for one device, read from the compiled code.
-
-    Attributes:
-        reshards: in the program's order.
-        notes: what else stays with XLA, and why; and why the totals are not exact.
-        traffic_bytes: what the busiest device receives under `redist.jit`, in all collectives.
-        temp_bytes: the temporaries under `redist.jit`, or None if the back end reports none.
-        xla_traffic_bytes: the traffic under `jax.jit`, or None if that cannot compile the program.
-        xla_temp_bytes: the temporaries under `jax.jit`, or None for either reason.
-        exact: whether the compiled code settles all of these totals.
-    """
-
-    reshards: tuple[Reshard, ...]
-    notes: tuple[str, ...]
-    traffic_bytes: int
-    temp_bytes: int | None
-    xla_traffic_bytes: int | None
-    xla_temp_bytes: int | None
-    exact: bool = True
-
-    @classmethod
-    def of(
-        cls,
-        reshards: tuple[Reshard, ...],
-        notes: tuple[str, ...],
-        ours: Figures,
-        xla: Figures | None,
-    ) -> Report:
-        doubts = dict.fromkeys(ours.doubts + (xla.doubts if xla else ()))
-        notes += tuple(f"The totals are not exact: {doubt}." for doubt in doubts)
-        traffic, temp = (xla.traffic_bytes, xla.temp_bytes) if xla else (None, None)
-        return cls(reshards, notes, ours.traffic_bytes, ours.temp_bytes, traffic, temp, not doubts)
-
-    def __repr__(self) -> str:
-        heading = ["where", "source", "target", "runs", "plan", "traffic", "bound"]
-        listed = table([heading, *map(_row, self.reshards)], "<<<><>>")
-        totals = [
-            ["whole program", "traffic", "temporaries"],
-            ["jax.jit", _bytes(self.xla_traffic_bytes), _bytes(self.xla_temp_bytes)],
-            ["redist.jit", _bytes(self.traffic_bytes), _bytes(self.temp_bytes)],
-        ]
-        refused = [
-            f"{r.location}: the reshard stays with XLA: {r.reason}."
-            for r in self.reshards
-            if r.reason
-        ]
-        parts = [
-            listed if self.reshards else ["No reshard to plan."],
-            table(totals, "<>>"),
-            [_from_here(note) for note in (*refused, *self.notes)],
-        ]
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
-
-
-def _row(reshard: Reshard) -> list[str]:
-    runs = f"{reshard.count}{' a trip' if reshard.open_ended else ''}"
-    row, plan = [_from_here(reshard.location), reshard.src, reshard.dst, runs], reshard.plan
-    if plan is None:
-        return [*row, "stays with XLA", "-", "-"]
-    steps = ", ".join(step.kind for step in plan.steps)
-    return [*row, steps, _bytes(plan.traffic_bytes), _bytes(plan.lower_bound_bytes)]
-
-
-def _bytes(count: int | None) -> str:
-    return "-" if count is None else format_bytes(count)
-
-
-def _from_here(line: str) -> str:
-    """Shortens a leading path that lies under the working directory."""
-    return line.removeprefix(os.path.join(os.getcwd(), ""))
+def report(
+    reshards: tuple[Reshard, ...],
+    notes: tuple[str, ...],
+    ours: Figures,
+    xla: Figures | None,
+    definition: str,
+) -> Report:
+    doubts = dict.fromkeys(ours.doubts + (xla.doubts if xla else ()))
+    notes += tuple(f"The totals are not exact: {doubt}." for doubt in doubts)
+    rows = ours.collectives(definition)
+    return Report(
+        reshards,
+        notes,
+        ours.traffic_bytes,
+        ours.temp_bytes,
+        xla.traffic_bytes if xla else None,
+        xla.temp_bytes if xla else None,
+        not doubts,
+        rows,
+        rows if xla is ours else xla.collectives(definition) if xla else (),
+    )

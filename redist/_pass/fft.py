@@ -15,7 +15,8 @@ from jax.extend.mlir.dialects import stablehlo
 from redist._pass import mlir
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import Planner
-from redist._pass.sdy import Sharding, annotate, reshard, sharding_of
+from redist._pass.sdy import Sharding, annotate, sharding_of
+from redist._pass.ways import lying_as
 
 
 def separate(module: Module, planner: Planner) -> None:
@@ -30,8 +31,8 @@ def separate(module: Module, planner: Planner) -> None:
         if len(lengths) > 1 or (alone and "R" in kind_of(op)):
             rewrite = _by_dimensions if len(lengths) > 1 else _as_complex
             with ir.InsertionPoint(op), op.location:
-                result = rewrite(op, reshard(op.operands[0], split))
-                mlir.replace(op, [reshard(result, shardings[1])])
+                result = rewrite(op, lying_as(op.operands[0], split))
+                mlir.replace(op, [lying_as(result, shardings[1])])
 
 
 def kind_of(op: Op) -> str:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -39,8 +39,8 @@ _COMMUNICATES = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Collective:
+@dataclass(frozen=True, eq=False)
+class HloCollective:
     """One collective instruction, at one place in the program's tree of calls."""
 
     kind: str
@@ -51,13 +51,20 @@ class Collective:
     """The bytes that each device receives in one run."""
     count: int
     """How often it runs: the product of the trips of the loops around it."""
-    op_name: str
-    """The name of the JAX operation that it serves."""
+    path: tuple[Instruction, ...] = field(repr=False)
+    """The instructions that call it, the outermost first, and then its own."""
+    counted: NDArray[np.bool_] = field(repr=False)
+    """For each device, whether it lies in the dearest branch of every conditional around it."""
+
+    @property
+    def op_name(self) -> str:
+        """The name of the JAX operation that it serves."""
+        return self.path[-1].op_name
 
 
 class Traffic(NamedTuple):
     received: tuple[int, ...]
-    collectives: list[Collective]
+    collectives: list[HloCollective]
     doubts: tuple[str, ...]
     """Why `received` is only an estimate. With none, it is exact."""
 
@@ -65,7 +72,7 @@ class Traffic(NamedTuple):
 def read(hlo_text: str) -> Traffic:
     module = parse(hlo_text)
     reader = _TrafficReader(module.devices, module.partitions)
-    received = tuple(reader.computation(module.entry, 1).tolist())
+    received = tuple(reader.computation(module.entry, 1, ()).tolist())
     return Traffic(received, reader.collectives, tuple(dict.fromkeys(reader.doubts)))
 
 
@@ -87,10 +94,10 @@ def conditionals(hlo_text: str) -> dict[str, int]:
     module = parse(hlo_text)
     reader = _TrafficReader(module.devices, module.partitions)
     found = (i for i in module.entry.instructions if i.opcode == "conditional")
-    return {i.op_name: int(reader.calls(i, 1).max()) for i in found}
+    return {i.op_name: int(reader.calls((i,), 1).max()) for i in found}
 
 
-def collectives(hlo_text: str) -> list[Collective]:
+def collectives(hlo_text: str) -> list[HloCollective]:
     """The collectives of a compiled program in order, those of every branch included."""
     return read(hlo_text).collectives
 
@@ -100,35 +107,41 @@ class _TrafficReader:
 
     def __init__(self, devices: int, partitions: int) -> None:
         self.devices, self.partitions = devices, partitions
-        self.collectives: list[Collective] = []
+        self.collectives: list[HloCollective] = []
         self.doubts: list[str] = []
 
     def computation(
-        self, computation: Computation, count: int, caller: Instruction | None = None
+        self, computation: Computation, count: int, callers: tuple[Instruction, ...]
     ) -> NDArray[np.int64]:
-        total = np.zeros(self.devices, np.int64)
+        total, caller = np.zeros(self.devices, np.int64), callers[-1] if callers else None
         # A TPU's reduce-scatter is a fusion of an all-reduce and a slice, known by its name.
         names = (computation.name, caller.name if caller else "")
         scatters = any(name.startswith("all-reduce-scatter") for name in names)
         for instruction in _without_repeats(computation.instructions):
+            path = (*callers, instruction)
             if _is_collective(instruction):
                 kind, shape = instruction.opcode, _result(instruction)
                 received = self._collective(instruction)
                 if caller and scatters and kind == "all-reduce":
                     kind, shape, received = "reduce-scatter", caller.shape, -(-received // 2)
                 shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", shape)
-                self.collectives.append(
-                    Collective(kind, shape, tuple(received.tolist()), count, instruction.op_name)
-                )
+                each, counted = tuple(received.tolist()), np.ones(self.devices, bool)
+                self.collectives.append(HloCollective(kind, shape, each, count, path, counted))
                 total += received
             elif instruction.callees:
-                total += self.calls(instruction, count)
+                total += self.calls(path, count)
         return total
 
-    def calls(self, caller: Instruction, count: int) -> NDArray[np.int64]:
-        each = np.array(
-            [n * self.computation(c, count * n, caller) for c, n in hlo_loops.calls(caller)]
-        )
+    def calls(self, path: tuple[Instruction, ...], count: int) -> NDArray[np.int64]:
+        caller, totals, found = path[-1], [], []
+        for callee, n in hlo_loops.calls(caller):
+            first = len(self.collectives)
+            totals.append(n * self.computation(callee, count * n, path))
+            found.append(self.collectives[first:])
+        each = np.array(totals)
+        for branch, collectives in enumerate(found if caller.opcode == "conditional" else ()):
+            for collective in collectives:
+                collective.counted[each.argmax(0) != branch] = False
         if caller.opcode == "while" and each.any() and hlo_loops.trips(caller) is None:
             self._doubt(caller, "has collectives and an unknown number of trips; it counts as one")
         received: NDArray[np.int64] = each.max(0) if caller.opcode == "conditional" else each.sum(0)

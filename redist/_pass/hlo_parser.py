@@ -33,6 +33,8 @@ class Instruction:
     operands: list[Instruction] = field(repr=False)
     callees: list[Computation] = field(repr=False)
     """For a loop, its condition and then its body."""
+    users: list[Instruction] = field(default_factory=list, repr=False)
+    computation: Computation = field(init=False, repr=False)
 
     def attribute(self, name: str) -> str | None:
         """The value of an attribute that is one word or number."""
@@ -77,6 +79,10 @@ def parse(text: str) -> HloModule:
             instructions = list(body.values())
             computation = Computation(heading[2], instructions, root or instructions[-1])
             computations[computation.name] = computation
+            for instruction in instructions:
+                instruction.computation = computation
+                for operand in set(instruction.operands) - {_UNDEFINED}:
+                    operand.users.append(instruction)
             entry = computation if heading[1] else entry
     if entry is None:
         raise ValueError(f"expected the HLO text of a compiled program, got {header[:60]!r}")

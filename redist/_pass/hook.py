@@ -55,7 +55,7 @@ def _marking(lookup: Callable[..., Any], compile: Callable[..., Any]) -> Any:
     @functools.wraps(lookup)
     def marking(backend: Any, computation: Module, *args: Any, **kwargs: Any) -> Any:
         setting = switch.current()
-        if setting is None or mlir.partitions(computation) == 1:
+        if setting is None or not (setting.listener or mlir.partitions(computation) > 1):
             return lookup(backend, computation, *args, **kwargs)
         # Hosts that share one executable would wait for this one's, and miss its warnings.
         shared = jax.config.values.get("jax_share_binary_between_hosts")

@@ -64,7 +64,8 @@ class Linker:
     def call(self, kernel: Kernel, mesh: str, wide: bool, *tiles: Value) -> list[Value]:
         """The kernel's tiles, inside a `shard_map`. `wide` asks for 64-bit offsets."""
         types = tuple((mlir.shape(tile), mlir.dtype(tile)) for tile in tiles)
-        if (key := (kernel, types, mesh)) not in self._linked:
+        # XLA would give a shared function the line of its first call.
+        if (key := (kernel, types, mesh, ir.Location.current)) not in self._linked:
             axes = tuple(self._planner.axes(mesh).items())
             code = _lowered(kernel, types, axes, self._platform, wide)
             self._linked[key] = self._link(code, f"plan{len(self._linked)}", mesh)

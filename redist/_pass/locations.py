@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import re
-import sysconfig
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass import mlir
+from redist._pass.frames import Frame, users_frame
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.sdy import RESHARD, sharding_of
 
 _UNWRITTEN = "redist.unwritten"
-_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
-_LIBRARY = re.compile(
-    "|".join([".*/(site|dist)-packages/", *(re.escape(f"{f}/") for f in _FOLDERS)])
-)
+_MOVE = re.compile(r"\bredistribute/")
 
 
 class Site(NamedTuple):
@@ -30,7 +25,8 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> Site:
-        return cls(_line(list(_frames(op.location))), *_runs(op))
+        frame = users_frame(list(_frames(op.location)))
+        return cls(str(frame) if frame else None, *_runs(op))
 
 
 def called_from(inner: Any, call: Any) -> Any:
@@ -43,26 +39,33 @@ def called_from(inner: Any, call: Any) -> Any:
     return ir.Location.name(f"{call.name_str}/{inner.name_str}", stack)
 
 
-def _frames(location: Any) -> Iterator[tuple[str, int]]:
+def with_own_lines(original: Module) -> Module:
+    """A copy in which no `redistribute` has the line of an equal one before it.
+
+    JAX lowers equal operations once. A later one gets its own stack under that of the first, and
+    what lies inside it gets the first's alone.
+    """
+    module = mlir.copy_module(original)
+    with module.context:
+        for op in mlir.walk(module):
+            is_move = isinstance(op.location, ir.NameLoc) and _MOVE.search(op.location.name_str)
+            stack = op.location.child_loc if is_move else None
+            if isinstance(stack, ir.CallSiteLoc) and isinstance(stack.callee, ir.CallSiteLoc):
+                for each in (op, *mlir.walk(op)):
+                    if isinstance(each.location, ir.NameLoc):
+                        each.location = ir.Location.name(each.location.name_str, stack.caller)
+    return module
+
+
+def _frames(location: Any) -> Iterator[Frame]:
     """Files and lines, the innermost first."""
     if isinstance(location, ir.FileLineColLoc):
-        yield location.filename, location.start_line
+        yield Frame(location.filename, location.start_line)
     elif isinstance(location, ir.NameLoc):
         yield from _frames(location.child_loc)
     elif isinstance(location, ir.CallSiteLoc):
         yield from _frames(location.callee)
         yield from _frames(location.caller)
-
-
-def caller() -> str:
-    """The user's line that this thread is running."""
-    return _line([(f.f_code.co_filename, line) for f, line in traceback.walk_stack(None)]) or "?"
-
-
-def _line(frames: list[tuple[str, int]]) -> str | None:
-    """The innermost line outside installed packages, or else the innermost one."""
-    own = [frame for frame in frames if not _LIBRARY.match(frame[0])]
-    return next((f"{file}:{line}" for file, line in own or frames), None)
 
 
 def runs(value: Value) -> int:

@@ -78,7 +78,8 @@ def rewrite(
         moves = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]
         saved -= sum(locations.runs(op.result) * _traffic(op, planner) for op in moves)
         worthwhile = saved > least or (ties and (total > 0 or bool(moves)))
-        taken = [worthwhile and _LEFT not in op.attributes for op in moves]
+        left = (_LEFT in op.attributes or (not ties and _is_padding(op, planner)) for op in moves)
+        taken = [worthwhile and not each for each in left]
         plans = [remarks.add(op, planned) for op, planned in zip(moves, taken, strict=True)]
         if not worthwhile:
             return Rewrite(plain, None, remarks)
@@ -123,6 +124,13 @@ def _apply(module: Module, decisions: list[Decision], pencils: Pencils, linker: 
             vertex, way = pencils.moved[key]
             ways.relay(vertex.uses, vertex.made, way.shardings, vertex.op.location)
     return traffic
+
+
+def _is_padding(reshard: Op, planner: Planner) -> bool:
+    """Whether most source tiles are empty. A plan would send them too, and XLA masks them."""
+    spec = ReshardSpec.of(reshard)
+    parts = (planner.parts(spec.src.mesh, axes) for axes in spec.src.dims)
+    return any(n > 2 * size for n, size in zip(parts, spec.shape, strict=False))
 
 
 def _traffic(reshard: Op, planner: Planner) -> float:

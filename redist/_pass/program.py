@@ -10,19 +10,21 @@ import functools
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
 from redist._jax import request
-from redist._pass import hook, locations, mlir, pipeline
-from redist._pass.audit import Figures, Report
+from redist._pass import audit, frames, hook, locations, mlir, pipeline
+from redist._pass.audit import Figures
 from redist._pass.mlir import Module
 from redist._pass.per_op import WORTHWHILE
 from redist._pass.probe import Probe, quickly
 from redist._pass.propagation import UnknownOperationError
 from redist._pass.remarks import Remarks
 from redist._pass.switch import Setting
+from redist._report.report import Report
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.printing import format_bytes
@@ -46,14 +48,16 @@ class Program:
         self, original: Module, setting: Setting, platforms: Sequence[str], devices: Any
     ) -> None:
         self.breaks_budget, self._audited = False, setting.listener is not None
+        original = locations.with_own_lines(original) if self._audited else original
         self._options, self._platforms, self._devices = setting.options, platforms, devices
         here = devices and tuple(platforms) == (devices[0].client.platform,)
         self._probe = Probe(original, devices if here else None)
         self._plain, self._planned = original, None
         self._remarks: Remarks | None = None
         self._notes: list[str] = []
+        self._definition = setting.definition or frames.caller()
         if mlir.partitions(original) > 1:
-            self._run_pass(original, setting.definition or locations.caller())
+            self._run_pass(original, self._definition)
         self.module = self._plain if self._planned is None else self._planned
 
     def choose(self, compile: Callable[[Module, Any], Any], options: Any) -> Choice:
@@ -92,13 +96,14 @@ class Program:
         elif left and choice.planned:
             notes.append(f"{left} of these reshards stay with XLA, which moves as little for them.")
         xla = choice.xla if choice.planned else figures
-        ours, theirs = figures.temp_bytes, xla and xla.temp_bytes
+        ours, theirs = figures.temp_bytes, xla.temp_bytes if xla else None
         if ours and theirs is not None and ours > 1.05 * theirs:
             notes.append(
                 f"The plans take more temporaries than jax.jit: {format_bytes(ours)}, against "
                 f"{format_bytes(theirs)}. max_temp_bytes would bound those of each reshard."
             )
-        return Report.of(reshards, tuple(dict.fromkeys(notes)), figures, xla)
+        report = audit.report(reshards, tuple(dict.fromkeys(notes)), figures, xla, self._definition)
+        return replace(report, devices=f"{len(self._listed)} x {self._listed[0].device_kind}")
 
     def _run_pass(self, module: Module, definition: str) -> None:
         types = mlir.main(module).type

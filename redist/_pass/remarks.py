@@ -6,12 +6,12 @@ import math
 from typing import NamedTuple
 
 from redist._pass import mlir
-from redist._pass.audit import Reshard
 from redist._pass.locations import Site
 from redist._pass.mlir import Op
 from redist._pass.per_op import Decision, allowance
 from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
 from redist._pass.sdy import RESHARD
+from redist._report.rows import Reshard
 from redist.synthesis import Options
 from redist.typesys import Plan, RedistError
 from redist.typesys.printing import format_bytes
@@ -54,7 +54,7 @@ class Remarks:
             tiles = allowance(op.operands, op.results, self._planner)
             moved = f"{self._name(op)} moves {format_bytes(int(decision.runs * traffic))}"
             share = decision.runs * traffic / max(total, 1)
-            if share > _NOTABLE and traffic > tiles:
+            if share > _NOTABLE and traffic > tiles * (1 if decision.along_a_split else 2):
                 self.notes.append(
                     f"{moved}, {traffic / tiles:.1f} times its tiles: no way with less was found."
                 )

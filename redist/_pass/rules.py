@@ -109,6 +109,21 @@ def reshard_before_broadcast(planner: Planner, broadcast: Op, op: Op) -> Value |
     return annotate(mlir.clone(broadcast, [reshard(small, early.dst)]), spec.dst)
 
 
+@rule(BROADCAST, "stablehlo.reshape", RESHARD)
+def reshard_before_squeeze(planner: Planner, broadcast: Op, squeeze: Op, op: Op) -> Value | None:
+    """`jnp.repeat` drops dimensions of size 1 after its broadcast, which would hide that."""
+    old, new = mlir.shape(broadcast.result), mlir.shape(squeeze.result)
+    if [size for size in old if size != 1] != list(new):
+        return None
+    target = sharding_of(op.result)
+    kept = iter(target.dims)
+    early = target._replace(dims=tuple(() if size == 1 else next(kept) for size in old))
+    moved = ReshardSpec.between(broadcast.result, sharding_of(broadcast.result), early)
+    if planner.cost(moved) > planner.cost(ReshardSpec.of(op)):
+        return None
+    return annotate(mlir.clone(squeeze, [reshard(broadcast.result, early)]), target)
+
+
 @rule(RESHARD)
 def make_in_place(planner: Planner, op: Op) -> Value | None:
     """Each device makes its own part of an iota or a constant."""

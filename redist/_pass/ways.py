@@ -73,10 +73,10 @@ def apply(op: Op, way: Way, linker: Linker) -> None:
         return
     results = [value for value in way.values if value in op.results]
     with ir.InsertionPoint(op), op.location:
-        operands = list(map(_as, way.values[: -len(results)], way.shardings))
+        operands = list(map(lying_as, way.values[: -len(results)], way.shardings))
         made = linker.on_tiles(way.kernel, operands, results, way.shardings)
         for old, new in zip(results, made, strict=True):
-            old.replace_all_uses_with(_as(new, sharding_of(old)) if mlir.users(old) else new)
+            old.replace_all_uses_with(lying_as(new, sharding_of(old)) if mlir.users(old) else new)
     skipped = [value for value in op.operands if value not in way.values]
     op.erase()
     for value in dict.fromkeys(skipped):
@@ -94,7 +94,7 @@ def relay(
     """Let `uses` and then the values `made` lie by `shardings`, with all else as it was."""
     for (user, place), sharding in zip(uses, shardings, strict=False):
         with ir.InsertionPoint(user), location:
-            user.operands[place] = _as(user.operands[place], sharding)
+            user.operands[place] = lying_as(user.operands[place], sharding)
     before = list(map(sharding_of, made))  # a loop has one annotation for several of them
     for value, old, new in zip(made, before, shardings[len(uses) :], strict=True):
         later = [(use.owner.operation, use.operand_number) for use in value.uses]
@@ -103,12 +103,13 @@ def relay(
         with mlir.after(value), location:
             if all_reduce:
                 value = ir.Operation.create(ALL_REDUCE, [value.type], [value], all_reduce).result
-            value = _as(value, old) if later else value
+            value = lying_as(value, old) if later else value
         for user, place in later:
             user.operands[place] = value
 
 
-def _as(value: Value, sharding: Sharding) -> Value:
+def lying_as(value: Value, sharding: Sharding) -> Value:
+    """With no reshard if it lies so already, as one would end a region of pencils."""
     if sharding_of(value).same_as(sharding):
         return value
     return locations.unwritten(reshard(value, sharding))

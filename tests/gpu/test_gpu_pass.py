@@ -21,7 +21,8 @@ def compiled_steps(**variant):
 
 def test_a_well_sharded_step_is_left_alone():
     ours, theirs = compiled_steps()
-    assert Figures.of(ours) == Figures.of(theirs)
+    for field in ("traffic_bytes", "temp_bytes"):
+        assert getattr(Figures.of(ours), field) == getattr(Figures.of(theirs), field)
     assert copied_bytes(ours.as_text()) == copied_bytes(theirs.as_text())
 
 

@@ -1,0 +1,110 @@
+"""The user's line behind an instruction of a compiled program."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from redist._pass.frames import Frame, users_frame
+from redist._pass.hlo import HloCollective
+from redist._pass.hlo_parser import Instruction
+from redist._pass.hlo_parts import Part
+
+# What JAX calls an operation that asks for a gather. Its own line is then the one to blame.
+_ASKS = re.compile(r"sharding_constraint|reshard|redistribute|shard_map|all_gather|device_put")
+# These have the line of what makes their operand, or of no operation at all.
+_PASS_ON = ("done", "all-gather", "bitcast", "copy", "tuple", "get-tuple-element", "opt-barrier")
+_CONSTRAINS = re.compile(r"\b(with_sharding_constraint|reshard|redistribute)\(")
+_FARTHEST = 50
+
+
+class Sources:
+    """Reads the tables of stack frames that stand before a module's computations."""
+
+    def __init__(self, hlo_text: str) -> None:
+        def table(title: str) -> dict[int, str]:
+            found = re.search(rf"^{title}\n((?:\d+ .*\n)*)", hlo_text, re.MULTILINE)
+            return {int(n): v for n, v in re.findall(r"(\d+) (.*)", found[1] if found else "")}
+
+        self._files, self._functions = table("FileNames"), table("FunctionNames")
+        self._locations, self._frames = table("FileLocations"), table("StackFrames")
+
+    def blame(self, collective: HloCollective, part: Part) -> Frame | None:
+        """XLA may give a gather the line that makes its operand, but the cause is the line that
+        needs it whole. And a combined collective has the line of one of its parts."""
+        *callers, own = collective.path
+        gathers, alone = collective.kind == "all-gather", part.share == 1
+        later = _near(part.results, "users")
+        earlier = chain([part.operand], _near([part.operand], "operands"))
+        trusted = [own] * (alone and (not gathers or bool(_ASKS.search(own.op_name))))
+        near = (later, [own] * alone, earlier) if gathers or alone else (earlier, later)
+        frames = map(self._own, chain(trusted, *near, [own], reversed(callers)))
+        return next(filter(None, frames), None)
+
+    def _own(self, instruction: Instruction) -> Frame | None:
+        stack = list(self._stack(int(instruction.attribute("stack_frame_id") or 0)))
+        return users_frame([frame for frame in stack if frame not in self._helpers] or stack)
+
+    @functools.cached_property
+    def _helpers(self) -> set[Frame]:
+        """Functions that only constrain an array, for several lines. Those are the ones to name."""
+        lines, callers = defaultdict(set), defaultdict(set)
+        for number in self._frames:
+            frame, *caller = islice(self._stack(number), 2)
+            lines[frame.file, frame.function].add(frame.line)
+            callers[frame].update(caller)
+        return {
+            frame
+            for frame, found in callers.items()
+            if len(found) > 1 and _CONSTRAINS.search(frame.code)
+            if len(lines[frame.file, frame.function]) == 1 or frame.function.endswith("<lambda>")
+        }
+
+    def _stack(self, number: int) -> Iterator[Frame]:
+        while number in self._frames:
+            frame = _numbers(self._frames[number])
+            place = _numbers(self._locations[frame["file_location_id"]])
+            file, function = place["file_name_id"], place["function_name_id"]
+            yield Frame(
+                _string(self._files[file]), place["line"], _string(self._functions[function])
+            )
+            # The first frame has no parent, and so shows how XLA prints the number 0.
+            number = frame["parent_frame_id"] - _numbers(self._frames[1])["parent_frame_id"]
+
+
+def _near(starts: Sequence[Instruction], side: str) -> Iterator[Instruction]:
+    """Their `users` or `operands`, and then those of these."""
+    queue, seen = deque(starts), set(starts)
+    while queue and len(seen) < _FARTHEST:
+        value = queue.popleft()
+        for near in getattr(value, side):
+            if near not in seen:
+                seen.add(near)
+                queue.append(near)
+                if side == "users":
+                    yield from _inside(near, value)
+                if near.opcode not in _PASS_ON:
+                    yield near
+
+
+def _inside(fusion: Instruction, operand: Instruction) -> Iterator[Instruction]:
+    """A fusion has the line of its last operation, and not of the one that reads `operand`."""
+    if fusion.opcode == "fusion":
+        place = str(fusion.operands.index(operand))
+        for inner in fusion.callees[0].instructions:
+            if inner.opcode == "parameter" and inner.literal == place:
+                yield from _near([inner], "users")
+
+
+def _numbers(entry: str) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", entry)}
+
+
+def _string(quoted: str) -> str:
+    """XLA escapes bytes as C does."""
+    raw = codecs.decode(quoted[1:-1].encode(), "unicode_escape").encode("latin-1")
+    return raw.decode(errors="replace")
