@@ -209,3 +209,21 @@ def test_kernels_run_on_an_explicit_mesh():
 def test_a_kernel_runs_under_a_budget_that_holds_its_messages():
     jit = functools.partial(redist.jit, max_temp_bytes=8 * TILE)
     assert saves(jnp.sort, numbers(dtype="int32", high=999), jit=jit) < 3 * TILE
+
+
+def test_a_kernel_that_breaks_the_budget_says_so_and_is_not_traded_for_a_gather():
+    jit = functools.partial(redist.jit, max_temp_bytes=TILE)
+    with pytest.warns(RuntimeWarning, match=r"\.py:\d+: the sort holds its messages whole"):
+        assert run(jnp.sort, numbers(), jit=jit) < xla(jnp.sort, numbers())
+
+
+def test_under_such_a_budget_pencils_take_a_kernels_place():
+    jit, x = functools.partial(redist.jit, max_temp_bytes=2048), numbers((256, 64))
+    assert run(lambda x: jnp.flip(x, 0), x, jit=jit) <= 2 * x.nbytes // 8
+
+
+def test_a_pad_that_aborts_xla():
+    def fun(x):
+        return lax.pad(x, 0.0, [(-3, 4, 1)])
+
+    assert run(fun, numbers(48), spec=("x",)) < 48 * 4

@@ -65,6 +65,11 @@ class Decision:
     def traffic_bytes(self) -> float:
         return self.ours if self.taken else self.xla
 
+    def breaks(self, budget: int | None) -> bool:
+        """A kernel holds its messages whole, both those that it sends and those that it gets."""
+        own = self.way.own_bytes if self.taken and self.way and self.way.kernel else 0
+        return budget is not None and 2 * own > budget
+
     @property
     def along_a_split(self) -> bool:
         return self.clash is not None and _along_a_split(self.clash)
@@ -75,13 +80,12 @@ def decide(
     clashes: Sequence[Clash],
     planner: Planner,
     probe: Probe,
-    budget: int | None,
     ties: bool,
 ) -> list[Decision]:
     """For each clash and each reshard. With `ties`, what XLA does no better is taken too."""
     decisions = [
         *(_for_reshard(op, planner) for op in mlir.find(module, RESHARD)),
-        *(_for_clash(c, planner, budget, ties) for c in clashes if not _is_absorbed(c.op)),
+        *(_for_clash(c, planner, ties) for c in clashes if not _is_absorbed(c.op)),
     ]
     decisions = [decision for decision in decisions if decision.clash or decision.moves]
     # What is certain to be moved. Beside that, some operations are too small to ask about.
@@ -128,9 +132,9 @@ def _for_reshard(op: Op, planner: Planner) -> Decision:
     return Decision(op, None, None, moves, runs, ours, _guess(spec, planner), doubtful)
 
 
-def _for_clash(clash: Clash, planner: Planner, budget: int | None, ties: bool) -> Decision:
+def _for_clash(clash: Clash, planner: Planner, ties: bool) -> Decision:
     op, shardy = clash.op, clash.shardy
-    priced = ((way.traffic_bytes(op, planner), way) for way in _ways(clash, planner, budget))
+    priced = ((way.traffic_bytes(op, planner), way) for way in _ways(clash, planner))
     ours, way = min(priced, key=lambda pair: pair[0], default=(math.inf, None))
     moves = list(way.moves(op)) if way else []
     if may_gather := xla_gathers(op) or _along_a_split(clash):
@@ -162,7 +166,7 @@ def _along_a_split(clash: Clash) -> bool:
     return bool(split) and op.name not in _PRODUCTS
 
 
-def _ways(clash: Clash, planner: Planner, budget: int | None) -> Iterator[Way]:
+def _ways(clash: Clash, planner: Planner) -> Iterator[Way]:
     op, factors, shardy = clash
     values = mlir.values(op)
     one_mesh = len({s.mesh for s in shardy.shardings if not s.replicated}) <= 1
@@ -179,9 +183,7 @@ def _ways(clash: Clash, planner: Planner, budget: int | None) -> Iterator[Way]:
         for place, sharding in enumerate(map(sharding_of, values)):
             if not sharding.replicated and (alike := factors.like(place, sharding)):
                 yield ways.local(values, alike, factors, planner)
-    for way in in_place.ways(op, planner):
-        if budget is None or 2 * way.own_bytes <= budget:  # a kernel holds its messages whole
-            yield way
+    yield from in_place.ways(op, planner)
 
 
 def _is_absorbed(op: Op) -> bool:

@@ -64,9 +64,9 @@ def rewrite(
         # XLA knows no strategy and no budget, and where it aborts it must get no reshard at all.
         ties = options.strategy != "auto" or options.max_temp_bytes is not None or probe.xla_aborts
         clashes = survey.survey(module, planner)
-        decisions = per_op.decide(module, clashes, planner, probe, options.max_temp_bytes, ties)
+        decisions = per_op.decide(module, clashes, planner, probe, ties)
         total = sum(decision.runs * decision.xla for decision in decisions)
-        pencils = _pencils(decisions, planner)
+        pencils = _pencils(decisions, planner, options.max_temp_bytes)
         remaining = [d for d in decisions if d.op.results[-1] not in pencils.moved]
         remarks.review(remaining, mlir.main(module))
         replaced = [d for d in decisions if d.taken or d.op.results[-1] in pencils.moved]
@@ -93,8 +93,12 @@ def rewrite(
     return Rewrite(plain, module, remarks)
 
 
-def _pencils(decisions: list[Decision], planner: Planner) -> Pencils:
-    costs = {d.op.results[-1]: d.runs * d.traffic_bytes for d in decisions}
+def _pencils(decisions: list[Decision], planner: Planner, budget: int | None) -> Pencils:
+    # Pencils move in chunks, so a kernel that breaks the budget counts as a gather would.
+    costs = {
+        d.op.results[-1]: d.runs * d.traffic_bytes * (planner.devices if d.breaks(budget) else 1)
+        for d in decisions
+    }
     pencils, least = Pencils(costs, planner), per_op.least_saving(decisions)
     for decision in sorted(decisions, key=lambda d: -d.runs * d.traffic_bytes):
         matters = decision.runs * decision.traffic_bytes > least / 10

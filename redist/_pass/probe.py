@@ -62,13 +62,15 @@ class Probe:
     def xla_aborts(self) -> bool:
         """Whether XLA, left to reshard the program by itself, would kill this process.
 
-        Two aborts are known, and a program that can hold neither needs no child process. One is a
-        failed check as XLA cuts 4 ways off a dimension split 6 x 4 ways, which takes axis sizes
-        with different primes. The other is an FFT split n ways, if n does not divide its tiles.
+        Only a program that may hold a known abort needs a child process. Those are a failed check
+        as XLA cuts 4 ways off a dimension split 6 x 4 ways, which takes axis sizes with different
+        primes; an FFT split n ways, if n does not divide its tiles; and a pad that both crops and
+        spreads a dimension.
         """
         n = mlir.partitions(self.program)
         lengths = [mlir.shape(fft.result)[-1] for fft in mlir.find(self.program, "stablehlo.fft")]
-        if len(set(primes(n))) < 2 and not any(m % n == 0 and m % n**2 for m in lengths):
+        crops = any(map(_crops_and_spreads, mlir.find(self.program, "stablehlo.pad")))
+        if not (len(set(primes(n))) > 1 or any(m % n == 0 and m % n**2 for m in lengths) or crops):
             return False
         environment = os.environ | {
             "JAX_PLATFORMS": "cpu",
@@ -84,6 +86,11 @@ class Probe:
             check=False,
         )
         return child.returncode == -signal.SIGABRT
+
+
+def _crops_and_spreads(pad: Op) -> bool:
+    lows, gaps = (mlir.integers(pad, name) for name in ("edge_padding_low", "interior_padding"))
+    return any(low < 0 < gap for low, gap in zip(lows, gaps, strict=True))
 
 
 def _compile_input() -> None:

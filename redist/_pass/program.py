@@ -124,8 +124,8 @@ class Program:
         except Exception as error:  # a fault of the pass must not cost the user their program
             return self._give_up(f"the pass failed on it with {error!r}")
         self._notes += self._remarks.notes
-        for name in dict.fromkeys(self._remarks.over_budget):
-            self._warn(f"{name} stays with XLA.")
+        for what in dict.fromkeys(self._remarks.over_budget):
+            self._warn(f"{what}.")
         return None
 
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:

@@ -31,7 +31,7 @@ class Remarks:
 
     def __init__(self, planner: Planner, options: Options, definition: str) -> None:
         self.notes: list[str] = []
-        self.over_budget: list[str] = []  # what XLA moves, and no budget binds
+        self.over_budget: list[str] = []  # what no budget binds
         self._planner, self._budget, self._definition = planner, options.max_temp_bytes, definition
         self._moves: list[_Listed] = []
 
@@ -61,7 +61,9 @@ class Remarks:
             elif together > ends and decision in along and share > _NOTABLE:
                 self.notes.append(f"{moved}, along a split dimension.")
             if not decision.taken and decision.moves and self._exceeds_budget(traffic):
-                self.over_budget.append(self._name(op))
+                self.over_budget.append(f"{self._name(op)} stays with XLA")
+            if decision.breaks(self._budget):
+                self.over_budget.append(f"{self._name(op)} holds its messages whole")
 
     def add(self, op: Op, planned: bool) -> Plan | None:
         """List a reshard, and return its plan if it is to run by one and can."""
@@ -69,7 +71,7 @@ class Remarks:
         self._moves.append(move)
         plan = self._row(move).plan if planned else None
         if plan is None and self._exceeds_budget(mlir.size_bytes(op.result)):
-            self.over_budget.append(self._name(op))
+            self.over_budget.append(f"{self._name(op)} stays with XLA")
         return plan
 
     def reshards(self) -> tuple[tuple[Reshard, ...], int]:
