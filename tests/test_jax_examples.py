@@ -97,6 +97,12 @@ def test_an_audit_of_flax_changes_no_state():
             7 * TILE_BYTES // 8,
             7 * TILE_BYTES,
         )
+
+    def keep(model, x):  # its one result is an update
+        model.weight[...] = model(x)[0]
+
+    for fun, args in ((keep, (model, x)), (model, (x,))):
+        assert redist.audit(fun, *args).xla_traffic_bytes >= 7 * TILE_BYTES
     for old, new in zip(before, jax.tree.leaves(nnx.state(model)), strict=True):
         assert old is new and not old.is_deleted()
 

@@ -150,7 +150,7 @@ def test_it_says_which_operation_stayed_with_xla_while_the_rest_is_planned():
     [note] = report.notes
     # Older Shardy asks for a reshard that costs no more than XLA's way.
     own_way = f"{line(fun, '::2')}: the slice stays with XLA: XLA's own way"
-    assert note.startswith(own_way if jax.__version_info__ >= (0, 11) else "1 of these reshards")
+    assert note.startswith(own_way if jax.__version_info__ >= (0, 11) else "XLA keeps 1 of")
     assert report.traffic_bytes == report.xla_traffic_bytes - 7 * TILE_BYTES + 7 * TILE_BYTES // 8
 
 

@@ -107,6 +107,37 @@ def test_equal_kernels_keep_their_lines():
     }
 
 
+@pytest.mark.parametrize("target", [COLUMNS, WHOLE])
+def test_a_constraint_has_its_line_though_xla_keeps_none(target):
+    def fun(x):
+        y = jnp.sin(x)
+        y = lax.with_sharding_constraint(y, target)
+        return jnp.cos(y)
+
+    report = audit(fun, X, out=target)
+    rows = (*report.collectives, *report.xla_collectives, *report.reshards)
+    assert {row.location for row in rows} == {line(fun, "constraint")}
+
+
+def test_so_has_a_reshard_on_explicit_axes():
+    def fun(x):
+        y = jnp.sin(x)
+        y = jax.reshard(y, on(mesh=mesh))
+        return jnp.cos(y)
+
+    mesh = jax.make_mesh((8,), ("d",))
+    [row] = redist.audit(fun, X.update(sharding=on("d", mesh=mesh))).collectives
+    assert row.location == line(fun, "reshard")
+
+
+def test_a_loop_of_products_that_reads_two_rows_wastes_its_gather():
+    def fun(x, w):
+        return lax.fori_loop(0, 2, lambda i, h: jnp.tanh(h @ w) + x[i], w)
+
+    report = audit(fun, X, jax.ShapeDtypeStruct((64, 64), "float32", sharding=WHOLE), out=WHOLE)
+    assert [row.wasteful for row in report.xla_collectives] == [True]
+
+
 def test_a_helper_that_only_constrains_is_looked_through():
     def shard(x, sharding):
         return lax.with_sharding_constraint(x, sharding)

@@ -227,3 +227,9 @@ def test_a_pad_that_aborts_xla():
         return lax.pad(x, 0.0, [(-3, 4, 1)])
 
     assert run(fun, numbers(48), spec=("x",)) < 48 * 4
+
+
+@pytest.mark.parametrize("combine", [lax.bitwise_xor, lax.bitwise_or, lambda a, b: a + b + a * b])
+def test_a_reduction_with_no_native_form(combine):
+    x = numbers((64, 64), "int32")
+    assert run(lambda x: lax.reduce(x, 0, combine, (0,)), x) <= x.nbytes // 8

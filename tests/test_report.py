@@ -113,6 +113,12 @@ def test_xlas_program_counts_unless_the_pass_replaces_it(compare, has_pass, stat
     assert compare(report(row(1, MIB)), new)[0] == status
 
 
+def test_a_commit_that_drops_the_pass_is_held_to_what_ran_before(compare):
+    old = report(row(1, MIB), xla=[row(1, 8 * MIB)], has_pass=True)
+    status, text = compare(old, replace(old, has_pass=False))
+    assert status == 1 and "traffic under redist.jit, now jax.jit." in text
+
+
 def test_it_says_what_makes_a_comparison_doubtful(compare):
     _, text = compare(report(), replace(report(), exact=False, devices="8 x cpu"))
     assert "is for 8 x H100, and the new for 8 x cpu" in text and "not exact" in text

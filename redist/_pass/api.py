@@ -115,10 +115,10 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if not _works(Options()):
         figures = Figures.of(call.compile())
         note = f"Everything stays with XLA: the pass does not know JAX {jax.__version__}."
-        return report((), (note,), figures, figures, frames.caller())
+        return report((), (note,), figures, figures, frames.caller(), {})
     from redist._pass import switch, wrapper
 
-    setting = switch.Setting(definition=wrapper.definition(call.jitted))
+    setting = switch.Setting(definition=wrapper.definition(call.function))
     has_pass = switch.around() is not None
     if isinstance(jitted := call.jitted, wrapper.Jitted):
         call, setting, has_pass = call._replace(jitted=jitted.plain), jitted.setting, True
@@ -132,7 +132,7 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 
 def _callable(fun: Any) -> Any:
-    if not callable(fun):
+    if not callable(fun) or isinstance(fun, jax.stages.Compiled):
         raise RedistError(f"fun must be a function, got {show(fun)}")
     return fun
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from jax.errors import JaxRuntimeError
 
 from redist._pass import hlo
-from redist._pass.frames import Frame
+from redist._pass.frames import Frame, Stack
 from redist._pass.hlo_parts import parts
 from redist._pass.hlo_sources import Sources
 from redist._pass.hlo_waste import Waste
@@ -51,10 +52,10 @@ class Figures:
         silent = self.temp_bytes is None
         return self._traffic.doubts + ("this back end reports no temporaries",) * silent
 
-    def collectives(self, definition: str) -> tuple[Collective, ...]:
+    def collectives(self, definition: str, causes: Mapping[str, Stack]) -> tuple[Collective, ...]:
         """One that serves no line of the user's gets `definition`."""
         busiest = self._traffic.received.index(self.traffic_bytes)
-        sources, waste, rows = Sources(self.text or ""), Waste(), []
+        sources, waste, rows = Sources(self.text or "", causes), Waste(), []
         for each in self._traffic.collectives:
             shares: defaultdict[tuple[Frame | None, bool], float] = defaultdict(float)
             for part in parts(each):
@@ -86,10 +87,11 @@ def report(
     ours: Figures,
     xla: Figures | None,
     definition: str,
+    causes: Mapping[str, Stack],
 ) -> Report:
     doubts = dict.fromkeys(ours.doubts + (xla.doubts if xla else ()))
     notes += tuple(f"The totals are not exact: {doubt}." for doubt in doubts)
-    rows = ours.collectives(definition)
+    rows = ours.collectives(definition, causes)
     return Report(
         reshards,
         notes,
@@ -99,5 +101,5 @@ def report(
         xla.temp_bytes if xla else None,
         not doubts,
         rows,
-        rows if xla is ours else xla.collectives(definition) if xla else (),
+        rows if xla is ours else xla.collectives(definition, causes) if xla else (),
     )

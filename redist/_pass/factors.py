@@ -18,13 +18,22 @@ Dims = tuple[tuple[int, ...], ...]
 _MADE_ANYWHERE = ("sdy.constant", "stablehlo.iota")
 # The place of the operand that holds the new values.
 _UPDATES = {"stablehlo.dynamic_update_slice": 1, "stablehlo.scatter": -1}
-_NATIVE_SUMS = ("stablehlo.convolution", "stablehlo.dot_general", "stablehlo.reduce")
+PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general")
 
 
 def solves(op: Op) -> bool:
     """Whether `op` is a triangular solve, which on a CPU is a call of LAPACK."""
     is_trsm = any(mlir.calls(op, f"lapack_{letter}trsm_ffi") for letter in "sdcz")
     return op.name == "stablehlo.triangular_solve" or (is_trsm and len(op.operands) == 2)
+
+
+def _has_all_reduce(op: Op) -> bool:
+    """Whether the libraries of collectives can finish what `op` reduces."""
+    if op.name != "stablehlo.reduce" or len(op.results) > 1:
+        return op.name in PRODUCTS
+    logic = ("and", "or") if mlir.dtype(op.result).kind == "b" else ()
+    first, *rest = map(mlir.kind, mlir.walk(op))
+    return rest == ["return"] and first in ("add", "multiply", "minimum", "maximum", *logic)
 
 
 class Factors(NamedTuple):
@@ -71,7 +80,7 @@ class Factors(NamedTuple):
         if op.name == "stablehlo.custom_call":  # JAX's rules tie only the batch of a LAPACK call
             uses = Counter(factor for value in dims for factors in value for factor in factors)
             along |= {factor for factor, count in uses.items() if count == 1}
-        if op.name not in _NATIVE_SUMS or len(op.results) > 1:
+        if not _has_all_reduce(op):
             along, summed = along | summed, set()
         return cls(dims, rule.factor_sizes, frozenset(along), frozenset(summed))
 

@@ -6,10 +6,12 @@ import linecache
 import re
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+_CONSTRAINS = re.compile(r"\b(with_sharding_constraint|reshard|redistribute)\(")
 _FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
 _LIBRARY = re.compile(
     "|".join([".*/(site|dist)-packages/", *(re.escape(f"{f}/") for f in _FOLDERS)])
@@ -27,6 +29,23 @@ class Frame(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+Stack = tuple[Frame, ...]  # the innermost first
+
+
+def helpers(stacks: Iterable[Stack]) -> set[Frame]:
+    """The lines of functions that only constrain an array, for several callers."""
+    lines, callers = defaultdict(set), defaultdict(set)
+    for frame, *outer in filter(None, stacks):
+        lines[frame.file, frame.function].add(frame.line)
+        callers[frame].update(outer[:1])
+    return {
+        frame
+        for frame, found in callers.items()
+        if len(found) > 1 and _CONSTRAINS.search(frame.code)
+        if len(lines[frame.file, frame.function]) == 1 or frame.function.endswith("<lambda>")
+    }
 
 
 def users_frame(stack: Sequence[Frame]) -> Frame | None:

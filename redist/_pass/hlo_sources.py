@@ -5,64 +5,63 @@ from __future__ import annotations
 import codecs
 import functools
 import re
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 
-from redist._pass.frames import Frame, users_frame
+from redist._pass.frames import Frame, Stack, helpers, users_frame
 from redist._pass.hlo import HloCollective
 from redist._pass.hlo_parser import Instruction
-from redist._pass.hlo_parts import Part
+from redist._pass.hlo_parts import Part, readers
 
 # What JAX calls an operation that asks for a gather. Its own line is then the one to blame.
 _ASKS = re.compile(r"sharding_constraint|reshard|redistribute|shard_map|all_gather|device_put")
 # These have the line of what makes their operand, or of no operation at all.
 _PASS_ON = ("done", "all-gather", "bitcast", "copy", "tuple", "get-tuple-element", "opt-barrier")
-_CONSTRAINS = re.compile(r"\b(with_sharding_constraint|reshard|redistribute)\(")
 _FARTHEST = 50
 
 
 class Sources:
-    """Reads the tables of stack frames that stand before a module's computations."""
+    """Reads the tables of stack frames that stand before a module's computations.
 
-    def __init__(self, hlo_text: str) -> None:
+    Args:
+        causes: for a line whose reshards a constraint on another line causes, that one's stack.
+    """
+
+    def __init__(self, hlo_text: str, causes: Mapping[str, Stack]) -> None:
         def table(title: str) -> dict[int, str]:
             found = re.search(rf"^{title}\n((?:\d+ .*\n)*)", hlo_text, re.MULTILINE)
             return {int(n): v for n, v in re.findall(r"(\d+) (.*)", found[1] if found else "")}
 
         self._files, self._functions = table("FileNames"), table("FunctionNames")
         self._locations, self._frames = table("FileLocations"), table("StackFrames")
+        self._causes = causes
 
     def blame(self, collective: HloCollective, part: Part) -> Frame | None:
         """XLA may give a gather the line that makes its operand, but the cause is the line that
         needs it whole. And a combined collective has the line of one of its parts."""
         *callers, own = collective.path
         gathers, alone = collective.kind == "all-gather", part.share == 1
+        asked = alone and bool(_ASKS.search(own.op_name))
         later = _near(part.results, "users")
         earlier = chain([part.operand], _near([part.operand], "operands"))
-        trusted = [own] * (alone and (not gathers or bool(_ASKS.search(own.op_name))))
-        near = (later, [own] * alone, earlier) if gathers or alone else (earlier, later)
-        frames = map(self._own, chain(trusted, *near, [own], reversed(callers)))
-        return next(filter(None, frames), None)
-
-    def _own(self, instruction: Instruction) -> Frame | None:
-        stack = list(self._stack(int(instruction.attribute("stack_frame_id") or 0)))
+        if alone:
+            near = [[own] * (asked or not gathers), later, [own], earlier]
+        elif gathers:
+            near = [later, earlier]
+        else:  # what gives a part its shape back has kept its line
+            reshaped = [u for result in part.results for u in result.users if u.opcode == "bitcast"]
+            near = [reshaped, earlier, later]
+        ids = (i.attribute("stack_frame_id") for i in chain(*near, [own], reversed(callers)))
+        stack = next(filter(None, (tuple(self._stack(int(n))) for n in ids if n)), ())
+        if not asked and "reduce" not in collective.kind:
+            stack = self._causes.get(str(users_frame(stack)), stack)
         return users_frame([frame for frame in stack if frame not in self._helpers] or stack)
 
     @functools.cached_property
     def _helpers(self) -> set[Frame]:
-        """Functions that only constrain an array, for several lines. Those are the ones to name."""
-        lines, callers = defaultdict(set), defaultdict(set)
-        for number in self._frames:
-            frame, *caller = islice(self._stack(number), 2)
-            lines[frame.file, frame.function].add(frame.line)
-            callers[frame].update(caller)
-        return {
-            frame
-            for frame, found in callers.items()
-            if len(found) > 1 and _CONSTRAINS.search(frame.code)
-            if len(lines[frame.file, frame.function]) == 1 or frame.function.endswith("<lambda>")
-        }
+        tops = (tuple(islice(self._stack(number), 2)) for number in self._frames)
+        return helpers([*tops, *self._causes.values()])
 
     def _stack(self, number: int) -> Iterator[Frame]:
         while number in self._frames:
@@ -85,19 +84,12 @@ def _near(starts: Sequence[Instruction], side: str) -> Iterator[Instruction]:
             if near not in seen:
                 seen.add(near)
                 queue.append(near)
-                if side == "users":
-                    yield from _inside(near, value)
+                if side == "users" and near.opcode == "fusion":  # it has its last operation's line
+                    inner = readers(near, value)
+                    yield from (reader for reader in inner if reader.opcode not in _PASS_ON)
+                    yield from _near(inner, "users")
                 if near.opcode not in _PASS_ON:
                     yield near
-
-
-def _inside(fusion: Instruction, operand: Instruction) -> Iterator[Instruction]:
-    """A fusion has the line of its last operation, and not of the one that reads `operand`."""
-    if fusion.opcode == "fusion":
-        place = str(fusion.operands.index(operand))
-        for inner in fusion.callees[0].instructions:
-            if inner.opcode == "parameter" and inner.literal == place:
-                yield from _near([inner], "users")
 
 
 def _numbers(entry: str) -> dict[str, int]:

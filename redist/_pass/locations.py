@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass import mlir
-from redist._pass.frames import Frame, users_frame
+from redist._pass.frames import Frame, Stack, users_frame
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.sdy import RESHARD, sharding_of
 
@@ -25,7 +25,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> Site:
-        frame = users_frame(list(_frames(op.location)))
+        frame = users_frame(stack(op))
         return cls(str(frame) if frame else None, *_runs(op))
 
 
@@ -57,12 +57,16 @@ def with_own_lines(original: Module) -> Module:
     return module
 
 
-def _frames(location: Any) -> Iterator[Frame]:
+def stack(op: Op) -> Stack:
+    return tuple(_frames(op.location))
+
+
+def _frames(location: Any, function: str = "") -> Iterator[Frame]:
     """Files and lines, the innermost first."""
     if isinstance(location, ir.FileLineColLoc):
-        yield Frame(location.filename, location.start_line)
+        yield Frame(location.filename, location.start_line, function)
     elif isinstance(location, ir.NameLoc):
-        yield from _frames(location.child_loc)
+        yield from _frames(location.child_loc, location.name_str)
     elif isinstance(location, ir.CallSiteLoc):
         yield from _frames(location.callee)
         yield from _frames(location.caller)
@@ -121,10 +125,10 @@ def blame_constraints(module: Module) -> None:
     """Give a reshard the line of the constraint that causes it, where a user would look for it."""
     for op in mlir.find(module, RESHARD):
         if _UNWRITTEN in op.attributes:
-            op.location = (_constraint(op.result) or op).location
+            op.location = (constraint_on(op.result) or op).location
 
 
-def _constraint(value: Value) -> Op | None:
+def constraint_on(value: Value) -> Op | None:
     """The written reshard that Shardy carried up to `value`, through loops and unary operations."""
     target, reached = sharding_of(value), [value]
     for each in reached:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ import numpy as np
 
 
 class Lowerable(NamedTuple):
-    """A function that has a `lower`, and all of its arguments."""
+    """`jitted` has a `lower`, and stands for the user's `function`."""
 
+    function: Any
     jitted: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -19,14 +21,18 @@ class Lowerable(NamedTuple):
     @classmethod
     def of(cls, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lowerable:
         """A framework's jitted method is a partial function of its module."""
-        call = cls(fun, args, kwargs)
-        while not hasattr(type(inner := call.jitted), "lower"):
+        inner: Any = fun
+        given, named = args, kwargs
+        while not hasattr(type(inner), "lower"):
             if inspect.ismethod(inner):
-                call = cls(inner.__func__, (inner.__self__, *call.args), call.kwargs)
+                given, inner = (inner.__self__, *given), inner.__func__
             elif all(hasattr(inner, name) for name in ("func", "args", "keywords")):
-                call = cls(inner.func, (*inner.args, *call.args), inner.keywords | call.kwargs)
+                inner, given, named = inner.func, (*inner.args, *given), inner.keywords | named
+            elif _holds_flax_state((inner, given, named)):
+                return cls(inner, *_under_flax(inner, given), named)
             else:
-                return cls(jax.jit(fun), args, kwargs)
+                return cls(fun, jax.jit(fun), args, kwargs)
+        call = cls(inner, inner, given, named)
         return call._on_shapes() if type(inner).__module__.startswith("equinox.") else call
 
     def compile(self) -> Any:
@@ -47,4 +53,17 @@ class Lowerable(NamedTuple):
             return [result for result in results if isinstance(result, jax.Array)]
 
         given = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, arrays)}
-        return Lowerable(jax.jit(around), (given,), {})
+        return Lowerable(self.function, jax.jit(around), (given,), {})
+
+
+def _holds_flax_state(tree: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    state = (nnx.Object, nnx.Variable) if nnx else ()
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, state))
+    return any(isinstance(leaf, state) for leaf in leaves)
+
+
+def _under_flax(fun: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """`jax.jit` would drop the updates of a module, and with them the backward pass."""
+    jit = sys.modules["flax.nnx"].jit
+    return (jit(type(fun).__call__), (fun, *args)) if _holds_flax_state(fun) else (jit(fun), args)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from redist._pass import in_place, locations, mlir, ways
+from redist._pass.factors import PRODUCTS
 from redist._pass.local_ops import xla_gathers
 from redist._pass.mlir import Module, Op, Value
 from redist._pass.planner import Planner, ReshardSpec
@@ -26,10 +27,9 @@ MARGIN = 1.05
 WORTHWHILE = 0.01
 # The same where XLA gathers nothing, so that no memory is at stake.
 _WORTHWHILE_ANYWAY = 0.1
-_PRODUCTS = ("stablehlo.convolution", "stablehlo.dot_general")
 # Along a split dimension XLA exchanges halos or masks tiles for these, after any reshards.
 _PARTITIONED = (
-    *_PRODUCTS,
+    *PRODUCTS,
     *(f"stablehlo.{name}" for name in ("gather", "reduce_window", "scatter", "select_and_scatter")),
 )
 # The arithmetic that is worth doing to receive a byte less: a CPU breaks even between 30 and 96.
@@ -97,7 +97,7 @@ def decide(
     least = 0 if ties else least_saving(decisions)
     for decision in decisions:
         # XLA has many ways for a product, so a guess at it is not worth acting on.
-        if measured is not None or ties or decision.op.name not in _PRODUCTS:
+        if measured is not None or ties or decision.op.name not in PRODUCTS:
             _judge(decision, planner, ties, least)
     return decisions
 
@@ -154,7 +154,7 @@ def _for_clash(clash: Clash, planner: Planner, ties: bool) -> Decision:
 def suits_pencils(decision: Decision, planner: Planner) -> bool:
     """Of products, only one with a matrix that every device holds: it maps each column alone."""
     op = decision.op
-    if op.name not in _PRODUCTS:
+    if op.name not in PRODUCTS:
         return decision.along_a_split
     held = any(sharding_of(value).replicated for value in op.operands)
     return held and _gathers(decision, planner)
@@ -163,7 +163,7 @@ def suits_pencils(decision: Decision, planner: Planner) -> bool:
 def _along_a_split(clash: Clash) -> bool:
     op, factors, _ = clash
     split = factors.split(list(map(sharding_of, mlir.values(op))), factors.along)
-    return bool(split) and op.name not in _PRODUCTS
+    return bool(split) and op.name not in PRODUCTS
 
 
 def _ways(clash: Clash, planner: Planner) -> Iterator[Way]:
@@ -209,7 +209,7 @@ def _judge(decision: Decision, planner: Planner, ties: bool, least: float) -> No
     if xla * MARGIN < ours < math.inf and decision.moves:
         own, resharded = format_bytes(int(xla)), format_bytes(int(ours))
         decision.reason = f"XLA's own way moves {own}, against {resharded} with reshards"
-    if decision.taken and decision.clash and way and decision.op.name in _PRODUCTS and ours < xla:
+    if decision.taken and decision.clash and way and decision.op.name in PRODUCTS and ours < xla:
         # XLA may share a product out to the devices that these shardings leave as replicas.
         mesh = next((s.mesh for s in way.shardings if not s.replicated), "")
         busy = planner.parts(mesh, {axis for s in way.shardings for axis in s.axes})

@@ -68,6 +68,7 @@ def rewrite(
         total = sum(decision.runs * decision.xla for decision in decisions)
         pencils = _pencils(decisions, planner, options.max_temp_bytes)
         remaining = [d for d in decisions if d.op.results[-1] not in pencils.moved]
+        remarks.trace(decisions)
         remarks.review(remaining, mlir.main(module))
         replaced = [d for d in decisions if d.taken or d.op.results[-1] in pencils.moved]
         least = per_op.worthwhile(replaced, planner) * total

@@ -94,7 +94,7 @@ class Program:
         if left and self._planned is None:
             notes.append(f"{_STAYS}: with these plans it would move about as much.")
         elif left and choice.planned:
-            notes.append(f"{left} of these reshards stay with XLA, which moves as little for them.")
+            notes.append(f"XLA keeps {left} of the reshards, for which it moves as little.")
         xla = choice.xla if choice.planned else figures
         ours, theirs = figures.temp_bytes, xla.temp_bytes if xla else None
         if ours and theirs is not None and ours > 1.05 * theirs:
@@ -102,7 +102,8 @@ class Program:
                 f"The plans take more temporaries than jax.jit: {format_bytes(ours)}, against "
                 f"{format_bytes(theirs)}. max_temp_bytes would bound those of each reshard."
             )
-        report = audit.report(reshards, tuple(dict.fromkeys(notes)), figures, xla, self._definition)
+        lines = self._definition, self._remarks.causes if self._remarks else {}
+        report = audit.report(reshards, tuple(dict.fromkeys(notes)), figures, xla, *lines)
         return replace(report, devices=f"{len(self._listed)} x {self._listed[0].device_kind}")
 
     def _run_pass(self, module: Module, definition: str) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from redist._pass import mlir
+from redist._pass import locations, mlir
+from redist._pass.factors import PRODUCTS
+from redist._pass.frames import Stack
 from redist._pass.locations import Site
 from redist._pass.mlir import Op
-from redist._pass.per_op import Decision, allowance
+from redist._pass.per_op import WORTHWHILE, Decision, allowance
 from redist._pass.planner import InexpressibleError, Planner, ReshardSpec
 from redist._pass.sdy import RESHARD
 from redist._report.rows import Reshard
@@ -32,6 +34,7 @@ class Remarks:
     def __init__(self, planner: Planner, options: Options, definition: str) -> None:
         self.notes: list[str] = []
         self.over_budget: list[str] = []  # what no budget binds
+        self.causes: dict[str, Stack] = {}
         self._planner, self._budget, self._definition = planner, options.max_temp_bytes, definition
         self._moves: list[_Listed] = []
 
@@ -47,10 +50,11 @@ class Remarks:
             op, traffic = decision.op, decision.traffic_bytes
             if op.name == RESHARD:
                 continue
-            if decision.reason:
+            cause = _cause(decision)
+            if decision.reason and decision.runs * decision.ours > WORTHWHILE * total:
                 self.notes.append(f"{self._name(op)} stays with XLA: {decision.reason}.")
-            elif not decision.taken:
-                self._moves += [_Listed(spec, Site.of(op), False) for spec in decision.moves]
+            elif not decision.taken and not decision.reason:
+                self._moves += [_Listed(spec, Site.of(cause), False) for spec in decision.moves]
             tiles = allowance(op.operands, op.results, self._planner)
             moved = f"{self._name(op)} moves {format_bytes(int(decision.runs * traffic))}"
             share = decision.runs * traffic / max(total, 1)
@@ -64,6 +68,21 @@ class Remarks:
                 self.over_budget.append(f"{self._name(op)} stays with XLA")
             if decision.breaks(self._budget):
                 self.over_budget.append(f"{self._name(op)} holds its messages whole")
+
+    def trace(self, decisions: list[Decision]) -> None:
+        """Find the `causes`. XLA keeps no constraint, and gives its reshard a neighbour's line."""
+        causes, busy = dict[str | None, Stack](), set[str | None]()
+        for decision in decisions:
+            op = decision.op
+            if decision.along_a_split:
+                busy.add(Site.of(op).location)
+            elif decision.moves:
+                cause = _cause(decision)
+                near = [op, *filter(None, map(mlir.producer, op.operands))]
+                near += mlir.users(op.result) if op.name == RESHARD else []
+                busy.add(Site.of(cause).location)
+                causes |= {Site.of(each).location: locations.stack(cause) for each in near}
+        self.causes = {line: s for line, s in causes.items() if line and s and line not in busy}
 
     def add(self, op: Op, planned: bool) -> Plan | None:
         """List a reshard, and return its plan if it is to run by one and can."""
@@ -101,3 +120,11 @@ class Remarks:
 
     def _name(self, op: Op) -> str:
         return f"{Site.of(op).location or self._definition}: the {mlir.kind(op)}"
+
+
+def _cause(decision: Decision) -> Op:
+    """The written constraint for whose sake an operation's operands move, or else the operation."""
+    op, clash = decision.op, decision.clash
+    if clash is None or decision.along_a_split or op.name in PRODUCTS:
+        return op
+    return locations.constraint_on(op.results[0]) or op

@@ -48,18 +48,23 @@ def compare(old: Report, new: Report, tolerance: Fraction) -> tuple[str, bool]:
 
     XLA's program counts too, unless the new function runs under the pass.
     """
-    programs = {"redist.jit": ""} | ({} if new.has_pass else {"jax.jit": "xla_"})
+    programs = {"redist.jit": ("", "")}
+    if not new.has_pass:
+        programs["jax.jit"] = ("xla_", "xla_")
+    if old.has_pass and not new.has_pass:
+        programs["redist.jit, now jax.jit"] = ("", "xla_")
     totals, parts, grown = [["whole program", "old", "new", "change"]], [], []
-    for name, prefix in programs.items():
+    for name, prefixes in programs.items():
+        sides = list(zip((old, new), prefixes, strict=True))
         for what, field in (("traffic", "traffic_bytes"), ("temporaries", "temp_bytes")):
-            before, after = (getattr(report, prefix + field) for report in (old, new))
+            before, after = (getattr(report, prefix + field) for report, prefix in sides)
             title = f"{what} under {name}"
             totals.append([title, shown_bytes(before), shown_bytes(after), _change(before, after)])
             # XLA has no traffic for a program that it cannot compile.
             lost = field == "traffic_bytes" and after is None
             if before is not None and (lost or (after or 0) > before * (1 + tolerance)):
                 grown.append(title)
-        lines = (by_line(getattr(report, f"{prefix}collectives")) for report in (old, new))
+        lines = (by_line(getattr(report, f"{prefix}collectives")) for report, prefix in sides)
         parts.append(_changed_lines(name, *lines))
     margin = f"{float(100 * tolerance):g}%"
     verdict = f"Grown by more than {margin}: {', '.join(grown)}."

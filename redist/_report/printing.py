@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MOST_LINES, _MOST_RESHARDS, _MOST_NOTES = 12, 5, 6
 _ON_CPU = (
-    "These are CPU devices, for which XLA sends bf16 as float32 and has no reduce-scatter.\n"
+    "These are CPU devices, for which XLA sends bf16 as float32 and sums with no reduce-scatter.\n"
     'For what accelerators would move, make the mesh of redist.target_devices("h100:2x8").'
 )
 _HEADING = ["where", "jax.jit", "redist.jit", "collectives"]

@@ -71,12 +71,14 @@ class LineTotal(NamedTuple):
 
     @property
     def kinds(self) -> str:
-        """Such as "32 all-gather (wasteful), 2 all-reduce", the dearest first."""
+        """Such as "32 all-gather (wasteful), 2 all-reduce", for the dearest two and any waste."""
         groups = defaultdict(list)
         for row in self.rows:
             groups[row.kind + " (wasteful)" * row.wasteful].append(row)
         kinds = sorted(groups, key=lambda kind: -LineTotal(tuple(groups[kind])).traffic_bytes)
-        return ", ".join(f"{sum(row.count for row in groups[kind])} {kind}" for kind in kinds)
+        shown = [kind for place, kind in enumerate(kinds) if place < 2 or "wasteful" in kind]
+        counted = [f"{sum(row.count for row in groups[kind])} {kind}" for kind in shown]
+        return ", ".join(counted + ["..."] * (shown != kinds))
 
 
 def by_line(rows: Iterable[Collective]) -> dict[str, LineTotal]:
