@@ -56,7 +56,8 @@ def reverse(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
     return _boxes(op, [op.operands[0]], runs, sharding, planner)
 
 
-def concatenate(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
+def concatenate(op: Op, sharding: Sharding, planner: Planner, gather: bool = False) -> Way | None:
+    """With `gather`, short pieces are gathered first, as their many tiles go to few devices."""
     dim, to = int(op.attributes["dimension"]), 0
     sources: dict[Value, int] = {}
     runs = []
@@ -65,7 +66,8 @@ def concatenate(op: Op, sharding: Sharding, planner: Planner) -> Way | None:
         source, run = (sliced.operands[0], _sliced(sliced, dim)) if sliced else (value, Run(length))
         runs.append(run._replace(to=to, operand=sources.setdefault(source, len(sources))))
         to += length
-    return _boxes(op, list(sources), {dim: runs}, sharding, planner)
+    short = planner.layout(op.result, sharding).tile_shape[dim] * gather
+    return _boxes(op, list(sources), {dim: runs}, sharding, planner, short=short)
 
 
 def _boxes(
@@ -75,13 +77,10 @@ def _boxes(
     sharding: Sharding,
     planner: Planner,
     fill: Value | None = None,
+    short: int = 0,
 ) -> Way | None:
-    tile = planner.layout(op.result, sharding).tile_shape
-
     def stays_whole(source: Value, d: int) -> bool:
-        """A short piece of a concatenation is gathered: its many tiles go to few devices."""
-        short = len(sources) > 1 and mlir.shape(source)[d] <= tile[d]
-        return short or not sharding_of(source).dims[d]
+        return mlir.shape(source)[d] <= short or not sharding_of(source).dims[d]
 
     given = [whole(sharding, [d for d in runs if stays_whole(v, d)]) for v in sources]
     shapes = list(map(mlir.shape, sources))

@@ -7,6 +7,7 @@ or None.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from redist._pass import box_ways, line_ways, mlir, window_ways
 from redist._pass.box_ways import absorbed
@@ -23,7 +24,7 @@ _WRITES = (window_ways.write, window_ways.write_boxes, window_ways.write_split)
 _WAYS: dict[str, Sequence[Callable[[Op, Sharding, Planner], Way | None]]] = {
     "chlo.scan": [line_ways.accumulate],
     "chlo.top_k": [line_ways.top_k],
-    "stablehlo.concatenate": [box_ways.concatenate],
+    "stablehlo.concatenate": [box_ways.concatenate, partial(box_ways.concatenate, gather=True)],
     "stablehlo.dynamic_slice": _READS,
     "stablehlo.dynamic_update_slice": _WRITES,
     "stablehlo.fft": [line_ways.transform],
