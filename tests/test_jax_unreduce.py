@@ -45,7 +45,7 @@ def resharded(x, spec, mesh=MESH):
         return jax.jit(lambda x: jax.reshard(x, spec))(x)
 
 
-@pytest.mark.parametrize(("src", "dst"), PAIRS, ids=str)
+@pytest.mark.parametrize(("src", "dst"), PAIRS)
 def test_the_addends_are_those_of_jax(src, dst):
     x = put(numbers(8, 16) + 1, MESH, src)
     theirs = resharded(x, dst)
@@ -59,7 +59,7 @@ def test_a_source_that_is_in_place_sends_nothing(spec):
     assert traffic(lambda x: redist.redistribute(x, P(unreduced=XY)), x) == 0
 
 
-@pytest.mark.parametrize("dst", [P(unreduced=XY), P("x", unreduced=Y)], ids=str)
+@pytest.mark.parametrize("dst", [P(unreduced=XY), P("x", unreduced=Y)])
 def test_partial_sums_gain_more_axes_or_others(dst):
     partial, value = partial_sums(MESH, P("y", unreduced=X))
     for move in (redist.redistribute, jax.jit(redist.redistribute, static_argnums=1)):
@@ -76,7 +76,6 @@ def test_partial_sums_gain_more_axes_or_others(dst):
         (P(reduced=X), P("x", "y")),  # only the gradients of these gain an unreduced axis
         (P("y", reduced=X), P()),
     ],
-    ids=str,
 )
 def test_gradients_are_those_of_jax(src, dst):
     x, weights = put(numbers(8, 16), MESH, src), numbers(8, 16) % 7 + 1
@@ -127,7 +126,7 @@ def test_an_axis_of_size_one():
 
 
 @pytest.mark.parametrize("budget", [None, 2**15])
-@pytest.mark.parametrize("src", [P(), P(None, "x"), P("x", "y"), P("y", "x")], ids=str)
+@pytest.mark.parametrize("src", [P(), P(None, "x"), P("x", "y"), P("y", "x")])
 def test_temporaries_keep_to_the_plan_and_the_budget(src, budget):
     x, dst = put(numbers(256, 512), MESH, src), NamedSharding(MESH, P("y", unreduced=X))
     move = jax.jit(lambda x: redist.redistribute(x, dst, max_temp_bytes=budget))
