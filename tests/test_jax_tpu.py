@@ -64,7 +64,8 @@ def test_the_cpus_lowering_has_all_those_forms():
 def test_the_pass_gives_each_platform_its_own_lowering():
     rows, columns = (NamedSharding(grid(), spec) for spec in (P("x"), P(None, "x")))
     x = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16, sharding=rows)
-    traced = redist.jit(lambda x: jax.lax.with_sharding_constraint(-x, columns)).trace(x)
+    with redist.enabled(strategy="collectives"):  # XLA would keep so plain a reshard
+        traced = jax.jit(lambda x: jax.lax.with_sharding_constraint(-x, columns)).trace(x)
     tpu, cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("tpu", "cpu"))
     assert "stablehlo.all_to_all" in tpu and not costly_forms(tpu)
     assert "bitcast" in costly_forms(cpu)
