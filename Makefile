@@ -16,7 +16,7 @@ demo: $(VENV)/.package
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(PYTEST_FLAGS)
 
 test-gpu: $(GPU_VENV)/.cuda
 	$(GPU_VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 tests/gpu/*.py $(PYTEST_FLAGS)

@@ -84,7 +84,12 @@ def launch(ranks):
     return mpirun(ranks, "-m", "tests.on_mpi", *CHECKS[ranks])
 
 
-@pytest.mark.parametrize(("ranks", "check"), [(n, c) for n in CHECKS for c in CHECKS[n]])
+def of_launch(ranks, *others):
+    """Keeps a launch's tests on one worker, or each would launch again."""
+    return pytest.param(ranks, *others, marks=pytest.mark.xdist_group(f"{ranks} ranks"))
+
+
+@pytest.mark.parametrize(("ranks", "check"), [of_launch(n, c) for n in CHECKS for c in CHECKS[n]])
 def test_on_ranks(ranks, check):
     output = launch(ranks).stdout
     if skipped := re.search(f"^skipped {check} as (.*)", output, re.MULTILINE):
@@ -92,7 +97,7 @@ def test_on_ranks(ranks, check):
     assert f"passed {check} " in output, output
 
 
-@pytest.mark.parametrize("ranks", CHECKS)
+@pytest.mark.parametrize("ranks", [of_launch(n) for n in CHECKS])
 def test_the_job_ends_cleanly_and_in_silence(ranks):
     """MPICH reports handles that are still allocated when it finalises."""
     result = launch(ranks)
