@@ -142,16 +142,23 @@ def test_the_table(monkeypatch):
     ]
 
 
-def test_it_says_which_operation_stayed_with_xla_while_the_rest_is_planned():
+def test_it_says_what_stayed_with_xla_while_the_rest_is_planned():
     def fun(x):
         return hold(x, on(*BATCHES)), hold(x[:, ::2], on(None, None, "y"))
 
     report = redist.audit(fun, X)
-    [note] = report.notes
-    # Older Shardy asks for a reshard that costs no more than XLA's way.
-    own_way = f"{line(fun, '::2')}: the slice stays with XLA: XLA's own way"
-    assert note.startswith(own_way if jax.__version_info__ >= (0, 11) else "XLA keeps 1 of")
+    assert report.notes == ("XLA keeps 1 of the reshards, for which it moves as little.",)
     assert report.traffic_bytes == report.xla_traffic_bytes - 7 * TILE_BYTES + 7 * TILE_BYTES // 8
+
+
+def test_it_names_an_operation_that_xla_does_better():
+    def fun(table, tokens):
+        return hold(table[tokens], on("x", "y"))
+
+    table = jax.ShapeDtypeStruct((2048, 256), "float32", sharding=on("y", "x"))
+    tokens = jax.ShapeDtypeStruct((8, 32), "int32", sharding=on("x"))
+    own_way = f"{line(fun, '[tokens]')}: the gather stays with XLA: XLA's own way moves"
+    assert any(note.startswith(own_way) for note in redist.audit(fun, table, tokens).notes)
 
 
 def test_it_says_when_the_plans_would_save_nothing():

@@ -216,3 +216,21 @@ def test_a_product_is_not_repeated_on_every_replica_to_save_a_little_traffic():
         for jit in (redist.jit, jax.jit)
     )
     assert ours <= 1.1 * theirs
+
+
+@pytest.mark.parametrize("looped", [False, True])
+def test_a_constraint_that_moves_nothing_still_steers_what_xla_keeps(looped):
+    def layer(h, w):
+        wide = hold(hold(h * h, "x") @ w, "x", None, "y")
+        return wide.sum(2, keepdims=True) + h
+
+    def model(h, w):
+        return lax.fori_loop(0, 2, lambda _, h: layer(h, w), h) if looped else layer(h, w)
+
+    def both(h, w, x):
+        return model(h, w), there_and_back(x)
+
+    h, w, x = array("x", "y"), array("x", "y", shape=(16, 64)), array(*TILES, shape=(64, 16, 16))
+    apart = traffic(jax.jit(model).lower(h, w).compile())
+    apart += traffic(redist.jit(there_and_back).lower(x).compile())
+    assert traffic(redist.jit(both).lower(h, w, x).compile()) == apart

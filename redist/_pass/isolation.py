@@ -66,6 +66,7 @@ def side_by_side(ops: Sequence[Op], module: Module, planner: Planner) -> tuple[M
             for member in group:
                 copy = mlir.clone(member, [copies[value] for value in member.operands])
                 copies.update(zip(member.results, copy.results, strict=True))
+                propagation.anchor(copy.results)
             stablehlo.ReturnOp([resize(copies[v], padded(v).shape, placed(v)) for v in op.results])
         made += branch.results
     with ir.InsertionPoint(block):

@@ -74,6 +74,7 @@ def rewrite(
         least = per_op.worthwhile(replaced, planner) * total
 
         saved = total - _apply(module, remaining, pencils, linker)
+        propagation.anchor(op.operands[0] for op in mlir.find(module, RESHARD))
         locations.blame_constraints(module)
         rules.apply_rules(module, planner)
         moves = [op for op in mlir.find(module, RESHARD) if not ReshardSpec.of(op).is_noop]

@@ -8,7 +8,7 @@ would be computed on every device.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -112,15 +112,33 @@ _NOTES = (
 )
 
 
+_ANCHOR = "redist.anchor"
+
+
+def anchor(values: Iterable[Value]) -> None:
+    """Have `conceal` constrain these to the shardings that they have then.
+
+    XLA discards the annotations of ordinary operations and propagates again, so a constraint that
+    moves nothing, and that the rules drop, may still be all that says how a value lies.
+    """
+    for op in filter(None, map(mlir.producer, values)):
+        if not op.name.startswith("sdy.") and op.name != "stablehlo.while":
+            op.attributes[_ANCHOR] = ir.UnitAttr.get()
+
+
 def conceal(module: Module) -> None:
     """Turn what is still explicit back into constraints, so that XLA takes the module as usual."""
     for op in mlir.walk(module):
+        anchored = _ANCHOR in op.attributes
         for name in [name for name in op.attributes if name.startswith("redist.")]:
             del op.attributes[name]
         if RULE in op.attributes and not sdy.OpShardingRuleAttr(op.attributes[RULE]).is_custom:
             del op.attributes[RULE]
         if mlir.is_chlo(op) or mlir.calls(op, "ApproxTopK"):
             _pin_expansion(op)
+        elif anchored:
+            for value in op.results:
+                _pin(value, ir.InsertionPoint.after(op), op.location)
         if op.name in _NOTES:
             with ir.InsertionPoint(op), op.location:
                 mlir.replace(
