@@ -134,11 +134,13 @@ def conceal(module: Module) -> None:
             del op.attributes[name]
         if RULE in op.attributes and not sdy.OpShardingRuleAttr(op.attributes[RULE]).is_custom:
             del op.attributes[RULE]
-        if mlir.is_chlo(op) or mlir.calls(op, "ApproxTopK"):
-            _pin_expansion(op)
-        elif anchored:
+        expands = mlir.is_chlo(op) or mlir.calls(op, "ApproxTopK")
+        if anchored or expands:
             for value in op.results:
                 _pin(value, ir.InsertionPoint.after(op), op.location)
+        if expands:  # XLA makes other operations of it, and would drop its annotation or refuse it
+            for name in {ANNOTATION, RULE} & set(op.attributes):
+                del op.attributes[name]
         if op.name in _NOTES:
             with ir.InsertionPoint(op), op.location:
                 mlir.replace(
@@ -161,15 +163,6 @@ def _pin_results(module: Module) -> None:
         if isinstance(kind, ir.RankedTensorType):
             attributes.setdefault(ANNOTATION, Sharding(meshes[0], ((),) * kind.rank).write())
     main.attributes["res_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, results)))
-
-
-def _pin_expansion(op: Op) -> None:
-    """XLA expands `op` into others, and would drop its annotation or refuse it."""
-    for value in op.results:
-        _pin(value, ir.InsertionPoint.after(op), op.location)
-    for name in (ANNOTATION, RULE):
-        if name in op.attributes:
-            del op.attributes[name]
 
 
 def _pin_state(loop: Op) -> None:
