@@ -18,6 +18,7 @@ _SETTINGS = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "",  # or a print is several writes, and the ranks' lines get mixed
 }
 
 

@@ -152,7 +152,8 @@ ticks = itertools.accumulate(itertools.cycle([1.0, 3.0, 2.0, 9.0, 4.0][comm.rank
 race.MAX_ROUNDS = 2
 with mock.patch.object(testbed, "time", mock.Mock(perf_counter=lambda: next(ticks))):
     best = redist.tune(src, dst, "float32")
-print("winners:", len(set(comm.allgather(best.to_json()))))
+if winners := comm.gather(best.to_json()):
+    print(f"winners: {len(set(winners))}")
 """
 
 
