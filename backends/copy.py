@@ -5,6 +5,8 @@ its receiver cut alike whatever the strides of their tiles.
 """
 
 import contextlib
+import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +32,7 @@ CACHE_BYTES = 512 * 1024
 _LONG_RUN_BYTES = 2048
 _FEW_ROWS = 512  # and this many loops cost less than making the views that would save them
 
+_HUGE_PAGE_BYTES = 2**21
 _THREAD_BYTES = 2**20  # less is copied before another thread has woken
 _THREADS = min(os.cpu_count() or 1, 8)
 _POOL = ThreadPoolExecutor(_THREADS, "redist")  # it starts them on first use
@@ -40,30 +43,38 @@ def copy(source: Array, target: Array) -> None:
     if small and source.dtype.names is None:  # NumPy would skip a record's padding
         target[...] = source
     else:
-        _assign(paired(source, target, CACHE_BYTES))
+        assign(paired(source, target, CACHE_BYTES))
 
 
 def copy_all(pairs: Sequence[Pair], nbytes: int) -> None:
     """Copy `folded` boxes of `nbytes` in all, on as many threads as that repays."""
     threads = min(_THREADS, nbytes // _THREAD_BYTES)
     if threads < 2:
-        _assign(pairs)
+        assign(pairs)
         return
     if len(pairs) < threads:
         pairs = [segment for pair in pairs for segment in paired(*pair, CACHE_BYTES)]
     queue = iter(pairs)
     others: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # Python starts no thread once it is shutting down
-        others += (_POOL.submit(_assign, queue) for _ in range(threads - 1))
-    _assign(queue)
+        others += (_POOL.submit(assign, queue) for _ in range(threads - 1))
+    assign(queue)
     for other in others:
         if not other.cancel():
             other.result()
 
 
-def _assign(pairs: Iterable[Pair]) -> None:
+def assign(pairs: Iterable[Pair]) -> None:
     for source, target in pairs:
         target[...] = source
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """As NumPy does for its own memory. Faults on small pages take longer than the copy."""
+    if nbytes >= _HUGE_PAGE_BYTES and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, advice)
 
 
 def pack(segment: Array, memory: Array, offset: int) -> Array:

@@ -46,7 +46,7 @@ def main() -> None:
     )
     parser.add_argument("--dtype", help="float32, or bfloat16 on a target")
     parser.add_argument("--cases", type=Path, help="real problems in place of random ones")
-    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "budget", "hosts"])
+    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "direct", "budget", "hosts"])
     parser.add_argument("--repeats", type=int, default=7, help="0 compiles without running")
     parser.add_argument("--json", type=Path, help="write every problem's figures here")
     parser.add_argument("--verbose", action="store_true", help="print every problem")
@@ -152,7 +152,7 @@ def _loses(found: Row) -> bool:
 
 
 def _line(row: Row) -> str:
-    systems = [s for s in (*SYSTEMS, "budget", "copy") if "seconds" in row.get(s, ())]
+    systems = [s for s in (*SYSTEMS, "direct", "budget", "copy") if "seconds" in row.get(s, ())]
     times = " ".join(f"{s} {1e3 * row[s]['seconds']:.2f}" for s in systems)
     return f"{row['problem']}  {'+'.join(row.get('auto', {}).get('steps', ()))}  {times}"
 

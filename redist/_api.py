@@ -18,9 +18,10 @@ def plan(src: Layout, dst: Layout, dtype: Any = None, **options: Any) -> Plan:
         dst: the layout that it should have.
         dtype: the element type, such as "float32", "bf16" or a NumPy dtype. It is required.
         **options: `strategy` is "auto" (the quickest under the cost model), "collectives" (native
-            collectives with the least traffic) or "exchange" (every block straight to its
-            receiver). `max_temp_bytes` bounds each device's temporaries. `topology` is "cpu" (the
-            default), "gpu", "tpu", "mpi" or a `Topology`.
+            collectives with the least traffic), "exchange" (every block straight to its receiver)
+            or "direct" (an exchange as one copy, on CPU devices or MPI). `max_temp_bytes` bounds
+            each device's temporaries. `topology` is "cpu" (the default), "gpu", "tpu", "mpi" or a
+            `Topology`.
 
     >>> from redist import Mesh
     >>> mesh = Mesh({"x": 2, "y": 3})

@@ -10,7 +10,7 @@ from jax import P
 from jax.sharding import NamedSharding
 from jax_helpers import assert_holds, grid, noise, numbers, planned
 
-from redist import RedistError, audit, redistribute
+from redist import RedistError, audit, jit, redistribute
 from redist._jax import request
 
 address, number = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
@@ -68,6 +68,12 @@ assert_holds(redistribute(x, dst), value, dst)
 if jax.process_index() == 0:
     jax.jit(lambda x: redistribute(x, dst, strategy="exchange")).lower(x)
     assert audit(lambda x: redistribute(x, dst, strategy="collectives"), x).traffic_bytes
+
+for how in (lambda f: f, jax.jit):
+    with pytest.raises(RedistError, match="copies within one process"):
+        how(lambda x: redistribute(x, dst, strategy="direct"))(x)
+with pytest.raises(RedistError, match="copies within one process"):
+    jit(lambda x: x, out_shardings=dst, strategy="direct")(x)
 
 assert [request.host(device) for device in mesh.devices.flat] == [0, 0, 1, 1]
 with pytest.raises(RedistError, match="which the other processes of dst cannot know of"):

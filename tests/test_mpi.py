@@ -31,6 +31,7 @@ CHECKS = {
         "refusals.bad_arguments",
         "values.methods_give_way_to_what_the_system_allows",
         "values.direct_copies_follow_the_real_strides",
+        "values.the_strategy_selects_direct_copies",
         "resources.user_messages_are_left_alone",
         "resources.nothing_leaks",
         "resources.an_interrupted_call_keeps_its_arrays",

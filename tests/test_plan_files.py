@@ -33,6 +33,10 @@ FILES = {
         Schedule(),
     ),
     "unreduce.v2": ("<Plan f32[4@x, 6@y] -> [4, 6]{U:(x,z)}: all_gather, unreduce>", Schedule()),
+    "direct.v3": (
+        "<Plan f32[4@x, 6] -> [4, 6@x]: exchange>",
+        Schedule(method="direct", host_copy=True),
+    ),
 }
 TEXT = (DATA / "relabelled.v1.json").read_text()
 
@@ -84,7 +88,7 @@ def test_files_as_editors_save_them(saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "format version 3, newer than this redist's 2; upgrade"),
+        ('"version": 1', '"version": 4', "format version 4, newer than this redist's 3; upgrade"),
         ('"version": 1', '"version": "1"', "version must be an integer of at least 1, got '1'"),
         ("redist-plan", "other", "this is not a plan file"),
         ("\n}", "", "not valid JSON: Expecting ',' delimiter: line 16"),

@@ -30,12 +30,14 @@ class Schedule(NamedTuple):
         recast: whether a spare target tile may be spent on building it as plain bits. XLA's CPU
             compiler needs that to write bfloat16 and the like both exactly and quickly.
         piece: the most elements that an exchange sends at once among steps on whole tiles.
+        host_copy: whether JAX is to copy from tile to tile on the host: `strategy="direct"`.
     """
 
     chunk: Shape | None = None
     method: str | None = None
     recast: bool = False
     piece: int | None = None
+    host_copy: bool = False
 
 
 class Sweep(NamedTuple):

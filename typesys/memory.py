@@ -18,6 +18,7 @@ from redist.typesys.subaxes import SubAxes
 GRAIN = (32, 128)  # a TPU tiles memory by this, or by fewer rows for types wider than a byte
 
 _SCALARS = 512  # loop counters and offsets
+_WORDS = 16  # an address and a flag
 _BUFFER = 96  # the alignment of a buffer, and its entry in a tuple
 _ALIGNMENT = 256  # on a GPU
 _DIRECT = ("permute", "all_gather")  # these need no offsets, and may need no buffer
@@ -31,6 +32,8 @@ def temp_bytes(steps: Steps, schedule: Schedule) -> int:
     block, sweeps = chunks.block_shape(steps), Chunks.of(steps, schedule.chunk).sweeps()
     if chunks.lone_exchange(steps):
         total = _in_flight(steps[0], schedule.chunk) * dtype.itemsize
+        if schedule.host_copy:  # only MPI packs messages; XLA holds a few words of each device
+            return total + _SCALARS + _WORDS * first.mesh.size
     else:
         alive = _alive(steps, schedule)
         total = sum(alive * math.prod(sweep.extent) // math.prod(block) for sweep in sweeps)

@@ -20,11 +20,11 @@ from redist.typesys.subaxes import SubAxes
 if TYPE_CHECKING:
     from redist.typesys.plan import Plan
 
-FORMAT = FileFormat("redist-plan", 2, "plan file", most_marks=2**17)
+FORMAT = FileFormat("redist-plan", 3, "plan file", most_marks=2**17)
 
 Fields = tuple[Layout, Layout, DType, tuple[Step, ...], Schedule]
 
-_SINCE = {"unreduce": 2}  # the version that brought a kind of step, if not the first
+_SINCE = {"unreduce": 2, "host_copy": 3}  # the version that brought a step or a key, if not 1
 _STEP_KEYS = ("kind", "before", "after", "factors", "lost", "gained")
 
 
@@ -50,9 +50,11 @@ def dumps(plan: Plan) -> str:
             "gained": list(map(axes, step.gained)),
         }
 
+    used = [step.kind for step in plan.steps] + ["host_copy"] * plan.schedule.host_copy
+    version = max((_SINCE.get(name, 1) for name in used), default=1)
     fields = {
         "format": FORMAT.name,
-        "version": max((_SINCE.get(step.kind, 1) for step in plan.steps), default=1),
+        "version": version,
         "meshes": [
             {"axes": mesh.axes, "devices": None if isinstance(mesh.order, range) else mesh.order}
             for mesh in meshes
@@ -61,7 +63,7 @@ def dumps(plan: Plan) -> str:
         "src": layout(plan.src),
         "dst": layout(plan.dst),
         "steps": list(map(step, plan.steps)),
-        "schedule": plan.schedule._asdict(),
+        "schedule": {key: getattr(plan.schedule, key) for key in _schedule_keys(version)},
     }
     return jsonfile.dumps(fields)
 
@@ -99,7 +101,8 @@ def loads(text: str | bytes) -> Fields:
         return entry.build(Step, kind.value, *ends, dtype, axes(group), lost, gained)
 
     ends = layout(src), layout(dst)
-    return *ends, dtype, tuple(map(step, steps.entries(limits.STEPS))), _schedule(schedule)
+    listed_steps = tuple(map(step, steps.entries(limits.STEPS)))
+    return *ends, dtype, listed_steps, _schedule(schedule, version.value)
 
 
 def _mesh(entry: Entry) -> Mesh:
@@ -115,13 +118,18 @@ def _mesh(entry: Entry) -> Mesh:
     return entry.build(Mesh, shape, devices.value)
 
 
-def _schedule(entry: Entry) -> Schedule:
-    chunk, method, recast, piece = entry.fields("chunk", "method", "recast", "piece")
+def _schedule_keys(version: int) -> list[str]:
+    return [key for key in Schedule._fields if _SINCE.get(key, 1) <= version]
+
+
+def _schedule(entry: Entry, version: int) -> Schedule:
+    chunk, method, recast, piece, *flags = entry.fields(*_schedule_keys(version))
     return Schedule(
         None if chunk.value is None else tuple(n.typed(int) for n in chunk.entries(limits.RANK)),
         None if method.value is None else method.typed(str),
         recast.typed(bool),
         None if piece.value is None else piece.build(integer, piece.value, "the piece", 1),
+        *(flag.typed(bool) for flag in flags),
     )
 
 

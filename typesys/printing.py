@@ -58,7 +58,10 @@ def _traffic(plan: Plan) -> str:
 
 def _schedule(plan: Plan) -> str:
     count, method = plan.chunks.count, plan.schedule.method
-    return (f", in {count} chunks" if count > 1 else "") + (f", by {method}" if method else "")
+    by = f", by {method}" if method else ""
+    if plan.schedule.host_copy:
+        return f" on MPI and a few words on JAX{by} copies"
+    return (f", in {count} chunks" if count > 1 else "") + by
 
 
 def _optimality(plan: Plan) -> str:

@@ -40,6 +40,7 @@ _BATCHED_PUT = "jax._src.interpreters.pxla.batched_device_put"
 _TO_NUMPY = "_single_device_array_to_np_array_did_copy"  # a method of arrays
 _PLUGIN_CALLBACKS = "jax._src.xla_bridge._plugin_callbacks"
 _BACKEND_FACTORIES = "jax._src.xla_bridge._backend_factories"
+_CALLBACK_TARGET = "xla_buffer_python_cpu_callback"  # the custom call of `buffer_callback`
 
 
 @functools.cache
@@ -147,6 +148,49 @@ def with_devices(ctx: Any, mesh: Mesh) -> Any:
     """
     axes = mlir.ShardingContext(mesh.size, tuple(mesh.devices.flat), mesh.abstract_mesh)
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+
+
+class Callbacks:
+    """`buffer_callback` for code that joins a program after JAX has lowered it.
+
+    A program calls Python by a number in a list, which is fixed before it is compiled. This takes
+    one place in that list, for all the functions that are yet to come.
+    """
+
+    def __init__(self, host_callbacks: list[Any]) -> None:
+        self._index = np.uint64(len(host_callbacks))
+        self._functions: list[Callable[..., None]] = []
+        host_callbacks.append(self._serve)
+
+    @property
+    def used(self) -> bool:
+        return bool(self._functions)
+
+    def _serve(self, context: Any, number: Any, *buffers: Any) -> tuple[()]:
+        self._functions[int(np.asarray(number))](context, *buffers)
+        return ()
+
+    def buffer_callback(
+        self,
+        function: Callable[..., None],
+        results: Any,
+        *,
+        has_side_effect: bool = False,
+        input_output_aliases: dict[int, int] | None = None,
+    ) -> Callable[..., Any]:
+        tree: Any = jax.tree.structure(results)
+        number = np.int32(len(self._functions))
+
+        def serve(context: Any, *buffers: Any) -> None:
+            split = len(buffers) - tree.num_leaves
+            function(context, jax.tree.unflatten(tree, buffers[split:]), *buffers[:split])
+
+        self._functions.append(serve)
+        aliases = {1 + operand: result for operand, result in (input_output_aliases or {}).items()}
+        call = jax.ffi.ffi_call(
+            _CALLBACK_TARGET, results, has_side_effect=has_side_effect, input_output_aliases=aliases
+        )
+        return functools.partial(call, number, index=self._index)
 
 
 def device_order(sharding: Sharding) -> tuple[Any, ...]:

@@ -4,7 +4,6 @@ XLA updates a donated tile in place only if it has allocated that tile itself.
 """
 
 import ctypes
-import mmap
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -14,6 +13,7 @@ from jax.core import ShapedArray
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import Mesh, NamedSharding, Sharding
 
+from redist.backends import copy
 from redist.backends.jax import compat, program
 from redist.typesys import Layout, subaxes
 from redist.typesys.dtypes import DType
@@ -23,7 +23,6 @@ from redist.typesys.mesh import Ints
 _ALIGNMENT = 64  # XLA takes over memory that is aligned so
 _MISALIGNMENT = 8  # and copies any that is off by this much
 _SMALL_BYTES = 100 * 1024  # it copies a smaller tile at once, and a larger one on another thread
-_HUGE_PAGE_BYTES = 2**21
 # A program for one device starts sooner than one for all, on the caller's thread. But each of them
 # takes 10 ms to compile.
 _FEW_DEVICES = 8
@@ -97,7 +96,7 @@ class _Allocated:
         address = tile.block_until_ready().unsafe_buffer_pointer()
         buffer = self._bytes.from_address(address)
         vars(buffer).update(owner=tile)  # after an interrupt, other threads may still write to it
-        _ask_for_huge_pages(address, len(buffer))
+        copy.ask_for_huge_pages(address, len(buffer))
         return buffer
 
 
@@ -106,11 +105,3 @@ def _allocator(shape: Shape, dtype: DType, devices: tuple[Any, ...]) -> Callable
     """A program that leaves a tile on each device unwritten. On a CPU, `lax.empty` writes zeros."""
     allocate = buffer_callback(lambda context, out: None, ShapedArray(shape, dtype))
     return jax.jit(allocate, out_shardings=NamedSharding(Mesh(devices, ("d",)), program.Spec()))
-
-
-def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """As NumPy does for its own memory. Faults on small pages take longer than the copy."""
-    if nbytes >= _HUGE_PAGE_BYTES and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
-        skipped = -address % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, advice)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import NDArray
 
-from redist.backends.jax import compat, platforms, slices
+from redist.backends.jax import compat, cpu_direct, platforms, slices
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
 from redist.backends.jax.plain import Lowering
@@ -34,11 +34,18 @@ def cached(make: Maker) -> Maker:
     return cast(Maker, functools.partial(_made, make))
 
 
-def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str], platform: str) -> jax.Array:
+def run_tile(
+    plan: Plan,
+    tile: jax.Array,
+    axis_names: Sequence[str],
+    platform: str,
+    callbacks: compat.Callbacks | None = None,
+) -> jax.Array:
     """This device's target tile from its source tile, both padded to their `tile_shape`.
 
     `axis_names` are all axes of the `shard_map`, whose devices are those of the source's mesh, in
-    its order. The target's mesh may have the same devices in any shape and order.
+    its order. The target's mesh may have the same devices in any shape and order. Code that is
+    lowered apart from its program brings that program's `callbacks`.
     """
     if set(plan.src.mesh.order) != set(plan.dst.mesh.order):
         raise RedistError(f"one program cannot lead from {plan.src.mesh} to {plan.dst.mesh}")
@@ -47,6 +54,8 @@ def run_tile(plan: Plan, tile: jax.Array, axis_names: Sequence[str], platform: s
     if not plan.steps:
         return tile
     devices, schedule = Devices.of(plan.src.mesh, axis_names), plan.schedule
+    if schedule.host_copy:
+        return cpu_direct.run_tile(plan, tile, devices, callbacks)
     lowering = platforms.lowering_for(platform, plan.dtype)
     if chunks.lone_exchange(plan.steps):
         moved = exchange(plan.steps[0], tile, devices, lowering, schedule.chunk, schedule.recast)

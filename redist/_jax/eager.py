@@ -179,6 +179,9 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
         check_side(plan, "dst", dst, aval)
         if leaf.committed or plan.src.sums:
             check_side(plan, "src", src, aval)
+    devices = compat.device_order(src) + compat.device_order(dst)
+    platform = next((d.platform for d in devices if d.platform != "cpu"), "cpu")
+    Request(src, dst, options, plan).check_direct(aval, platform, devices, exporting=False)
     return Request(src, dst, options, plan if leaf.committed else None)
 
 
@@ -233,7 +236,9 @@ def _cross_mesh(aval: Any, request: Request) -> Run:
 def _copies_serve(aval: Any, request: Request) -> bool:
     """Whether plain copies can make a move, and the caller has not asked for another way."""
     chosen = request.plan or request.options.strategy != "auto" or request.options.topology
-    if chosen or request.host_kind or request.has_sums or dtypes.bits(aval.dtype) < 8:
+    if chosen and not request.direct:
+        return False
+    if request.host_kind or request.has_sums or dtypes.bits(aval.dtype) < 8:
         return False
     return all(
         side.is_fully_addressable and compat.device_order(side)[0].platform == "cpu"

@@ -6,6 +6,7 @@ any sharding to any other. Only partial sums keep their types: JAX has no other 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from redist._jax import shardings
 from redist._jax.request import Request, plan_on
-from redist.backends.jax import compat, host_offload, program
+from redist.backends.jax import compat, cpu_direct, host_offload, program
 from redist.backends.jax.program import Spec
 from redist.typesys import Layout, RedistError, memory
 
@@ -36,12 +37,11 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
             f"dst is on the mesh {dict(request.dst.mesh.shape)}, but this program is compiled for "
             f"{count} device(s); pass a NamedSharding with devices, or use jax.set_mesh"
         )
-    aval = ctx.avals_in[0]
+    aval, exporting = ctx.avals_in[0], ctx.module_context.lowering_parameters.for_export
+    request.check_direct(aval, platform, shardings.devices(request.dst.mesh), exporting)
     if request.unknown:
         side = getattr(request, request.unknown)
-        task = _beyond_partitioner(
-            request, platform, ctx.module_context.lowering_parameters.for_export
-        )
+        task = _beyond_partitioner(request, platform, exporting)
         if task and shardings.hides_axes(side.mesh):
             raise RedistError(
                 f"x lies on the Auto axes {side.mesh.auto_axes}, where only the compiler can tell "
@@ -100,6 +100,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
     rank, (_, dst), devices = avals[0].ndim, _untyped(request), shardings.devices(request.dst.mesh)
     # Lowering only counts the devices, so any will do.
     mesh = shardings.on_devices(dst.mesh, devices or jax.devices()[: dst.mesh.size])
+    callbacks = compat.Callbacks(ctx.module_context.host_callbacks) if request.direct else None
 
     def spread(told: Any) -> Any:
         """XLA broadcasts what one device has alone, such as a callback's result."""
@@ -116,7 +117,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
         def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
             # The caller's mesh is still set, and Explicit axes would leave their annotations here.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return program.run_tile(plan, tile, mesh.axis_names, platform)
+                return program.run_tile(plan, tile, mesh.axis_names, platform, callbacks)
 
         return mesh, on_tile, spread(result), tuple(map(spread, given))
 
@@ -128,7 +129,9 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
     @jax.named_scope(_SCOPE)
     def run(x: jax.Array, *like: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            y = found(host_offload.put(x, Space.Device), *like)
+            x = host_offload.put(x, Space.Device)
+            with cpu_direct.around_partitioner() if request.direct else contextlib.nullcontext():
+                y = found(x, *like)
             if request.unknown == "src":
                 y = jax.lax.with_sharding_constraint(y, Spec(*axes))
             return host_offload.put(y, ctx.avals_out[0].memory_space)

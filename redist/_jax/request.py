@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist._jax import shardings
-from redist.backends.jax import compat, host_offload
+from redist.backends.jax import compat, cpu_direct, host_offload
 from redist.synthesis import Options, synthesize
 from redist.typesys import Layout, Mesh, Plan, RedistError, bounds, chunks, interop, memory
 from redist.typesys.chunks import Buffers, Schedule
@@ -49,6 +49,17 @@ class Request:
     def has_sums(self) -> bool:
         """Whether either side is unreduced, if only over axes of size 1, which layouts ignore."""
         return bool(self.src.spec.unreduced or self.dst.spec.unreduced)
+
+    @property
+    def direct(self) -> bool:
+        return self.plan.schedule.host_copy if self.plan else self.options.direct
+
+    def check_direct(
+        self, aval: ShapedArray, platform: str, devices: Sequence[Any] | None, exporting: bool
+    ) -> None:
+        if self.direct:
+            cpu_direct.check_devices(platform, devices, exporting)
+            cpu_direct.check_elements(aval.dtype, self.has_sums)
 
     @property
     def platform(self) -> str:

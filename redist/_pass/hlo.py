@@ -2,7 +2,8 @@
 
 In a group of n devices, each one receives (n - 1) / n of the result of an all-gather or an
 all-to-all, (n - 1) / n of the operand of a reduce-scatter, and twice that of an all-reduce. A
-collective-permute or a recv counts for the devices that another device sends to.
+collective-permute or a recv counts for the devices that another device sends to. A direct move
+is no collective, and says itself what it receives.
 
 A loop counts once for each trip, and a conditional as its dearest branch. Whatever the text does
 not settle is estimated, and listed among the `doubts`.
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from redist._pass import hlo_loops
 from redist._pass.hlo_parser import Computation, Instruction, elements, parse, size_bytes
+from redist.backends.jax.cpu_direct import RECEIVED, UNTOLD
 
 KINDS = (
     "all-gather",
@@ -121,7 +123,11 @@ class _TrafficReader:
             path = (*callers, instruction)
             if _is_collective(instruction):
                 kind, shape = instruction.opcode, _result(instruction)
-                received = self._collective(instruction)
+                if instruction.attribute(RECEIVED):
+                    kind, shape = "direct-copy", elements(shape)[0]
+                    received = self._direct(instruction, size_bytes(shape))
+                else:
+                    received = self._collective(instruction)
                 if caller and scatters and kind == "all-reduce":
                     kind, shape, received = "reduce-scatter", caller.shape, -(-received // 2)
                 shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", shape)
@@ -167,6 +173,12 @@ class _TrafficReader:
         passes = 2 if kind == "all-reduce" else 1
         return -(-passes * (n - 1) * size // n)
 
+    def _direct(self, instruction: Instruction, tile_bytes: int) -> NDArray[np.int64]:
+        if not (told := instruction.attribute(RECEIVED) or "").startswith(UNTOLD):
+            return np.resize(np.array(told.split("."), np.int64), self.devices)
+        self._doubt(instruction, "is a direct move without src=; it counts as its whole tile")
+        return np.full(self.devices, tile_bytes)
+
     def _receivers(self, instruction: Instruction) -> NDArray[np.int64]:
         """1 for each device that another sends to, which is any device if they are not listed."""
         lists = _lists(instruction)
@@ -208,6 +220,8 @@ class _TrafficReader:
 def _is_collective(instruction: Instruction) -> bool:
     """A send is none, as its bytes count at the recv. Nor is a transfer from the host."""
     opcode, attributes = instruction.opcode, instruction.attributes
+    if instruction.attribute(RECEIVED):  # of a direct move, the call with a tile and a flag counts
+        return opcode == "custom-call" and len(elements(instruction.shape)) == 2
     if opcode == "recv":  # between TPU slices it goes through the hosts
         return "is_host_transfer=true" not in attributes or "megascale" in attributes.lower()
     if opcode in KINDS or opcode.startswith(("all-", "collective-")):

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ _COMPILE = ("backend", "module", "executable_devices", "options", "host_callback
 
 
 class _Unkept(Exception):
-    """Carries an executable past the persistent cache, where its warning would be lost."""
+    """Carries an executable past the persistent cache."""
 
 
 def install() -> None:
@@ -79,8 +79,8 @@ def _rewriting(compile: Callable[..., Any]) -> Any:
         if _MARK not in module.operation.attributes:
             return compile(backend, module, *args, **kwargs)
         del module.operation.attributes[_MARK]
-        executable, breaks_budget = _through_the_pass(compile, backend, module, *args, **kwargs)
-        if breaks_budget:
+        executable, cacheable = _through_the_pass(compile, backend, module, *args, **kwargs)
+        if not cacheable:
             raise _Unkept(executable)
         return executable
 
@@ -93,6 +93,7 @@ def _through_the_pass(
     module: Module,
     executable_devices: Any,
     options: Any,
+    host_callbacks: Sequence[Any],
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Any, bool]:
@@ -101,13 +102,14 @@ def _through_the_pass(
     setting = switch.current()
     assert setting is not None
     with switch.off():
-        program = Program(module, setting, (backend.platform,), executable_devices)
+        devices, callbacks = executable_devices, list(host_callbacks or ())
+        program = Program(module, setting, (backend.platform,), devices, callbacks)
         choice = program.choose(
-            lambda m, how: compile(backend, m, executable_devices, how, *args, **kwargs), options
+            lambda m, how: compile(backend, m, devices, how, callbacks, *args, **kwargs), options
         )
     if setting.listener:
         setting.listener(program, choice)
-    return choice.executable, program.breaks_budget
+    return choice.executable, program.cacheable
 
 
 @contextlib.contextmanager

@@ -33,7 +33,10 @@ class Kernel(NamedTuple):
 
 
 class Linker:
-    def __init__(self, module: Module, planner: Planner, platform: str) -> None:
+    def __init__(
+        self, module: Module, planner: Planner, platform: str, callbacks: compat.Callbacks | None
+    ) -> None:
+        self.callbacks = callbacks
         # JAX resolves "gpu" only where there is one, and kernels are the same for every make.
         self._platform = "cuda" if platform == "gpu" else platform
         self._module, self._planner = module, planner

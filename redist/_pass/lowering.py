@@ -12,7 +12,7 @@ from redist._pass.linking import Kernel, Linker
 from redist._pass.mlir import Op, Value
 from redist._pass.planner import ReshardSpec
 from redist._pass.sdy import Axis, Sharding, on_tiles
-from redist.backends.jax import program
+from redist.backends.jax import compat, program
 from redist.typesys import Layout, Plan
 from redist.typesys.layout import Shape
 
@@ -28,14 +28,16 @@ def lower(op: Op, plan: Plan, linker: Linker) -> None:
         mlir.replace(op, [_run(plan, ReshardSpec.of(op), op.operands[0], linker)])
 
 
-def _run_tile(plan: Plan, platform: str, tile: jax.Array) -> jax.Array:
-    return program.run_tile(plan, tile, tuple(plan.src.mesh.shape), platform)
+def _run_tile(
+    plan: Plan, callbacks: compat.Callbacks | None, platform: str, tile: jax.Array
+) -> jax.Array:
+    return program.run_tile(plan, tile, tuple(plan.src.mesh.shape), platform, callbacks)
 
 
 def _run(plan: Plan, spec: ReshardSpec, value: Value, linker: Linker) -> Value:
     src, dst = spec.ends
     wide = max(plan.src.tile_shape + plan.dst.tile_shape, default=0) >= 2**31
-    kernel = Kernel(_run_tile, (plan,))
+    kernel = Kernel(_run_tile, (plan, linker.callbacks))
     call = functools.partial(linker.call, kernel, src.mesh, wide)
     source = (linker.resize(value, plan.src.padded_shape, src), src, plan.src.tile_shape)
     target = (mlir.tensor(plan.dst.padded_shape, value), dst)

@@ -28,6 +28,7 @@ from redist._pass.planner import Planner, ReshardSpec, Synthesize
 from redist._pass.probe import Probe
 from redist._pass.remarks import Remarks
 from redist._pass.sdy import RESHARD, working_on
+from redist.backends.jax import compat
 from redist.synthesis import Options
 
 # On a reshard that stays with XLA, its traffic there.
@@ -49,6 +50,7 @@ def rewrite(
     platform: str,
     probe: Probe,
     definition: str,
+    callbacks: compat.Callbacks | None,
 ) -> Rewrite:
     """Rewrite a copy of `original`. A reshard with no line of its own gets `definition`."""
     with working_on(original):
@@ -59,7 +61,8 @@ def rewrite(
         planner = Planner(module, synthesize)
         fft.separate(module, planner)
         mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
-        linker, remarks = Linker(module, planner, platform), Remarks(planner, options, definition)
+        linker = Linker(module, planner, platform, callbacks)
+        remarks = Remarks(planner, options, definition)
 
         # XLA knows no strategy and no budget, and where it aborts it must get no reshard at all.
         ties = options.strategy != "auto" or options.max_temp_bytes is not None or probe.xla_aborts

@@ -25,6 +25,7 @@ from redist._pass.propagation import UnknownOperationError
 from redist._pass.remarks import Remarks
 from redist._pass.switch import Setting
 from redist._report.report import Report
+from redist.backends.jax import compat, cpu_direct
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.printing import format_bytes
@@ -42,10 +43,18 @@ class Choice(NamedTuple):
 
 
 class Program:
-    """`module` is the code that the pass offers. On an abstract mesh there are no `devices`."""
+    """`module` is the code that the pass offers. On an abstract mesh there are no `devices`.
+
+    Direct moves add to the module's `host_callbacks`, which are None if it is being exported.
+    """
 
     def __init__(
-        self, original: Module, setting: Setting, platforms: Sequence[str], devices: Any
+        self,
+        original: Module,
+        setting: Setting,
+        platforms: Sequence[str],
+        devices: Any,
+        host_callbacks: list[Any] | None,
     ) -> None:
         self.breaks_budget, self._audited = False, setting.listener is not None
         original = locations.with_own_lines(original) if self._audited else original
@@ -56,9 +65,19 @@ class Program:
         self._remarks: Remarks | None = None
         self._notes: list[str] = []
         self._definition = setting.definition or frames.caller()
+        self._callbacks = None
         if mlir.partitions(original) > 1:
+            if self._options.direct:
+                cpu_direct.check_devices(platforms[0], self._listed, host_callbacks is None)
+                assert host_callbacks is not None
+                self._callbacks = compat.Callbacks(host_callbacks)
             self._run_pass(original, self._definition)
         self.module = self._plain if self._planned is None else self._planned
+
+    @property
+    def cacheable(self) -> bool:
+        """A cache on disk would lose a warning, and the functions that direct moves call."""
+        return not (self.breaks_budget or (self._callbacks and self._callbacks.used))
 
     def choose(self, compile: Callable[[Module, Any], Any], options: Any) -> Choice:
         if self._planned is None:
@@ -116,7 +135,13 @@ class Program:
             return self._give_up("a plan needs shapes that are numbers")
         try:
             self._plain, self._planned, self._remarks = pipeline.rewrite(
-                module, self._synthesize, self._options, self._platforms[0], self._probe, definition
+                module,
+                self._synthesize,
+                self._options,
+                self._platforms[0],
+                self._probe,
+                definition,
+                self._callbacks,
             )
         except RedistError:
             raise
@@ -131,7 +156,10 @@ class Program:
 
     def _synthesize(self, src: Layout, dst: Layout, dtype: DType) -> Plan:
         devices = self._listed if src.mesh.size == len(self._listed) else None
-        return request.plan_on(src, dst, dtype, self._options, self._platforms[0], devices)
+        options = self._options
+        if options.direct and (src.sums or dst.sums or not cpu_direct.in_whole_bytes(dtype)):
+            options = replace(options, strategy=options.steps)  # no copy can make these moves
+        return request.plan_on(src, dst, dtype, options, self._platforms[0], devices)
 
     @functools.cached_property
     def _listed(self) -> tuple[Any, ...]:

@@ -83,10 +83,11 @@ class Lowered(stages.Lowered):
 
             here = devices[0].client.platform if devices else jax.default_backend()
             platforms = tuple(arguments.get("lowering_platforms") or [here])
-            with switch.off():
-                module = Program(plain.compiler_ir(), setting, platforms, devices).module
             # `jax.export` alone passes another argument.
             exporting = arguments.keys() - {"lowering_platforms"}
+            callbacks: list[Any] | None = None if exporting else []
+            with switch.off():
+                module = Program(plain.compiler_ir(), setting, platforms, devices, callbacks).module
             if exporting and not _constraints(plain.compiler_ir()):
                 _drop_constraints(module, setting.options.max_temp_bytes)
             return module

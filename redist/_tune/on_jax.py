@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from redist._api import redistribute
 from redist._jax import agreement, request
 from redist._tune.testbed import Run
-from redist.backends.jax import compat, program
+from redist.backends.jax import compat, cpu_direct, program
 from redist.synthesis import Options, tuning_plans
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.dtypes import DType
@@ -38,12 +38,17 @@ class JaxTestbed:
         devices = tuple(source.mesh.devices.flat)
         platform = devices[0].platform
         chosen = request.options_on(chosen, src.mesh, platform, devices)
-        sizes = _SCRATCH_SIZES["cpu" if platform == "cpu" else "accelerator"]
-        self.plans, self.leads = (
-            tuning_plans(src, dst, element, chosen, sizes),
-            jax.process_index() == 0,
-        )
-        agreement.check(self.plans, (*devices, *self._target.mesh.devices.flat))
+        sizes: tuple[int | None, ...] = _SCRATCH_SIZES[
+            "cpu" if platform == "cpu" else "accelerator"
+        ]
+        everyone = (*devices, *self._target.mesh.devices.flat)
+        if chosen.direct:
+            cpu_direct.check_devices(platform, everyone)
+            cpu_direct.check_elements(element, bool(src.sums or dst.sums))
+            sizes = ()  # it has no scratch
+        self.plans = tuning_plans(src, dst, element, chosen, sizes)
+        self.leads = jax.process_index() == 0
+        agreement.check(self.plans, everyone)
         self._stacked = set(src.mesh.order) == set(dst.mesh.order)
         if self._stacked:
             source = program.line(devices)

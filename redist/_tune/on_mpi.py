@@ -45,7 +45,8 @@ class MpiTestbed:
             for plan in plans[1:]:
                 check_plan(plan, agreement)
             self._tiles = [_tile(layout, element, context.rank) for layout in (src, dst)]
-            self.plans, self.leads = _with_methods(plans), not context.rank
+            self.plans = plans if chosen.direct else _with_methods(plans)
+            self.leads = not context.rank
             self._context = context.duplicate(agreement)
             stack.callback(self._context.close)
             self._stack = stack.pop_all()

@@ -10,11 +10,11 @@ import numpy as np
 from redist.synthesis.topology import PRESETS, Machine, Topology, remote_subaxes
 from redist.synthesis.torus import Torus
 from redist.typesys import Mesh, RedistError, SubAxis, memory
-from redist.typesys.chunks import Buffers
+from redist.typesys.chunks import Buffers, Schedule
 from redist.typesys.errors import show
 
 NAMES = ("strategy", "max_temp_bytes", "topology")
-STRATEGIES = ("auto", "collectives", "exchange")
+STRATEGIES = ("auto", "collectives", "exchange", "direct")
 
 _BUFFERS = {"cpu": memory.XLA_CPU, "accelerator": memory.ACCELERATOR, "mpi": memory.MPI_AND_PACKING}
 
@@ -58,6 +58,20 @@ class Options:
         """These options on a platform, with the host and the chip at each position of `mesh`."""
         remote = remote_subaxes(mesh, hosts) if hosts else ()
         return replace(self, platform=preset, remote=remote, coords=tuple(map(tuple, coords)))
+
+    @property
+    def direct(self) -> bool:
+        return self.strategy == "direct"
+
+    @property
+    def steps(self) -> str:
+        """The strategy that finds the steps. "direct" is an exchange with another schedule."""
+        return "exchange" if self.direct else self.strategy
+
+    @property
+    def schedule(self) -> Schedule:
+        """What the strategy settles of a plan's schedule."""
+        return Schedule(method="direct", host_copy=True) if self.direct else Schedule()
 
     @property
     def buffers(self) -> Buffers:

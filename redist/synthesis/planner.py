@@ -35,7 +35,7 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
     if budget is None:
         # Z3's search for time makes its search for traffic needless, unless that sets a limit.
         by_traffic = options.strategy != "auto" or ranking.cautious or src.sums != dst.sums
-        candidates = Candidates(dtype, options.strategy, ranking.machine, by_traffic)
+        candidates = Candidates(dtype, options.steps, ranking.machine, by_traffic)
         return tuple(ranking.improved(ranking.plans(candidates.between(src, dst))))
 
     free = _ranked(src, dst, dtype, replace(options, max_temp_bytes=None))
@@ -67,9 +67,7 @@ class _Ranking:
         return [
             Plan(self.src, self.dst, self.dtype, steps, schedule)
             for steps in dict.fromkeys(sequences)
-            for schedule in schedules.schedules(
-                steps, self.machine.preset, self.options.buffers, self.options.max_temp_bytes
-            )
+            for schedule in schedules.schedules(steps, self.machine.preset, self.options)
         ]
 
     def temp_bytes(self, plan: Plan) -> int:
@@ -135,10 +133,7 @@ def tuning_plans(
     preset = options.machine(src.mesh, dst.mesh).preset
     resized = [
         replace(
-            plan,
-            schedule=schedules.schedule(
-                plan.steps, preset._replace(scratch_bytes=n), options.buffers, budget
-            ),
+            plan, schedule=schedules.schedule(plan.steps, preset._replace(scratch_bytes=n), options)
         )
         for plan in planned
         for n in scratch_sizes

@@ -5,6 +5,7 @@ The preset says which chunks are quick, and the buffers of the platform what the
 
 from functools import partial
 
+from redist.synthesis.options import Options
 from redist.synthesis.topology import Preset
 from redist.typesys import Schedule, chunks, dtypes, memory
 from redist.typesys.chunks import Buffers
@@ -13,17 +14,18 @@ from redist.typesys.steps import Steps
 _SLACK = 2**16
 
 
-def schedules(steps: Steps, preset: Preset, buffers: Buffers, budget: int | None) -> list[Schedule]:
+def schedules(steps: Steps, preset: Preset, options: Options) -> list[Schedule]:
     """Schedules worth costing: chunks that stay in cache, and those that fit in one more tile."""
-    cached = schedule(steps, preset, buffers, budget)
-    if cached.chunk is None or preset.scratch_bytes is None:
+    cached = schedule(steps, preset, options)
+    if cached.chunk is None or preset.scratch_bytes is None or cached.host_copy:
         return [cached]
     one_tile = max(_larger_tile(steps), preset.scratch_bytes)
-    found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), buffers, budget)]
+    found = [cached, schedule(steps, preset._replace(scratch_bytes=one_tile), options)]
     piece = max(preset.scratch_bytes // 2 // steps[0].dtype.itemsize, 1)
     pieced = Schedule(recast=cached.recast, piece=piece)
     divides = any(chunks.message_chunk(s, pieced, steps) for s in steps)
-    if divides and buffers.temp_bytes(steps, pieced) <= _limit(steps, budget):
+    limit = _limit(steps, options.max_temp_bytes)
+    if divides and options.buffers.temp_bytes(steps, pieced) <= limit:
         found.append(pieced)
     return list(dict.fromkeys(found))
 
@@ -33,28 +35,28 @@ def temp_bytes(steps: Steps, schedule: Schedule, buffers: Buffers) -> int:
     return min(buffers.temp_bytes(steps, schedule), memory.temp_bytes(steps, schedule))
 
 
-def schedule(steps: Steps, preset: Preset, buffers: Buffers, budget: int | None) -> Schedule:
+def schedule(steps: Steps, preset: Preset, options: Options) -> Schedule:
     """The largest chunks that suit the preset and keep the budget, else the smallest there are.
 
     With no budget, temporaries still keep to two of the larger tile, where chunks can see to that.
     """
     if not steps or not steps[0].before.tile_size:
         return Schedule()
-    if budget is not None and chunks.least_bytes(steps, Schedule(), buffers) > budget // 2:
+    buffers, budget, plain = options.buffers, options.max_temp_bytes, options.schedule
+    if budget is not None and chunks.least_bytes(steps, plain, buffers) > budget // 2:
         # So small a budget goes mostly to scalars, of which an accelerator's model counts too many.
-        buffers = min(buffers, memory.XLA_CPU, key=partial(chunks.least_bytes, steps, Schedule()))
+        buffers = min(buffers, memory.XLA_CPU, key=partial(chunks.least_bytes, steps, plain))
     if preset.kind == "accelerator":
         buffers = buffers._replace(grain=memory.GRAIN)
     limit, wish = _limit(steps, budget), preset.scratch_bytes or _limit(steps, None)
-    may_recast = (
-        preset.kind == "cpu" and buffers is memory.XLA_CPU and dtypes.narrow(steps[0].dtype)
-    )
-    for whole in [Schedule(recast=True)] * may_recast + [Schedule()]:
+    compiled_for_cpu = preset.kind == "cpu" and buffers is memory.XLA_CPU and not plain.host_copy
+    may_recast = compiled_for_cpu and dtypes.narrow(steps[0].dtype)
+    for whole in [Schedule(recast=True)] * may_recast + [plain]:
         if buffers.temp_bytes(steps, whole) <= min(wish, limit):
             return whole
         if (least := chunks.least_bytes(steps, whole, buffers)) < limit:
             return chunks.fit(steps, whole, buffers, min(least + wish, limit))
-    whole, limit = Schedule(recast=may_recast and budget is None), least + wish
+    whole, limit = plain._replace(recast=may_recast and budget is None), least + wish
     return chunks.fit(steps, whole, buffers, limit if budget is None else min(limit, budget))
 
 

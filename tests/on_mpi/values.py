@@ -287,3 +287,26 @@ def two_nodes(comm, methods=("shared",)):
     got = redist.redistribute(tile_of(whole, src, comm.rank), dst, src=src, comm=nodes)
     assert_same(got, tile_of(whole, dst, comm.rank))
     nodes.Free()
+
+
+def the_strategy_selects_direct_copies(comm):
+    require_direct_copies(comm)
+    src, dst = transpose(comm, (256, 512))  # messages too short for "direct" to be the default
+    tile, want = tiles(src, dst, "f4", comm.rank)
+
+    def prepared(plan):
+        with prepare(plan, comm) as move:
+            return move(tile)
+
+    for strategy in ("exchange", "direct"):
+        options = {"strategy": strategy, "dtype": "f4"}
+        runs = [
+            lambda s=strategy: redist.redistribute(tile, dst, src=src, comm=comm, strategy=s),
+            lambda o=options: prepared(redist.plan(src, dst, **o)),
+        ]
+        if strategy == "direct":
+            runs.append(lambda o=options: prepared(redist.tune(src, dst, comm=comm, **o)))
+        for run in runs:
+            with mock.patch.object(cma, "write", wraps=cma.write) as write:
+                assert_same(run(), want)
+            assert write.called == (strategy == "direct")
