@@ -170,27 +170,35 @@ def _resident_mib(field: str) -> float:
     return int(found[1]) / 1024 if found else float("nan")
 
 
-def peak(source: str, target: str, system: str) -> float:
-    """How far the resident memory rises during a call, above that with the sources alone."""
-    src, dst, move = layout(source), layout(target), (SYSTEMS | DONATING)[system]
-    jax.block_until_ready(move(parameters(src), dst))
-    tree = parameters(src)
+def rise(call: Callable[[], Any]) -> float:
+    """How far the resident memory rises during a call."""
     gc.collect()
     before = _resident_mib("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    jax.block_until_ready(move(tree, dst))
+    jax.block_until_ready(call())
     return _resident_mib("VmHWM") - before
+
+
+def alone(*command: str) -> str:
+    """What a module prints in a process of its own, which returns what is freed to the system."""
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    return subprocess.check_output([sys.executable, "-m", *command], env=env, text=True).strip()
+
+
+def peak(source: str, target: str, system: str) -> float:
+    src, dst, move = layout(source), layout(target), (SYSTEMS | DONATING)[system]
+    jax.block_until_ready(move(parameters(src), dst))
+    tree = parameters(src)
+    return rise(lambda: move(tree, dst))
 
 
 def memory(cases: Cases) -> None:
     systems = [*SYSTEMS, *DONATING]
-    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}  # so that what is freed is returned
     header("from", "to", "new tiles, MiB", *systems)
     for names in cases:
         new = changed(*map(layout, names))
         tiles = ((*s.shard_shape(GPT2[key][0]), s.num_devices, 4) for key, s in new.items())
-        commands = ([sys.executable, "-m", "benchmarks.model", "peak", *names, s] for s in systems)
-        peaks = [subprocess.check_output(c, env=env, text=True).strip() for c in commands]
+        peaks = [alone("benchmarks.model", "peak", *names, system) for system in systems]
         row(*names, int(sum(map(np.prod, tiles))) >> 20, *peaks)
 
 

@@ -40,6 +40,7 @@ def redistribute(
     comm: Any = None,
     plan: Plan | None = None,
     donate: bool = False,
+    out: Any = None,
     **options: Any,
 ) -> Any:
     """Lay `x` out as `dst`, exactly, with no tile on the way larger than the source's or target's.
@@ -49,17 +50,20 @@ def redistribute(
     Args:
         x: an array or a pytree of arrays. With `comm`, this rank's NumPy tile.
         dst: a `NamedSharding`, a `Layout`, or a `PartitionSpec` on `jax.set_mesh`'s mesh, else on
-            that of `x`. For a pytree, also a tree of those shaped like `x` or like its top levels;
-            None leaves a leaf alone. With `comm`, a `Layout`.
-        src: how `x` lies now, in the same forms. On JAX it is found if left out.
+            that of `x`; or an array or a `ShapeDtypeStruct`, whose sharding and dtype the result
+            takes. For a pytree, also a tree of those shaped like `x` or like its top levels; None
+            leaves a leaf alone. With `comm`, a `Layout`.
+        src: how `x` lies now, as a sharding, a spec or a layout. On JAX it is found if left out.
         comm: an mpi4py communicator, whose ranks are the device ids. All of them must call.
         plan: a plan to run as it is, from `redist.plan` or `redist.tune`. It excludes the options.
         donate: give up `x`. Eagerly on JAX, each source is deleted as soon as it has been moved.
+        out: arrays like the results, in a tree like `x`. Eagerly on JAX the results take over their
+            memory, and they are deleted. With `comm` they are filled, and are the results.
         **options: `strategy`, `max_temp_bytes` and `topology`, as for `redist.plan`. The topology
             is by default that of the devices or the communicator.
 
     Returns:
-        The same values, carrying `dst`. With `comm`, this rank's new tile.
+        The values, carrying `dst`. With `comm`, this rank's new tile.
 
     Raises:
         RedistError: for bad input, before anything is moved or deleted.
@@ -73,7 +77,9 @@ def redistribute(
     if comm is not None:
         from redist import _mpi
 
-        return _mpi.redistribute(x, dst, src=src, comm=comm, plan=plan, donate=donate, **options)
+        return _mpi.redistribute(
+            x, dst, src=src, comm=comm, plan=plan, donate=donate, out=out, **options
+        )
 
     if plan is not None and not isinstance(plan, Plan):
         raise RedistError(f"plan must be a redist.Plan, as from redist.plan, got {show(plan)}")
@@ -84,4 +90,4 @@ def redistribute(
         if error.name != "jax":
             raise
         raise RedistError("without comm=, redistribute needs JAX, which is not installed") from None
-    return api.redistribute(x, dst, src, plan, donate, chosen)
+    return api.redistribute(x, dst, src, out, plan, donate, chosen)

@@ -43,6 +43,26 @@ y = redistribute(value, NamedSharding(first, P("z")))
 for there in (NamedSharding(first, P(None, "z")), NamedSharding(second, P())):
     assert_holds(redistribute(y, there), value, there)
 
+# Weight sync, into the last results: to the other process, to both, and in chunks.
+weights = [noise((16 * n, 32), jnp.float32) for n in (1, 1, 2, 8)]
+weights = [np.nan_to_num(w, posinf=1, neginf=1).clip(1e-9, 1e9) for w in weights]
+for trainer, ids, budget in [(first, [2, 3], None), (mesh, [3, 0], None), (mesh, [2, 3], 2**13)]:
+    sampler = grid("auto", (2,), ("z",), ids)
+    places = [NamedSharding(sampler, spec) for spec in (P(), P("z"), P(None, "z"), P(None, "z"))]
+    old = [
+        jax.ShapeDtypeStruct(w.shape, jnp.bfloat16, sharding=place)
+        for w, place in zip(weights, places, strict=True)
+    ]
+    for step in range(3):
+        held = redistribute(
+            [w * step for w in weights], NamedSharding(trainer, P(trainer.axis_names))
+        )
+        new = redistribute(held, old, out=old if step else None, max_temp_bytes=budget)
+        for y, w, place in zip(new, weights, places, strict=True):
+            assert_holds(y, (w * step).astype(jnp.bfloat16), place)
+        assert not step or all(leaf.is_deleted() for leaf in old)
+        old = new
+
 values = [numbers(4 * n, 8) for n in range(1, 5)]
 tree = redistribute(values, src)
 for y, small in zip(redistribute(tree, dst, donate=True), values, strict=True):

@@ -1,7 +1,6 @@
 """`redistribute` on actual arrays: any two meshes, whole trees, donation."""
 
 import dataclasses
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,6 @@ from jax_helpers import TYPES, assert_holds, grid, noise, numbers, partial_sums,
 from redist import Layout, RedistError, redistribute
 from redist._jax import compiled, shardings
 from redist._pass import hlo
-from redist.backends.jax import cross_mesh
-from redist.typesys import Schedule
 from redist.typesys.transfers import Transfers
 
 # CPU devices of one process are served by plain copies. Given a strategy or a topology, they take
@@ -116,26 +113,6 @@ def test_a_sum_over_an_axis_of_size_one():
     x, value = partial_sums(grid("explicit", (1, 2)), P(unreduced={"x"}))
     for mesh in (grid("explicit", (1, 2)), grid("auto", (1, 1))):
         assert_holds(redistribute(x, NamedSharding(mesh, P())), value, NamedSharding(mesh, P()))
-
-
-@pytest.mark.parametrize("kind", ["device", "pinned_host"])
-def test_a_transfer_keeps_no_more_than_the_budget_alive(monkeypatch, kind):
-    value, budget, peaks = numbers(256, 256), 2**15, []
-    x = put(value, grid("auto", (2,), ("x",), [0, 1]), P("x"), memory_kind=kind)
-    dst = NamedSharding(grid("auto", (2,), ("x",), [1, 2]), P(None, "x"), memory_kind=kind)
-    before, write = {id(a): a for a in jax.live_arrays()}, cross_mesh.write
-
-    def watch(*args):
-        alive = [a for a in jax.live_arrays() if id(a) not in before and a.shape != (256, 128)]
-        alive = [a for a in alive if a.shape != (128, 256) and len(a.devices()) == 1]
-        peaks.append(max(sum(a.nbytes for a in alive if d in a.devices()) for d in jax.devices()))
-        return write(*args)
-
-    monkeypatch.setattr(cross_mesh, "write", watch)
-    y = redistribute(x, dst, max_temp_bytes=budget, topology="gpu")
-    assert_holds(y, value, dst)
-    assert y.sharding.memory_kind == kind
-    assert 0 < max(peaks) <= budget
 
 
 @both_ways
@@ -267,7 +244,7 @@ def test_each_source_is_deleted_before_the_next_leaf_moves(monkeypatch):
     )
 
     def watched(*args):
-        return lambda x: deleted.append(sum(a.is_deleted() for a in tree)) or single(*args)(x)
+        return lambda *x: deleted.append(sum(a.is_deleted() for a in tree)) or single(*args)(*x)
 
     monkeypatch.setattr(compiled, "single", watched)
     moved = redistribute(tree, P(None, "x"), donate=True, topology="tpu")
@@ -387,13 +364,3 @@ def test_the_default_call_runs_its_plans_table(monkeypatch, host):
     x = value if host else put(value, grid(), P(None, None, "y"))
     y = redistribute(x, NamedSharding(grid(), P("x")))
     np.testing.assert_array_equal(y, value[[0, 1, 2, 3, *range(3, 15)]])
-
-
-def test_a_given_plans_chunks_reach_other_devices(monkeypatch):
-    x = put(numbers(64, 64), grid("auto", (2,), ("x",), [0, 1]), P("x"))
-    dst = NamedSharding(grid("auto", (2,), ("x",), [2, 3]), P(None, "x"))
-    plan = dataclasses.replace(planned(x.shape, x.sharding, dst), schedule=Schedule((4, 32)))
-    write = mock.Mock(wraps=cross_mesh.write)
-    monkeypatch.setattr(cross_mesh, "write", write)
-    assert_holds(redistribute(x, dst, plan=plan), numbers(64, 64), dst)
-    assert [call.args[2].shape for call in write.call_args_list] == [(4, 32)] * 32

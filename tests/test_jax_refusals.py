@@ -25,7 +25,10 @@ CASES = {
     "has 3 entries, but shape (8, 6) has rank 2": (P(None, None, "x"), {}),
     "dimension 1 has size 6, which the 4 tiles of x do not divide": (P(None, "x"), {}),
     "UNCONSTRAINED names no layout": (P(P.UNCONSTRAINED), {}),
-    "dst must be a NamedSharding, a PartitionSpec, a redist.Layout or None, got 'x'": ("x", {}),
+    "dst must be a NamedSharding, a PartitionSpec, a redist.Layout, a JAX array, a Shape": (
+        "x",
+        {},
+    ),
     "x is one array, but dst is the tuple ('x', None)": (("x", None), {}),
     "it has shape (8, 8), but x has shape (8, 6)": (Layout(MESH, (8, 8)), {}),
     "it has only split='ceil'": (Layout(MESH, (8, 6), ["y"], split=[(3, 5), "ceil"]), {}),

@@ -39,6 +39,8 @@ CHECKS = {
         "trees.structure_is_kept",
         "trees.mismatches_name_the_path",
         "trees.donation_frees_each_source",
+        "trees.out_is_filled_in_place",
+        "trees.a_refused_out_is_not_written",
         "tuning.ranks_agree_on_a_plan_that_runs",
         "tuning.refusals",
         "failures.anywhere_in_prepare",

@@ -9,10 +9,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from redist.typesys import chunks, dtypes, indexing, strides, subaxes
 from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.layout import Layout, Shape
-from redist.typesys.steps import SUMMING, Step, Steps
+from redist.typesys.steps import SUMMING, Step, Steps, around_crossing
 from redist.typesys.subaxes import SubAxes
 
 GRAIN = (32, 128)  # a TPU tiles memory by this, or by fewer rows for types wider than a byte
@@ -21,6 +23,7 @@ _SCALARS = 512  # loop counters and offsets
 _WORDS = 16  # an address and a flag
 _BUFFER = 96  # the alignment of a buffer, and its entry in a tuple
 _ALIGNMENT = 256  # on a GPU
+_UNCOUNTED = 4096  # between meshes: offsets, and one element of each block
 _DIRECT = ("permute", "all_gather")  # these need no offsets, and may need no buffer
 _SUMMED_AS_THEY_ARE = ("bfloat16", "float16")  # an accelerator widens other small types to add
 
@@ -221,14 +224,48 @@ def _offloaded(steps: Steps, schedule: Schedule) -> int:
     )
 
 
-def _across_meshes(steps: Steps, schedule: Schedule) -> int:
-    block, itemsize = chunks.block_shape(steps), steps[0].dtype.itemsize
-    elements = math.prod(schedule.chunk or block)
-    if len(steps) == 1:  # a chunk that leaves, one that arrives, and one that stands in
-        return 3 * elements * itemsize
-    # Each step is a program with an operand, a result and temporaries of its own.
-    tile = max(steps[0].before.tile_size, steps[-1].after.tile_size) * max(itemsize, 4)
-    return elements and -(-5 * tile // math.prod(block)) * elements
+def converting(buffers: Buffers, itemsize: int) -> Buffers:
+    """`buffers`, where both ends of a chunk also exist with elements of `itemsize`."""
+
+    def needed(steps: Steps, schedule: Schedule) -> int:
+        parts = (chunks.shrink(steps, s.extent) for s in Chunks.of(steps, schedule.chunk).sweeps())
+        width = itemsize + steps[0].dtype.itemsize
+        return sum(
+            (part[0].before.tile_size + part[-1].after.tile_size) * width
+            + buffers.temp_bytes(part, Schedule())
+            + 2 * _SCALARS
+            for part in parts
+        )
+
+    return buffers._replace(temp_bytes=needed, by_message=False)
+
+
+def across_meshes(itemsizes: tuple[int, int], *, far: bool, offloaded: bool) -> Buffers:
+    """For tiles with elements of these sizes, and messages that go between processes if `far`."""
+
+    def needed(steps: Steps, schedule: Schedule) -> int:
+        extent, itemsize = schedule.chunk or chunks.block_shape(steps), steps[0].dtype.itemsize
+        part = chunks.shrink(steps, extent)
+        before, step, after = around_crossing(part)
+        old, new, message = step.before, step.after, chunks.block_shape((step,))
+        sends = np.isin(new.mesh.ids, old.mesh.ids)
+        held = max(old.tile_size, int((sends * old.tile_size + step.received()).max()))
+        held += far * (step.rounds + 1) * math.prod(message)  # all devices take part in each round
+
+        # A whole tile is cut straight into messages, and joined in a pass for each dimension.
+        staged = 3 * bool(schedule.chunk or before or after or offloaded)
+        passes = max(sum(n < size for n, size in zip(message, new.tile_shape, strict=True)), 1)
+        ends = (
+            max(part[0].before.tile_size, old.tile_size),
+            max(part[-1].after.tile_size, new.tile_size),
+        )
+        source, target = (n * max(size, itemsize) for n, size in zip(ends, itemsizes, strict=True))
+        cutting = staged * source + temp_bytes(before, Schedule())
+        joining = (staged + passes) * target + temp_bytes(after, Schedule())
+        total = max(held * itemsize + cutting, new.tile_size * itemsize + joining)
+        return max(total - _UNCOUNTED, 3 * math.prod(extent) * itemsize * bool(schedule.chunk))
+
+    return Buffers(needed, by_message=False)
 
 
 def between_steps(steps: Steps) -> list[Step]:
@@ -260,5 +297,4 @@ ACCELERATOR = Buffers(_on_accelerator, grain=GRAIN)
 MPI_AND_PACKING = Buffers(_on_mpi)
 
 HOST_OFFLOAD = Buffers(_offloaded, 2**26, by_message=False, grain=GRAIN)
-CROSS_MESH = Buffers(_across_meshes, 2**24)  # chunks that large hide the cost of dispatching them
 MPI = Buffers(lambda steps, schedule: sum(mpi_buffers(steps, schedule)), 2**21)  # to stay in cache

@@ -139,6 +139,17 @@ class Step:
 Steps = tuple[Step, ...]
 
 
+def around_crossing(steps: Steps) -> tuple[Steps, Step, Steps]:
+    """The one step that leads to another set of devices, with those before and after it."""
+    found = [i for i, s in enumerate(steps) if {*s.before.mesh.order} != {*s.after.mesh.order}]
+    if len(found) != 1:
+        raise RedistError(
+            f"the plan changes its set of devices {len(found)} times, and on JAX it may do so "
+            "once; make it with redist.plan"
+        )
+    return steps[: found[0]], steps[found[0]], steps[found[0] + 1 :]
+
+
 def _require(step: Step, holds: bool, rule: str) -> None:
     if not holds:
         raise RedistError(f"{step.kind} cannot lead from {step.before} to {step.after}: {rule}")

@@ -308,6 +308,11 @@ def relabel(x: jax.Array, like: ShapedArray, sharding: Sharding) -> Any:
     return assemble(like, sharding, [shard.data for shard in shards if shard.device in devices])
 
 
+def laid_out(x: jax.Array, like: ShapedArray, sharding: Sharding) -> Any:
+    """The same, but `x` itself if it has that very sharding."""
+    return x if x.sharding == sharding else relabel(x, like, sharding)
+
+
 def addresses(x: jax.Array) -> set[object]:
     """What an array has in common with any other that shares a buffer with it."""
     return (

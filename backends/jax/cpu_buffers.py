@@ -35,9 +35,10 @@ class Memory(Protocol):
 
     buffer: Ints
     start: Ints
+    overwrites: bool  # whether it can be that of an old array
 
-    def filled(self, fill: Fill) -> jax.Array:
-        """A new array, once `fill` has written the buffers."""
+    def filled(self, fill: Fill, old: jax.Array | None) -> jax.Array:
+        """A new array, once `fill` has written the buffers. `old` is donated."""
 
 
 def memory_for(layout: Layout, aval: ShapedArray, dst: Sharding, budget: int | None) -> Memory:
@@ -56,6 +57,8 @@ class _SideBySide:
     Replicas share a tile, which is safe: XLA never writes to memory that it does not own.
     """
 
+    overwrites = False
+
     def __init__(self, layout: Layout, aval: ShapedArray, dst: Sharding, offset: int) -> None:
         pitch = -(-layout.tile_size * aval.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         tiles = subaxes.coordinate(sum(layout.dims, ()), np.arange(layout.mesh.size))
@@ -64,7 +67,7 @@ class _SideBySide:
         self._type, self._dst = compat.array_type(aval, dst), dst
         self._devices, self._shape = list(compat.device_order(dst)), layout.tile_shape
 
-    def filled(self, fill: Fill) -> Any:
+    def filled(self, fill: Fill, old: jax.Array | None) -> Any:
         memory = np.empty(self._nbytes + _ALIGNMENT, np.uint8)
         memory = memory[-memory.ctypes.data % _ALIGNMENT :]
         fill([memory])
@@ -75,6 +78,8 @@ class _SideBySide:
 class _Allocated:
     """A buffer of XLA's for each tile. It is written before anything else can know of it."""
 
+    overwrites = True
+
     def __init__(self, layout: Layout, aval: ShapedArray, dst: Sharding) -> None:
         self.buffer, self.start = np.arange(layout.mesh.size), np.zeros(layout.mesh.size, np.int64)
         self._type, self._dst = compat.array_type(aval, dst), dst
@@ -84,9 +89,13 @@ class _Allocated:
         groups = [(device,) for device in self._devices] if few else [tuple(self._devices)]
         self._allocators = [_allocator(layout.tile_shape, aval.dtype, group) for group in groups]
 
-    def filled(self, fill: Fill) -> Any:
+    def filled(self, fill: Fill, old: jax.Array | None) -> Any:
         with compat.no_context(), jax.enable_x64():
-            tiles = [allocate() for allocate in self._allocators]
+            if old is None:
+                tiles = [allocate() for allocate in self._allocators]
+            else:
+                taken = {tile.device: tile for tile in compat.buffers(_take_over(old))}
+                tiles = [taken[device] for device in self._devices]
         if len(tiles) < len(self._devices):
             tiles = compat.buffers(tiles[0])
         fill(list(map(self._writable, tiles)))
@@ -98,6 +107,10 @@ class _Allocated:
         vars(buffer).update(owner=tile)  # after an interrupt, other threads may still write to it
         copy.ask_for_huge_pages(address, len(buffer))
         return buffer
+
+
+# The array's own buffers, or copies of those that XLA does not own or that NumPy has a view of.
+_take_over = jax.jit(lambda x: x, donate_argnums=0)
 
 
 @program.cached

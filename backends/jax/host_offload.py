@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import Sharding
 
-from redist.backends.jax import compat, platforms, program
+from redist.backends.jax import compat, program
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.plain import Lowering
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Plan, chunks
+from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.transfers import Transfers
 
@@ -53,21 +55,28 @@ class HostTile(Tile):
 
 
 def run_tile(
-    plan: Plan, tile: jax.Array, axis_names: Sequence[str], platform: str, *, space: Any
+    plan: Plan,
+    tile: jax.Array,
+    axis_names: Sequence[str],
+    platform: str,
+    *,
+    space: Any,
+    dtype: DType,
 ) -> jax.Array:
-    """Like `program.run_tile`, from whichever memory holds `tile` into `space`."""
-    if not plan.steps or not plan.dst.tile_size:
-        return put(program.run_tile(plan, tile, axis_names, platform), space)
-    lowering = platforms.lowering_for(platform, plan.dtype)
+    """Like `program.run_converting`, from whichever memory holds `tile` into `space`."""
+    if not plan.dst.tile_size:
+        return put(jnp.zeros(plan.dst.tile_shape, dtype), space)
+    if not plan.steps:
+        return put(tile, space)
 
-    def form(x: jax.Array, smallest: Shape) -> Tile:
+    def form(lowering: Lowering, x: jax.Array, smallest: Shape) -> Tile:
         return HostTile(x, x.shape, lowering)
 
     def blank(shape: Shape) -> jax.Array:
-        return put(lax.empty(shape, tile.dtype), space)
+        return put(lax.empty(shape, dtype), space)
 
     devices = Devices.of(plan.src.mesh, axis_names)
-    return program.run_chunks(plan, tile, devices, lowering, form, blank)
+    return program.run_chunks(plan, tile, devices, platform, dtype, form, blank)
 
 
 def from_numpy(plan: Plan, aval: ShapedArray, dst: Sharding) -> Callable[[Any], jax.Array]:

@@ -10,13 +10,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import NDArray
 
-from redist.backends.jax import compat, cpu_direct, platforms, slices
+from redist.backends.jax import compat, conversion, cpu_direct, platforms, slices
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
 from redist.backends.jax.plain import Lowering
-from redist.backends.jax.slices import Start, Tile
+from redist.backends.jax.slices import Start, Tile, View
 from redist.typesys import Plan, RedistError, Schedule, chunks
 from redist.typesys.chunks import Chunks
+from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.steps import Steps
 
@@ -60,14 +61,42 @@ def run_tile(
     if chunks.lone_exchange(plan.steps):
         moved = exchange(plan.steps[0], tile, devices, lowering, schedule.chunk, schedule.recast)
     elif schedule.chunk is None:
-        moved = _run_steps(plan.steps, schedule, lowering.encode(tile), devices, lowering)
+        moved = run_steps(plan.steps, schedule, lowering.encode(tile), devices, lowering)
     else:
-        blank = functools.partial(lowering.blank, like=tile, recast=schedule.recast)
-        moved = run_chunks(plan, tile, devices, lowering, lowering.tile, blank)
+        return _in_chunks(plan, tile, devices, platform, plan.dtype)
     return lowering.decode(moved, tile.dtype)
 
 
-def _run_steps(
+def run_converting(
+    plan: Plan,
+    tile: jax.Array,
+    axis_names: Sequence[str],
+    platform: str,
+    callbacks: compat.Callbacks | None = None,
+    *,
+    dtype: DType,
+    by_chunk: bool = False,
+) -> jax.Array:
+    """Like `run_tile`, from a tile of any dtype to one of `dtype`. It travels as the plan's."""
+    if by_chunk and plan.schedule.chunk:
+        return _in_chunks(plan, tile, Devices.of(plan.src.mesh, axis_names), platform, dtype)
+    moved = run_tile(plan, conversion.convert(tile, plan.dtype), axis_names, platform, callbacks)
+    return conversion.convert(moved, dtype)
+
+
+def _in_chunks(
+    plan: Plan, tile: jax.Array, devices: Devices, platform: str, dtype: DType
+) -> jax.Array:
+    lowering, like = platforms.lowering_for(platform, dtype), conversion.convert(tile, dtype)
+    blank = functools.partial(lowering.blank, like=like, recast=plan.schedule.recast)
+
+    def form(own: Lowering, x: jax.Array, smallest: Shape) -> Tile:
+        return own.tile(x, smallest)
+
+    return lowering.decode(run_chunks(plan, tile, devices, platform, dtype, form, blank), dtype)
+
+
+def run_steps(
     steps: Steps, schedule: Schedule, tile: jax.Array, devices: Devices, lowering: Lowering
 ) -> jax.Array:
     for step in steps:
@@ -83,22 +112,28 @@ def run_chunks(
     plan: Plan,
     tile: jax.Array,
     devices: Devices,
-    lowering: Lowering,
-    form: Callable[[jax.Array, Shape], Tile],
+    platform: str,
+    dtype: DType,
+    form: Callable[[Lowering, jax.Array, Shape], Tile],
     blank: Callable[[Shape], jax.Array],
 ) -> jax.Array:
-    """All steps on one chunk after another, with both tiles in `form`."""
+    """All steps on one chunk after another, with both tiles in `form`, for one of `dtype`."""
+    lowering = platforms.lowering_for(platform, plan.dtype)
     each = Chunks.of(plan.steps, plan.schedule.chunk)
     old, new = (lowering.view(each, end.tile_shape) for end in (plan.src, plan.dst))
 
     def move(extent: Shape, start: Start, source: Tile, target: Tile) -> Tile:
         start = lowering.offsets(start, plan.dtype, devices)
         part = lowering.pinned(old.read(source, start, extent))
-        moved = _run_steps(chunks.shrink(plan.steps, extent), Schedule(), part, devices, lowering)
+        moved = run_steps(chunks.shrink(plan.steps, extent), Schedule(), part, devices, lowering)
         return new.write(target, start, extent, lowering.pinned(moved))
 
-    source = form(tile.reshape(old.shape()), old.shape(each.chunk))
-    target = form(blank(new.shape()), new.shape(each.chunk))
+    def as_sent(x: jax.Array, view: View, held: DType) -> Tile:
+        own = form(platforms.lowering_for(platform, held), x, view.shape(each.chunk))
+        return conversion.sent_as(own, held, plan.dtype, platform)
+
+    source = as_sent(tile.reshape(old.shape()), old, tile.dtype)
+    target = as_sent(blank(new.shape()), new, dtype)
     for sweep in reversed(each.sweeps()):
         target = slices.fill(source, target, sweep, functools.partial(move, sweep.extent))
     return target.finished(plan.dst.tile_shape)
@@ -141,7 +176,7 @@ def run(
     Each side is padded to whole tiles of its own, which XLA does without a collective.
     """
     move = functools.partial(on_tile, plan, axis_names=open_axes(src.mesh), platform=platform)
-    resize = functools.partial(_resize, platforms.lowering_for(platform, plan.dtype))
+    resize = functools.partial(_resize, platform)
     with jax.sharding.use_abstract_mesh(src.mesh.abstract_mesh):
         x = resize(x, plan.src.padded_shape, src)
         if src.mesh.abstract_mesh == dst.mesh.abstract_mesh:
@@ -154,10 +189,11 @@ def run(
         return resize(on_tiles(lambda one: one[0], *stacked, dst.spec)(stack), plan.dst.shape, dst)
 
 
-def _resize(lowering: Lowering, x: jax.Array, shape: Shape, side: NamedSharding) -> jax.Array:
+def _resize(platform: str, x: jax.Array, shape: Shape, side: NamedSharding) -> jax.Array:
     """Pad or crop `x`, which lies as `side` before and after."""
     if x.shape == shape:
         return x
+    lowering = platforms.lowering_for(platform, x.dtype)
     pin = functools.partial(jax.lax.with_sharding_constraint, shardings=side.spec)
     bits = pin(x) if side.spec.unreduced else pin(lowering.encode(pin(x)))  # sums have no bitcast
     resized: jax.Array = pin(lowering.decode(pin(slices.resize(bits, shape)), x.dtype))
@@ -170,6 +206,11 @@ def on_tiles(fun: Callable[..., Any], mesh: Any, old: Any, new: Any) -> Callable
     return jax.shard_map(
         fun, mesh=mesh, in_specs=old, out_specs=new, axis_names=axes, check_vma=False
     )
+
+
+def without_reduced(side: NamedSharding) -> NamedSharding:
+    """A reduced axis only tells how gradients lie, and `shard_map` fails on it beside sums."""
+    return side.update(spec=side.spec.update(reduced=frozenset()))
 
 
 def open_axes(mesh: Any) -> tuple[str, ...]:

@@ -80,6 +80,47 @@ class View:
         return tuple(size // block * n if n < block else size for size, block, n in dims)
 
 
+class BlockView(View):
+    """Takes a chunk out of one block after another, so that a tile keeps its own shape."""
+
+    def shape(self, extent: Shape | None = None) -> Shape:
+        return self.tile_shape if extent is None else self._part(extent)
+
+    def read(self, tile: Tile, start: Start, extent: Shape) -> jax.Array:
+        each = self._boxes(extent)
+        if math.prod(each.counts) == 1:
+            return tile.read(start, each.extent)
+
+        def move(at: Start, source: Tile, part: Tile) -> Tile:
+            return part.write(at, source.read(self._in_tile(at, start, extent), each.extent))
+
+        dtype = jax.eval_shape(lambda: tile.read(start, each.extent)).dtype
+        return fill(tile, empty(self._part(extent), dtype), each, move).array
+
+    def write(self, tile: Tile, start: Start, extent: Shape, part: jax.Array) -> Tile:
+        each = self._boxes(extent)
+
+        def move(at: Start, source: Tile, target: Tile) -> Tile:
+            return target.write(self._in_tile(at, start, extent), source.read(at, each.extent))
+
+        return fill(Tile(part, part.shape), tile, each, move)
+
+    def _boxes(self, extent: Shape) -> Sweep:
+        """Those that make up a chunk's part of the tile, where they lie in that part."""
+        dims = list(zip(self.tile_shape, self.chunks.block, extent, strict=True))
+        box = tuple(n if n < block else size for size, block, n in dims)
+        counts = tuple(size // block if n < block else 1 for size, block, n in dims)
+        return Sweep((0,) * len(box), box, counts)
+
+    def _in_tile(self, at: Start, start: Start, extent: Shape) -> list[Any]:
+        dims = zip(at, start, self.chunks.block, extent, strict=True)
+        return [i // n * block + first for i, first, block, n in dims]
+
+
+def empty(shape: Shape, dtype: Any) -> Tile:
+    return Tile(lax.empty(shape, dtype), shape)
+
+
 def resize(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """`x` cropped, or padded with zeros, at the far end of each dimension."""
     if x.shape == tuple(shape):

@@ -4,7 +4,6 @@ There a reshape that merges dimensions is a copy. So whatever the plain lowering
 reshape, this one gathers in a loop over boxes of the tile's own rank.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,48 +13,10 @@ from jax import lax
 from redist.backends.jax import slices
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.plain import Lowering, padded
-from redist.backends.jax.slices import Start, Tile, View
+from redist.backends.jax.slices import BlockView, Start, Tile
 from redist.typesys import Step, indexing, subaxes
 from redist.typesys.chunks import Sweep
-from redist.typesys.layout import Shape
 from redist.typesys.subaxes import SubAxes
-
-
-class BlockView(View):
-    """Takes a chunk out of one block after another."""
-
-    def shape(self, extent: Shape | None = None) -> Shape:
-        return self.tile_shape if extent is None else self._part(extent)
-
-    def read(self, tile: Tile, start: Start, extent: Shape) -> jax.Array:
-        each = self._boxes(extent)
-        if math.prod(each.counts) == 1:
-            return tile.read(start, each.extent)
-
-        def move(at: Start, source: Tile, part: Tile) -> Tile:
-            return part.write(at, source.read(self._in_tile(at, start, extent), each.extent))
-
-        dtype = jax.eval_shape(lambda: tile.read(start, each.extent)).dtype
-        return slices.fill(tile, _empty(self._part(extent), dtype), each, move).array
-
-    def write(self, tile: Tile, start: Start, extent: Shape, part: jax.Array) -> Tile:
-        each = self._boxes(extent)
-
-        def move(at: Start, source: Tile, target: Tile) -> Tile:
-            return target.write(self._in_tile(at, start, extent), source.read(at, each.extent))
-
-        return slices.fill(Tile(part, part.shape), tile, each, move)
-
-    def _boxes(self, extent: Shape) -> Sweep:
-        """Those that make up a chunk's part of the tile, where they lie in that part."""
-        dims = list(zip(self.tile_shape, self.chunks.block, extent, strict=True))
-        box = tuple(n if n < block else size for size, block, n in dims)
-        counts = tuple(size // block if n < block else 1 for size, block, n in dims)
-        return Sweep((0,) * len(box), box, counts)
-
-    def _in_tile(self, at: Start, start: Start, extent: Shape) -> list[Any]:
-        dims = zip(at, start, self.chunks.block, extent, strict=True)
-        return [i // n * block + first for i, first, block, n in dims]
 
 
 class TpuLowering(Lowering):
@@ -72,12 +33,12 @@ class TpuLowering(Lowering):
 
     def take_apart(self, step: Step, tile: jax.Array) -> jax.Array:
         first, *rest = indexing.message_shape(step)
-        stack = _empty((step.group_size * first, *rest), tile.dtype)
+        stack = slices.empty((step.group_size * first, *rest), tile.dtype)
         return _copy(step, padded(step, tile), _in_tile(step, step.gained), stack, _in_stack)
 
     def put_together(self, step: Step, messages: jax.Array) -> jax.Array:
         lengths = zip(step.lost, indexing.message_shape(step), strict=True)
-        tile = _empty(tuple(subaxes.size(lost) * n for lost, n in lengths), messages.dtype)
+        tile = slices.empty(tuple(subaxes.size(lost) * n for lost, n in lengths), messages.dtype)
         whole = _copy(step, messages, _in_stack, tile, _in_tile(step, step.lost))
         return slices.resize(whole, step.after.tile_shape)
 
@@ -113,7 +74,3 @@ def _copy(step: Step, x: jax.Array, there: _Place, target: Tile, here: _Place) -
 
     members = Sweep((0,), (1,), (step.group_size,))
     return slices.fill(Tile(x, x.shape), target, members, move).array
-
-
-def _empty(shape: Shape, dtype: Any) -> Tile:
-    return Tile(lax.empty(shape, dtype), shape)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TypeGuard
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from redist.backends.copy import Array
 from redist.backends.mpi.agreement import Agreement
@@ -78,13 +80,36 @@ def check_tile(
     return np.asarray(tile)
 
 
-def check_writable(out: object, tile: Array | None) -> None:
-    if not isinstance(out, np.ndarray) or not out.flags.writeable:
-        raise RedistError(f"out must be a writable array, got a read-only {type(out).__name__}")
-    if 0 in out.strides and out.size and max(np.compress(np.equal(out.strides, 0), out.shape)) > 1:
-        raise RedistError(f"out has strides {out.strides}, so its elements overlap; copy it")
-    if tile is not None and _may_overlap(tile, out):
-        raise RedistError("out overlaps the input tile; pass another array, or None for a new one")
+def check_writable(written: Mapping[str, object], read: Mapping[str, Array]) -> None:
+    """Refuse to write an array, known by its name, that overlaps itself or any other."""
+    arrays = dict(read)
+    for name, out in written.items():
+        if not isinstance(out, np.ndarray) or not out.flags.writeable:
+            kind = type(out).__name__
+            raise RedistError(f"{name} must be a writable array, got a read-only {kind}")
+        if (
+            0 in out.strides
+            and out.size
+            and max(np.compress(np.equal(out.strides, 0), out.shape)) > 1
+        ):
+            raise RedistError(f"{name} has strides {out.strides}, so its elements overlap; copy it")
+        arrays[name] = out
+    for name, other in _neighbours(arrays):
+        name, other = (other, name) if name in read else (name, other)
+        if name in written and _may_overlap(arrays[name], arrays[other]):
+            raise RedistError(f"{name} overlaps {other}; pass another array, or None for a new one")
+
+
+def _neighbours(arrays: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
+    """The pairs that may overlap: of many arrays, those whose ranges of addresses do."""
+    if len(arrays) <= 2:  # bounds take longer to find than one pair takes to test
+        yield from itertools.combinations(arrays, 2)
+        return
+    reaching: list[tuple[int, str]] = []
+    for (low, high), name in sorted((byte_bounds(a), name) for name, a in arrays.items()):
+        reaching = [(end, other) for end, other in reaching if end > low]
+        yield from ((name, other) for _, other in reaching)
+        reaching.append((high, name))
 
 
 def _may_overlap(a: Array, b: Array) -> bool:

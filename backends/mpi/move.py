@@ -68,7 +68,7 @@ class Move:
                 target = out = None if target_shape is None else np.empty(target_shape, plan.dtype)
             else:
                 target = check_tile(out, "out", plan.dst, target_shape, plan.dtype)
-                check_writable(out, source)
+                check_writable({"out": out}, {} if source is None else {"the input tile": source})
         self._program(source, target, self._scratch)
         return out
 

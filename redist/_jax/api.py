@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from redist._jax import arguments, eager, traced
+from redist._jax import arguments, eager, outputs, traced
 from redist._jax.arguments import Leaf
 from redist.backends.jax import compat
 from redist.synthesis import Options
@@ -17,14 +17,15 @@ from redist.typesys.errors import show
 
 
 def redistribute(
-    x: Any, dst: Any, src: Any, plan: Plan | None, donate: bool, options: Options
+    x: Any, dst: Any, src: Any, out: Any, plan: Plan | None, donate: bool, options: Options
 ) -> Any:
     tree: Any
     leaves, tree = jax.tree.flatten(x)
     targets = arguments.per_leaf("dst", dst, x, tree)
     sources = arguments.per_leaf("src", src, x, tree)
+    old = [] if out is None else arguments.per_leaf("out", out, x, tree, spreads=False)
     try:
-        return tree.unflatten(_move(leaves, targets, sources, plan, donate, options))
+        return tree.unflatten(_move(leaves, targets, sources, old, plan, donate, options))
     except arguments.AtLeaf as error:
         raise error.named(x) from None
 
@@ -33,6 +34,7 @@ def _move(
     leaves: list[Any],
     targets: list[Any],
     sources: list[Any],
+    old: list[Any],
     plan: Plan | None,
     donate: bool,
     options: Options,
@@ -41,12 +43,16 @@ def _move(
     for i, (value, target, source) in enumerate(zip(leaves, targets, sources, strict=True)):
         try:
             values[i], leaf = _describe(value, target, source)
+            if leaf and not isinstance(target, arguments.PLACEMENTS):
+                leaf = outputs.like(leaf, value, target)
+            if leaf and old and old[i] is not None:
+                leaf = outputs.into(leaf, value, old[i])
         except RedistError as error:
             raise arguments.AtLeaf(i, error) from None
         described.append(leaf)
 
     if compat.is_eager():
-        moved = eager.prepare(tuple(described), plan, options).run(values, donate)
+        moved = eager.prepare(tuple(described), plan, options).run(values, donate, old)
     else:
         moved = traced.redistribute(values, described, plan, options)
 
@@ -60,7 +66,8 @@ def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:
     """The data to move, which for PRNG keys is not the value itself, and its description."""
     if dst is None:
         return value, None
-    arguments.check_placement("dst", dst)
+    if not isinstance(dst, outputs.ARRAYS):
+        arguments.check_placement("dst", dst)
     arguments.check_placement("src", src)
     if isinstance(value, jax.Array):
         if not isinstance(value, Tracer) and value.is_deleted():

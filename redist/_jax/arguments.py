@@ -16,6 +16,7 @@ from redist._jax.shardings import AnyMesh
 from redist.backends.jax import compat
 from redist.backends.jax.program import Spec
 from redist.typesys import Layout, RedistError, SubAxis, interop
+from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 from redist.typesys.layout import Shape
 
@@ -29,7 +30,9 @@ class Leaf(NamedTuple):
         aval: its type; for PRNG keys, that of their data.
         shape: its shape as the user sees it, which for keys lacks their data's last dimension.
         sharding: where it lies, or None for a tracer or a value on the host.
-        dst, src: as the user gave them.
+        dst, src: as the user gave them; of an array, its sharding.
+        dtype: the result's, if that differs or is to lose its weak type.
+        out: the sharding of the array whose memory the result takes over.
     """
 
     aval: Any
@@ -38,6 +41,8 @@ class Leaf(NamedTuple):
     committed: bool
     dst: Any
     src: Any
+    dtype: DType | None = None
+    out: Sharding | None = None
 
 
 @contextlib.contextmanager
@@ -51,9 +56,19 @@ def _about(what: str) -> Iterator[None]:
 
 def check_placement(name: str, value: Any) -> None:
     if value is not None and not isinstance(value, PLACEMENTS):
+        arrays = ", a JAX array, a ShapeDtypeStruct" if name == "dst" else ""
         raise RedistError(
-            f"{name} must be a NamedSharding, a PartitionSpec, a redist.Layout or None, "
+            f"{name} must be a NamedSharding, a PartitionSpec, a redist.Layout{arrays} or None, "
             f"got {show(value)}"
+        )
+
+
+def check_conversion(leaf: Leaf, src: NamedSharding, dst: NamedSharding) -> None:
+    changes = leaf.dtype is not None and leaf.dtype != leaf.aval.dtype
+    if changes and src.spec.unreduced and dst.spec.unreduced:
+        raise RedistError(
+            f"x and dst are both unreduced, and addends converted to {leaf.dtype} would not add up "
+            "to the converted sum; sum them on the way, or keep the dtype"
         )
 
 
@@ -158,19 +173,27 @@ def _check_even(sharding: NamedSharding, shape: Shape, among: Sequence[str], rea
 PyTreeDef = Any  # JAX's class is not valid in annotations
 
 
-def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef) -> list[Any]:
-    """The entry of `prefix`, the argument `name`, that governs each leaf of `x`."""
+def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef, spreads: bool = True) -> list[Any]:
+    """The entry of `prefix`, the argument `name`, that governs each leaf of `x`.
+
+    Unless it `spreads`, only None stands for a subtree.
+    """
     outline: PyTreeDef
     entries, outline = jax.tree.flatten(prefix, is_leaf=_is_none)
-    if jax.tree_util.treedef_is_leaf(outline) and entries:
+    if outline == tree:
+        return entries
+    if spreads and jax.tree_util.treedef_is_leaf(outline) and entries:
         return entries * int(tree.num_leaves)
     try:
         subtrees = outline.flatten_up_to(x)
     except (ValueError, TypeError):
+        subtrees = None
+    if subtrees is None or (not spreads and _mismatch(name, prefix, x, "", spreads)):
+        tops = " or like its top levels, with None for what is to stay as it is" * spreads
         raise RedistError(
-            f"{name} does not match x: {_mismatch(name, prefix, x, '')}. Pass a tree shaped like x "
-            "or like its top levels, with None for what is to stay as it is"
-        ) from None
+            f"{name} does not match x: {_mismatch(name, prefix, x, '', spreads)}. Pass a tree "
+            f"shaped like x{tops}"
+        )
     return [
         entry
         for entry, subtree in zip(entries, subtrees, strict=True)
@@ -203,14 +226,17 @@ def _is_none(node: Any) -> bool:
     return node is None
 
 
-def _mismatch(name: str, prefix: Any, x: Any, path: str) -> str | None:
+def _mismatch(name: str, prefix: Any, x: Any, path: str, spreads: bool) -> str | None:
     """The first place below `path` where the two trees part, in words."""
-    if prefix is None or jax.tree_util.all_leaves([prefix]):
+    if prefix is None:
         return None
+    if jax.tree_util.all_leaves([prefix]):
+        fits = spreads or jax.tree_util.all_leaves([x])
+        return None if fits else f"{name}{path} is one leaf, but x{path} is a {type(x).__name__}"
     if jax.tree_util.all_leaves([x]):
         return (
             f"x{path} is one array, but {name}{path} is the {type(prefix).__name__} {prefix!r:.80}"
-            ", not a NamedSharding, a PartitionSpec or a Layout"
+            + ", not a NamedSharding, a PartitionSpec or a Layout" * spreads
         )
     (entries, outline), (children, shape) = _one_level(prefix), _one_level(x)
     if type(prefix) is type(x):
@@ -220,7 +246,7 @@ def _mismatch(name: str, prefix: Any, x: Any, path: str) -> str | None:
             return f"{name}{path}{extra[0]} has no counterpart in x"
     if outline != shape:
         return f"x{path} is {shape!s:.120}, but {name}{path} is {outline!s:.120}"
-    below = (_mismatch(name, entries[key], children[key], path + key) for key in children)
+    below = (_mismatch(name, entries[key], children[key], path + key, spreads) for key in children)
     return next(filter(None, below), None)
 
 

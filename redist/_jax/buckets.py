@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from jax.sharding import NamedSharding
 from redist._jax import compiled, primitive, shardings
 from redist._jax.request import Request
 from redist.backends.jax import platforms, program
+from redist.backends.jax.conversion import convert
 from redist.typesys import dtypes
 from redist.typesys.errors import OverBudget
 
@@ -65,7 +66,11 @@ def _admits(member: Member) -> bool:
     aval, request = member
     typed = any(side.spec.unreduced or side.spec.reduced for side in (request.src, request.dst))
     plain = not (typed or aval.weak_type or request.plan or request.host_kind)
-    return plain and dtypes.bits(aval.dtype) >= 8 and 0 < member.tile_bytes <= _LEAF_BYTES
+    return (
+        plain
+        and dtypes.bits(request.sent(aval).dtype) >= 8
+        and 0 < member.tile_bytes <= _LEAF_BYTES
+    )
 
 
 def gather(members: dict[int, Member]) -> Iterator[tuple[int, ...]]:
@@ -111,11 +116,13 @@ def _dealt(alike: dict[Member, list[int]]) -> Iterator[tuple[int, ...]]:
 
 
 @program.cached
-def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] | None:
+def together(members: tuple[Member, ...]) -> compiled.Compiled | None:
     """One program for all of `members`, or None if they had better go one by one."""
     if len(members) == 1:
         return None
-    request, dtype = members[0].bucket_request, members[0].aval.dtype
+    request, first = members[0].bucket_request, members[0].aval
+    dtype, result = request.sent(first).dtype, request.result(first).dtype
+    request = replace(request, dtype=None)
     grid = tuple(
         math.lcm(_parts(request.src, a), _parts(request.dst, b)) for a, b, _ in members[0].split
     )
@@ -130,14 +137,16 @@ def together(members: tuple[Member, ...]) -> Callable[..., Sequence[jax.Array]] 
 
     def pack(*tiles: jax.Array) -> jax.Array:
         blocks = [
-            _to_blocks(lowering.encode(t), m, grid) for t, m in zip(tiles, members, strict=True)
+            _to_blocks(lowering.encode(convert(t, dtype)), m, grid)
+            for t, m in zip(tiles, members, strict=True)
         ]
         return lowering.decode(jnp.concatenate(blocks, axis=-1), dtype)
 
     def unpack(tile: jax.Array) -> tuple[jax.Array, ...]:
         blocks = jnp.split(lowering.encode(tile), list(itertools.accumulate(lengths[:-1])), axis=-1)
         return tuple(
-            lowering.decode(_from_blocks(b, m), dtype) for b, m in zip(blocks, members, strict=True)
+            convert(lowering.decode(_from_blocks(b, m), dtype), result)
+            for b, m in zip(blocks, members, strict=True)
         )
 
     def fun(*arrays: jax.Array) -> Any:

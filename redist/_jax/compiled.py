@@ -25,39 +25,51 @@ class Compiled:
     """
 
     def __init__(
-        self, fun: Callable[..., Arrays], avals: Sequence[ShapedArray], group: Sequence[Request]
+        self,
+        fun: Callable[..., Arrays],
+        avals: Sequence[ShapedArray],
+        group: Sequence[Request],
+        overwrites: bool = False,
     ) -> None:
-        self.avals, self.targets = avals, [request.dst for request in group]
-        self.reordered = target_in_source_order(group[0]).mesh != group[0].dst.mesh
+        self.results = [request.result(aval) for aval, request in zip(avals, group, strict=True)]
+        self.targets = [request.dst for request in group]
+        self.outputs = tuple(map(target_in_source_order, group))
+        self.reordered = self.outputs[0].mesh != group[0].dst.mesh
         self.on_cpu = group[0].platform == "cpu"
-        operands = [
-            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=r.src, weak_type=aval.weak_type)
-            for aval, r in zip(avals, group, strict=True)
-        ]
 
-        def redistribute(*arrays: jax.Array) -> Arrays:  # its name shows in profiles
+        def redistribute(arrays: Arrays, old: Arrays) -> Arrays:  # its name shows in profiles
             return tuple(fun(*arrays))
 
-        self.jitted = jax.jit(redistribute, out_shardings=tuple(map(target_in_source_order, group)))
+        self.jitted = jax.jit(
+            redistribute, out_shardings=self.outputs, donate_argnums=1, keep_unused=True
+        )
+        operands = tuple(map(_struct, avals, (request.src for request in group)))
+        old = tuple(map(_struct, self.results, self.outputs)) if overwrites else ()
         with compat.no_context():
-            self.program = self.jitted.lower(*operands).compile()
+            self.program = self.jitted.lower(operands, old).compile()
 
-    def __call__(self, *arrays: jax.Array) -> Arrays:
+    def __call__(self, arrays: Arrays, old: Sequence[jax.Array | None] = ()) -> Arrays:
+        """The results, in the memory of any `old` arrays, which are donated."""
+        given = zip(old, self.results, self.outputs, strict=False)
+        donated = tuple(compat.laid_out(y, aval, side) for y, aval, side in given if y is not None)
         # `jit` finds the program compiled above, and makes another for any other order in memory.
         with compat.no_context():
-            results: Arrays = self.jitted(*arrays)
+            results: Arrays = self.jitted(tuple(arrays), donated)
         if self.on_cpu:  # JAX 0.10's runtime deadlocks with some 32 collective programs in flight
             results[0].block_until_ready()
         if self.reordered:
-            return list(map(compat.relabel, results, self.avals, self.targets))
+            return list(map(compat.relabel, results, self.results, self.targets))
         return results
 
 
+def _struct(aval: ShapedArray, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
 @cached
-def single(aval: ShapedArray, request: Request) -> Callable[[jax.Array], jax.Array]:
+def single(aval: ShapedArray, request: Request, overwrites: bool) -> Compiled:
     settled = settle(request, aval)
-    program = Compiled(lambda x: [primitive.bind(settled, x)], [aval], [request])
-    return lambda x: program(x)[0]
+    return Compiled(lambda x: [primitive.bind(settled, x)], [aval], [request], overwrites)
 
 
 def settle(request: Request, aval: ShapedArray) -> Request:

@@ -1,4 +1,4 @@
-"""`redistribute` outside any transformation: a job for each leaf, and their order.
+"""`redistribute` outside any transformation: a job for each leaf, or for several.
 
 Making the jobs checks, plans and compiles everything, and is cached. Running them can no longer
 refuse, so no source is deleted by a call that is refused.
@@ -7,87 +7,29 @@ refuse, so no source is deleted by a call that is refused.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from redist._jax import agreement, arguments, buckets, compiled, shardings
+from redist._jax import arguments, batches, buckets, compiled, outputs, shardings
 from redist._jax.arguments import Leaf
+from redist._jax.jobs import Call, Job, Old, Run
 from redist._jax.request import Request, check_side
 from redist.backends.jax import compat, host_offload, program
 from redist.backends.jax.cpu_memcpy import HostCopy
-from redist.backends.jax.cross_mesh import CrossMesh
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options, synthesize
-from redist.typesys import Layout, Plan, RedistError, bounds, dtypes, memory
+from redist.typesys import Layout, Plan, RedistError, bounds, dtypes
+from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget
+from redist.typesys.layout import Shape
 from redist.typesys.plan import check_ends
 
-
-class Job(NamedTuple):
-    """One leaf, or several that move together.
-
-    Attributes:
-        leaves: their places in the flattened tree.
-        run: takes their values and returns their results.
-        growth: the bytes by which a device's share grows once the sources are gone.
-        reuses: whether the results are made of the sources' own buffers.
-    """
-
-    leaves: tuple[int, ...]
-    run: Callable[..., Sequence[jax.Array]]
-    growth: int = 0
-    reuses: bool = False
-
-    @classmethod
-    def of(cls, leaf: int, run: Callable[[Any], Any], growth: int = 0, reuses: bool = False) -> Job:
-        return cls((leaf,), lambda x: (run(x),), growth, reuses)
-
-
-class Call:
-    """Jobs to run in turn. If `bounded`, each ends before the next, so temporaries never add up."""
-
-    def __init__(self, jobs: Iterable[Job], bounded: bool) -> None:
-        # What shrinks goes first, to make room for what grows.
-        self.jobs = sorted(jobs, key=lambda job: job.growth)
-        self.bounded = bounded and len(self.jobs) > 1
-
-    def run(self, values: Sequence[Any], donate: bool) -> list[Any]:
-        results = list(values)
-        spent = self._spent(values) if donate else {}
-        for turn, job in enumerate(self.jobs):
-            moved = job.run(*[values[i] for i in job.leaves])
-            for i, result in zip(job.leaves, moved, strict=True):
-                results[i] = result
-            if donate or self.bounded:
-                jax.block_until_ready(moved)
-            for source in spent.get(turn, ()):
-                source.delete()
-        return results
-
-    def _spent(self, values: Sequence[Any]) -> dict[int, list[jax.Array]]:
-        """The sources that can be deleted after each job.
-
-        Leaves may share buffers, as tied weights do. Those go after their last use, or never if a
-        leaf that stays is among them.
-        """
-        never = len(self.jobs)
-        turns = {i: t for t, job in enumerate(self.jobs) if not job.reuses for i in job.leaves}
-        held = {i: compat.addresses(v) for i, v in enumerate(values) if isinstance(v, jax.Array)}
-        last: dict[object, int] = {}
-        for i, addresses in held.items():
-            for address in addresses:
-                last[address] = max(last.get(address, 0), turns.get(i, never))
-        spent: dict[int, list[jax.Array]] = {}
-        for i, addresses in held.items():
-            spent.setdefault(max(last[address] for address in addresses), []).append(values[i])
-        return spent
-
-
-Run = Callable[[Any], jax.Array]
+Checked = dict[int, tuple[Leaf, Request]]  # by their places in the tree
 
 
 def prepare(leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options) -> Call:
@@ -99,7 +41,7 @@ def prepare(leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options
 def _prepare(
     leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options, _: object
 ) -> Call:
-    jobs, left, over = [], {}, {}
+    jobs, staying, leaving, over = [], {}, {}, {}
     for i, leaf in enumerate(leaves):
         if leaf is None:
             continue
@@ -108,18 +50,21 @@ def _prepare(
             try:
                 if job := _uncompiled(i, leaf, request):
                     jobs.append(job)
-                else:
+                elif request.src.device_set == request.dst.device_set:
                     request.plan_for(leaf.aval, request.platform)
-                    left[i] = leaf, request
+                    staying[i] = leaf, request
+                else:
+                    batches.check(leaf.aval, request)
+                    leaving[i] = leaf, request
             except OverBudget as error:
                 over[i] = error
     if over:  # the leaf that needs most tells what the whole call needs
         raise arguments.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
-    jobs += _compiled(left)
+    jobs += [*_compiled(staying), *_crossing(leaving)]
     return Call(jobs, bounded=plan is not None or options.max_temp_bytes is not None)
 
 
-def _compiled(leaves: dict[int, tuple[Leaf, Request]]) -> Iterator[Job]:
+def _compiled(leaves: Checked) -> Iterator[Job]:
     """Jobs for leaves that stay on their devices: a program for each, or for a bucket of them."""
     members = {
         i: buckets.Member(leaf.aval, request)
@@ -134,8 +79,15 @@ def _compiled(leaves: dict[int, tuple[Leaf, Request]]) -> Iterator[Job]:
     for i, (leaf, request) in leaves.items():
         if i not in packed:
             with arguments.at_leaf(i):
-                single = compiled.single(leaf.aval, request)
-            yield _job(i, leaf, request, single)
+                single = compiled.single(leaf.aval, request, leaf.out is not None)
+            yield _job({i: (leaf, request)}, single, overwrites=True)
+
+
+def _crossing(leaves: Checked) -> Iterator[Job]:
+    """Jobs for leaves that go to other devices, in batches."""
+    members = {i: (leaf.aval, request) for i, (leaf, request) in leaves.items()}
+    for batch, run in batches.gather(members) if members else ():
+        yield _job({i: leaves[i] for i in batch}, run, overwrites=True)
 
 
 def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
@@ -152,7 +104,6 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     if not compat.is_sum(src.spec):
         raise RedistError(f"x has the type {aval}, and redist reduces partial sums only")
     actual = Layout.from_jax(src, shape)
-    check_ends(actual, Layout.from_jax(dst, shape), np.dtype(aval.dtype))
     if leaf.committed and own is None and not dst.is_fully_addressable:
         raise RedistError(
             f"x lies on {leaf.sharding}, which the other processes of dst cannot know of; give it "
@@ -168,69 +119,62 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
                 f"src is {claimed} on {claimed.mesh}, but x lies as {actual} on {actual.mesh}; "
                 "leave out src, and x's own sharding is used"
             )
+    request = Request(src, dst, options, plan, dtype=leaf.dtype)
+    arguments.check_conversion(leaf, src, dst)
+    check_ends(actual, Layout.from_jax(dst, shape), np.dtype(request.sent(aval).dtype))
+    outputs.check_layout(leaf, dst)
     if plan is not None:
-        if not shardings.same_platform(src, dst) and {*plan.src.mesh.order} & {
-            *plan.dst.mesh.order
-        }:
+        shared_ids = {*plan.src.mesh.order} & {*plan.dst.mesh.order}
+        if shared_ids and not shardings.same_platform(src, dst):
             raise RedistError(
                 f"plan = {plan!r} takes equal ids for one device, but x and dst lie on different "
                 "platforms; leave out plan"
             )
-        check_side(plan, "dst", dst, aval)
+        check_side(plan, "dst", dst, request.sent(aval))
         if leaf.committed or plan.src.sums:
-            check_side(plan, "src", src, aval)
+            check_side(plan, "src", src, request.sent(aval))
     devices = compat.device_order(src) + compat.device_order(dst)
     platform = next((d.platform for d in devices if d.platform != "cpu"), "cpu")
-    Request(src, dst, options, plan).check_direct(aval, platform, devices, exporting=False)
-    return Request(src, dst, options, plan if leaf.committed else None)
+    request.check_direct(aval, platform, devices, exporting=False)
+    return request if leaf.committed else replace(request, plan=None)
 
 
 def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
-    """The job for a leaf that no single program moves, or that needs none."""
-    aval, src, dst = leaf.aval, request.src, request.dst
-    if leaf.committed and leaf.sharding == _label(leaf, request):
+    """The job for a leaf that needs no program to move it."""
+    aval, src, dst, label = leaf.aval, request.src, request.dst, _label(leaf, request)
+    result, alone = request.result(aval), {i: (leaf, request)}
+    if leaf.committed and leaf.sharding == label and request.dtype is None:
         return Job.of(i, lambda x: x, reuses=True)
     on_host = leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable)
-    if on_host or not (aval.size or dst.spec.unreduced):
-        return _job(i, leaf, request, _from_numpy(aval, dst))
+    if on_host or not aval.size:
+        put = _from_numpy(result, dst)
+        return _job(alone, lambda values, _: [put(*values)])
     if _in_place(aval, src, dst):
-        reuse = functools.partial(compat.relabel, like=aval, sharding=_label(leaf, request))
-        return Job.of(i, reuse, reuses=True)
-    if _copies_serve(aval, request):
-        if request.budget is not None:  # they need none, but every platform refuses alike
-            request.plan_for(aval, request.platform)
-        return _job(i, leaf, request, _host_copy(aval, src, dst, request.budget))
-    if src.device_set != dst.device_set:
-        return _job(i, leaf, request, _cross_mesh(aval, request))
-    return None
+        reuse = functools.partial(compat.relabel, like=result, sharding=label)
+        return None if request.converts(aval) else Job.of(i, reuse, reuses=True)
+    if not _copies_serve(aval, request):
+        return None
+    if request.budget is not None:  # they need none, but every platform refuses alike
+        replace(request, dtype=None).plan_for(request.sent(aval), request.platform)
+    copy = _host_copy(request.sent(aval).dtype, result, src, dst, request.budget)
+    return _job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
 
 
-def _exchange(aval: Any, src: NamedSharding, dst: NamedSharding) -> Plan:
-    old, new = shardings.layouts(src, dst, aval.shape)
-    return synthesize(old, new, aval.dtype, Options(strategy="exchange"))
-
-
-@program.cached
-def _from_numpy(aval: Any, dst: NamedSharding) -> Run:
-    return host_offload.from_numpy(_exchange(aval, NamedSharding(dst.mesh, Spec()), dst), aval, dst)
+def _exchange(shape: Shape, dtype: DType, src: NamedSharding, dst: NamedSharding) -> Plan:
+    return synthesize(*shardings.layouts(src, dst, shape), dtype, Options(strategy="exchange"))
 
 
 @program.cached
-def _host_copy(aval: Any, src: NamedSharding, dst: NamedSharding, budget: int | None) -> Run:
-    return HostCopy(_exchange(aval, src, dst), aval, dst, budget)
+def _from_numpy(aval: Any, dst: NamedSharding) -> Callable[[Any], jax.Array]:
+    plan = _exchange(aval.shape, aval.dtype, NamedSharding(dst.mesh, Spec()), dst)
+    return host_offload.from_numpy(plan, aval, dst)
 
 
 @program.cached
-def _cross_mesh(aval: Any, request: Request) -> Run:
-    plan = request.fitted_plan(aval, request.platform, memory.CROSS_MESH, "on other devices")
-    sides = request.src, request.dst
-    if not shardings.same_platform(*sides) and not all(s.is_fully_addressable for s in sides):
-        raise RedistError(
-            "x and dst lie on different platforms and in several processes, and no collective "
-            "joins those; move each process's tiles by itself"
-        )
-    agreement.check([plan], sum(map(compat.device_order, sides), ()))
-    return CrossMesh(plan, aval, request.src, request.dst)
+def _host_copy(
+    sent: DType, result: Any, src: NamedSharding, dst: NamedSharding, budget: int | None
+) -> HostCopy:
+    return HostCopy(_exchange(result.shape, sent, src, dst), result, src, dst, budget)
 
 
 def _copies_serve(aval: Any, request: Request) -> bool:
@@ -238,7 +182,9 @@ def _copies_serve(aval: Any, request: Request) -> bool:
     chosen = request.plan or request.options.strategy != "auto" or request.options.topology
     if chosen and not request.direct:
         return False
-    if request.host_kind or request.has_sums or dtypes.bits(aval.dtype) < 8:
+    if request.host_kind or request.has_sums or dtypes.bits(request.sent(aval).dtype) < 8:
+        return False
+    if request.budget is not None and request.converted_bytes(aval) > request.budget:
         return False
     return all(
         side.is_fully_addressable and compat.device_order(side)[0].platform == "cpu"
@@ -264,8 +210,18 @@ def _label(leaf: Leaf, request: Request) -> Sharding:
     return request.dst if isinstance(leaf.dst, NamedSharding | PartitionSpec | Layout) else leaf.dst
 
 
-def _job(i: int, leaf: Leaf, request: Request, run: Run) -> Job:
-    label, (before, after) = _label(leaf, request), request.tile_bytes(leaf.aval)
-    if label is request.dst:
-        return Job.of(i, run, after - before)
-    return Job.of(i, lambda x: compat.relabel(run(x), leaf.aval, label), after - before)
+def _job(leaves: Checked, run: Run, overwrites: bool = False) -> Job:
+    """A job whose results carry the shardings that were asked for."""
+    sizes = [request.tile_bytes(leaf.aval) for leaf, request in leaves.values()]
+    labels = {
+        k: (request.result(leaf.aval), label)
+        for k, (leaf, request) in enumerate(leaves.values())
+        if (label := _label(leaf, request)) is not request.dst
+    }
+
+    def labelled(values: Sequence[Any], old: Old) -> list[jax.Array]:
+        moved = enumerate(run(values, old))
+        return [compat.relabel(y, *labels[k]) if k in labels else y for k, y in moved]
+
+    growth = sum(after - before for before, after in sizes)
+    return Job(tuple(leaves), labelled if labels else run, growth, overwrites=overwrites)

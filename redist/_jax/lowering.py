@@ -19,7 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from redist._jax import shardings
 from redist._jax.request import Request, plan_on
-from redist.backends.jax import compat, cpu_direct, host_offload, program
+from redist.backends.jax import compat, conversion, cpu_direct, host_offload, program
 from redist.backends.jax.program import Spec
 from redist.typesys import Layout, RedistError, memory
 
@@ -41,7 +41,7 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
     request.check_direct(aval, platform, shardings.devices(request.dst.mesh), exporting)
     if request.unknown:
         side = getattr(request, request.unknown)
-        task = _beyond_partitioner(request, platform, exporting)
+        task = _beyond_partitioner(request, aval, platform, exporting)
         if task and shardings.hides_axes(side.mesh):
             raise RedistError(
                 f"x lies on the Auto axes {side.mesh.auto_axes}, where only the compiler can tell "
@@ -62,19 +62,12 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
             src=request.src.update(memory_kind=None),
             dst=request.dst.update(memory_kind=None),
         )
-    src, dst = _sums_only(request) if request.has_sums else _untyped(request)
+    sides = request.src, request.dst
+    src, dst = map(program.without_reduced, sides) if request.has_sums else _untyped(request)
     run = jax.named_scope(_SCOPE)(
         functools.partial(_run(request, aval, platform), src=src, dst=dst, platform=platform)
     )
     return compat.lower_fun(run, ctx, [compat.array_type(aval, src)], operands[:1])
-
-
-def _sums_only(request: Request) -> tuple[NamedSharding, NamedSharding]:
-    """A reduced axis only tells how gradients lie, and `shard_map` fails on it beside sums."""
-    src, dst = (
-        s.update(spec=s.spec.update(reduced=frozenset())) for s in (request.src, request.dst)
-    )
-    return src, dst
 
 
 def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
@@ -86,11 +79,15 @@ def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
 
 
 def _run(request: Request, aval: ShapedArray, platform: str) -> Callable[..., jax.Array]:
+    dtype = request.result(aval).dtype
     if request.host_kind is None:
-        return functools.partial(program.run, request.plan_to_run(aval, platform))
-    space = Space.Host if host_offload.in_host_memory(request.dst) else Space.Device
-    plan = request.fitted_plan(aval, platform, memory.HOST_OFFLOAD, "through device memory")
-    on_tile = functools.partial(host_offload.run_tile, space=space)
+        plan, by_chunk = request.plan_to_run(aval, platform), request.converts_by_chunk(aval)
+        on_tile = functools.partial(program.run_converting, dtype=dtype, by_chunk=by_chunk)
+    else:
+        space = Space.Host if host_offload.in_host_memory(request.dst) else Space.Device
+        buffers = request.converting(aval, memory.HOST_OFFLOAD)
+        plan = request.fitted_plan(aval, platform, buffers, "through device memory")
+        on_tile = functools.partial(host_offload.run_tile, space=space, dtype=dtype)
     return functools.partial(program.run, plan, on_tile=on_tile)
 
 
@@ -101,6 +98,7 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
     # Lowering only counts the devices, so any will do.
     mesh = shardings.on_devices(dst.mesh, devices or jax.devices()[: dst.mesh.size])
     callbacks = compat.Callbacks(ctx.module_context.host_callbacks) if request.direct else None
+    dtype = request.result(avals[0]).dtype
 
     def spread(told: Any) -> Any:
         """XLA broadcasts what one device has alone, such as a callback's result."""
@@ -111,17 +109,19 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
             Layout.from_jax(shardings.named(spread(told), rank, side.mesh), told.shape)
             for told, side in ((given[0], request.src), (result, request.dst))
         )
-        plan = plan_on(src, dst, avals[0].dtype, request.options, platform, devices)
+        plan = plan_on(src, dst, request.sent(avals[0]).dtype, request.options, platform, devices)
 
         @jax.named_scope(_SCOPE)
         def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
             # The caller's mesh is still set, and Explicit axes would leave their annotations here.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return program.run_tile(plan, tile, mesh.axis_names, platform, callbacks)
+                return program.run_converting(
+                    plan, tile, mesh.axis_names, platform, callbacks, dtype=dtype
+                )
 
         return mesh, on_tile, spread(result), tuple(map(spread, given))
 
-    found: Any = custom_partitioning(lambda x, *like: x)
+    found: Any = custom_partitioning(lambda x, *like: conversion.convert(x, dtype))
     found.def_partition(partition, sharding_rule=_rule(request, rank), decode_shardings=False)
     free = PartitionSpec.UNCONSTRAINED
     axes = [free if d in request.batch else e for d, e in enumerate(shardings.entries(dst, rank))]
@@ -140,13 +140,17 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
     return compat.lower_fun(run, compat.with_devices(ctx, mesh), bare, operands[: len(avals)])
 
 
-def _beyond_partitioner(request: Request, platform: str, exporting: bool) -> str | None:
+def _beyond_partitioner(
+    request: Request, aval: ShapedArray, platform: str, exporting: bool
+) -> str | None:
     """What is asked that cannot be done from within XLA's partitioner."""
     if request.has_sums:
         return "to sum over unreduced axes" if request.src.spec.unreduced else "to make addends"
     offloads = request.host_kind and host_offload.has_device_memory(platform)
     if offloads and request.options.max_temp_bytes is not None:
         return "to offload to or from host memory within max_temp_bytes"
+    if request.converts_by_chunk(aval):
+        return "to convert within max_temp_bytes"
     if request.dst.mesh.manual_axes:
         return "inside a shard_map"
     if exporting:

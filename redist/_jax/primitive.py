@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 from jax.sharding import Mesh, NamedSharding
@@ -32,13 +33,14 @@ def bind(request: Request, x: Any, *like: Any) -> jax.Array:
 
 
 def _type(x: ShapedArray, *like: ShapedArray, request: Request, devices: Any) -> Any:
-    return compat.array_type(x, request.dst).update(manual_axis_type=x.manual_axis_type)
+    result = compat.array_type(request.result(x), request.dst)
+    return result.update(manual_axis_type=x.manual_axis_type)
 
 
 def _jvp(primals: Any, tangents: Any, *, request: Request, devices: Any) -> tuple[Any, Any]:
     (x, *like), tangent = primals, tangents[0]
     result = bind(request, x, *like)
-    if type(tangent) is ad.Zero:
+    if type(tangent) is ad.Zero or not jnp.issubdtype(result.dtype, jnp.inexact):
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     if request.unknown and not like:
         request, like = replace(request, ties=tuple(range(x.ndim))), [x]
@@ -53,6 +55,7 @@ def _transpose(cotangent: Any, x: Any, *like: Any, request: Request, devices: An
         src=shardings.cotangent(request.dst),
         dst=shardings.cotangent(request.src),
         plan=None,
+        dtype=None if request.dtype is None else x.aval.dtype,
         # `linear_transpose` has no primal to go by, so its result is laid out as its type says.
         unknown="dst" if request.unknown == "src" and like else request.unknown and "src",
     )

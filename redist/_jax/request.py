@@ -14,8 +14,20 @@ from jax.sharding import NamedSharding
 from redist._jax import shardings
 from redist.backends.jax import compat, cpu_direct, host_offload
 from redist.synthesis import Options, synthesize
-from redist.typesys import Layout, Mesh, Plan, RedistError, bounds, chunks, interop, memory
+from redist.typesys import (
+    Layout,
+    Mesh,
+    Plan,
+    RedistError,
+    Step,
+    bounds,
+    chunks,
+    dtypes,
+    interop,
+    memory,
+)
 from redist.typesys.chunks import Buffers, Schedule
+from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget, show
 
 
@@ -29,6 +41,7 @@ class Request:
             the part that types show.
         ties: for each dimension of the operand `like`, the dimension that it stands for.
         batch: dimensions from `vmap` that stay split as they are, as far as `dst` allows.
+        dtype: the result's, if that is not the source's or is to lose its weak type.
     """
 
     src: NamedSharding
@@ -38,6 +51,32 @@ class Request:
     unknown: Literal["src", "dst"] | None = None
     ties: tuple[int, ...] = ()
     batch: tuple[int, ...] = ()
+    dtype: DType | None = None
+
+    def result(self, aval: ShapedArray) -> ShapedArray:
+        return aval if self.dtype is None else aval.update(dtype=self.dtype, weak_type=False)
+
+    def sent(self, aval: ShapedArray) -> ShapedArray:
+        """The type on the way: the narrower, but sums are made first and addends last."""
+        if self.dtype is None or self.src.spec.unreduced:
+            return aval
+        widens = dtypes.bits(self.dtype) > dtypes.bits(aval.dtype)
+        return aval if widens and not self.dst.spec.unreduced else self.result(aval)
+
+    def converts(self, aval: ShapedArray) -> bool:
+        return self.dtype is not None and self.dtype != aval.dtype
+
+    def converted_bytes(self, aval: ShapedArray) -> int:
+        """The temporary that it takes to convert a tile as a whole."""
+        if not self.converts(aval):
+            return 0
+        sent = self.sent(aval).dtype
+        src, dst = shardings.layouts(self.src, self.dst, aval.shape)
+        elements = (dst if sent == aval.dtype else src).tile_size
+        return int(elements * sent.itemsize)
+
+    def converts_by_chunk(self, aval: ShapedArray) -> bool:
+        return self.converts(aval) and self.budget is not None and not self.direct
 
     @property
     def host_kind(self) -> str | None:
@@ -59,7 +98,11 @@ class Request:
     ) -> None:
         if self.direct:
             cpu_direct.check_devices(platform, devices, exporting)
-            cpu_direct.check_elements(aval.dtype, self.has_sums)
+            cpu_direct.check_elements(self.sent(aval).dtype, self.has_sums)
+            if self.budget is not None and self.budget < (least := self.converted_bytes(aval)):
+                raise OverBudget(
+                    self.budget, 'strategy="direct", which converts whole tiles', least
+                )
 
     @property
     def platform(self) -> str:
@@ -96,17 +139,30 @@ class Request:
 
     def plan_for(self, aval: ShapedArray, platform: str) -> Plan:
         """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
+        if self.converts_by_chunk(aval):
+            buffers = memory.XLA_CPU if platform == "cpu" else memory.ACCELERATOR
+            return self.fitted_plan(
+                aval, platform, self.converting(aval, buffers), "as it converts"
+            )
+        return self._plan(aval, platform)
+
+    def converting(self, aval: ShapedArray, buffers: Buffers) -> Buffers:
+        widest = max(aval.dtype.itemsize, self.result(aval).dtype.itemsize)
+        return memory.converting(buffers, widest) if self.converts(aval) else buffers
+
+    def _plan(self, aval: ShapedArray, platform: str) -> Plan:
         if self.plan is not None:
             return self.plan
         src, dst = shardings.layouts(self.src, self.dst, aval.shape)
         devices = shardings.devices(shardings.one_group(self.src.mesh))
-        return plan_on(src, dst, np.dtype(aval.dtype), self.options, platform, devices)
+        return plan_on(src, dst, np.dtype(self.sent(aval).dtype), self.options, platform, devices)
 
     def plan_to_run(self, aval: ShapedArray, platform: str) -> Plan:
         """The same, but a given plan has smaller chunks if an accelerator needs them to keep it
         within its `temp_bytes`."""
         plan, buffers = self.plan_for(aval, platform), memory.ACCELERATOR
-        if platform == "cpu" or not (self.plan and plan.steps) or self.options.max_temp_bytes:
+        fitted = self.options.max_temp_bytes or self.converts_by_chunk(aval)
+        if platform == "cpu" or not (self.plan and plan.steps) or fitted:
             return plan
         # The least is mostly scalars, more of them than there are, and worth no loop of their own.
         least = chunks.least_bytes(plan.steps, plan.schedule, buffers)
@@ -116,7 +172,9 @@ class Request:
     def fitted_plan(self, aval: ShapedArray, platform: str, buffers: Buffers, path: str) -> Plan:
         """The plan for a `path` that holds other `buffers` than the planner allows for."""
         plan, budget = self.plan, self.budget
-        plan = plan or replace(self.within(None).plan_for(aval, platform), schedule=Schedule())
+        plan = plan or replace(self.within(None)._plan(aval, platform), schedule=Schedule())
+        if self.host_kind and self.converts(aval) and not plan.steps:  # only steps have chunks
+            plan = replace(plan, steps=(Step("exchange", plan.src, plan.dst, plan.dtype),))
         plan = plan.fitted(buffers, budget)
         least = buffers.temp_bytes(plan.steps, plan.schedule) if plan.steps else 0
         if budget is not None and least > budget:
@@ -126,13 +184,13 @@ class Request:
     def tile_bytes(self, aval: ShapedArray) -> tuple[int, int]:
         """The sizes of the source's tile and the target's, where both are even."""
         src, dst = (math.prod(side.shard_shape(aval.shape)) for side in (self.src, self.dst))
-        return src * aval.dtype.itemsize, dst * aval.dtype.itemsize
+        return src * aval.dtype.itemsize, dst * self.result(aval).dtype.itemsize
 
     def __repr__(self) -> str:
         src, dst = (
             "?" if self.unknown == name else getattr(self, name).spec for name in ("src", "dst")
         )
-        return f"{src}->{dst}"
+        return f"{src}->{dst}" + ("" if self.dtype is None else f" as {self.dtype}")
 
 
 def plan_on(
@@ -169,7 +227,8 @@ def check_side(plan: Plan, name: str, sharding: NamedSharding, aval: ShapedArray
     """Refuse a plan for another dtype, or whose `src` or `dst` is not `sharding`."""
     if plan.dtype != aval.dtype:
         raise RedistError(
-            f"plan is for {plan.dtype}, but x is {aval.dtype}; make one with dtype='{aval.dtype}'"
+            f"plan is for {plan.dtype}, but x is {aval.dtype} on the way; make one with "
+            f"dtype='{aval.dtype}'"
         )
     planned, actual = getattr(plan, name), Layout.from_jax(sharding, aval.shape)
     if shardings.devices(sharding.mesh) is None and actual.mesh.size == planned.mesh.size:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -80,9 +81,11 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
         given = _in_context(name, given, plan)
         _check_source(name, given, aval)
         request = Request(given.update(memory_kind=typed.memory_kind), dst, options, plan)
+    request = replace(request, dtype=leaf.dtype)
+    arguments.check_conversion(leaf, request.src, dst)
     if plan is not None:
-        check_side(plan, "src", request.src, aval)
-        check_side(plan, "dst", request.dst, aval)
+        check_side(plan, "src", request.src, request.sent(aval))
+        check_side(plan, "dst", request.dst, request.sent(aval))
     if compat.is_staging():
         request.in_one_program()
     return request
@@ -148,7 +151,7 @@ def _evaluate(x: Any, *like: Any, request: Request, devices: Any) -> jax.Array:
     if isinstance(own, NamedSharding) and own.mesh == dst.mesh:
         left = [d for d in request.batch if request.unknown == "src" or d not in request.ties]
         dst = _keeping(dst, own, left, aval.ndim)
-    leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None)
+    leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None, request.dtype)
     call = eager.prepare((leaf,), request.plan, request.options)
     result: jax.Array = call.run([x], donate=False)[0]
     return result

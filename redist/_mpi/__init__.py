@@ -10,7 +10,7 @@ import numpy as np
 
 from redist._mpi.trees import Tree, TreeLeaf
 from redist.backends.mpi.agreement import Agreement
-from redist.backends.mpi.checks import check_meshes, check_plan, check_tile
+from redist.backends.mpi.checks import check_meshes, check_plan, check_tile, check_writable
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
@@ -50,6 +50,7 @@ def redistribute(
     comm: Any,
     plan: Any = None,
     donate: bool = False,
+    out: Any = None,
     **options: Any,
 ) -> Any:
     """`redist.redistribute` on the ranks of `comm`. What it refuses, it refuses on all."""
@@ -61,7 +62,7 @@ def redistribute(
                 raise RedistError("dst is None; pass a redist.Layout, or a tree of them")
             chosen = checked_options(plan, donate, options)
             agreement.state("the options", chosen)
-            tree = Tree(x, dst=dst, src=src, plan=plan)
+            tree = Tree(x, dst=dst, src=src, plan=plan, out=out)
             if donate:
                 tree.rebuild()  # a container that cannot be rebuilt must fail while x is whole
             tasks = _tasks(tree, context, agreement)
@@ -103,6 +104,8 @@ def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
         _check_tile(task, context, agreement)
     if private := [task for task in tasks if _dtype_is_private(task, context)]:
         _share_dtypes(private, agreement)
+    if any(task.leaf.specs["out"] is not None for task in tasks):
+        _check_outputs(tasks, tree, context)
     return tasks
 
 
@@ -134,6 +137,17 @@ def _check_tile(task: _Task, context: Context, agreement: Agreement) -> None:
         task.dtype = tile.dtype
     if not _dtype_is_private(task, context):
         agreement.state(f"the dtype of {name}", task.dtype)
+
+
+def _check_outputs(tasks: list[_Task], tree: Tree, context: Context) -> None:
+    written = {}
+    for task in tasks:
+        if (out := task.leaf.specs["out"]) is not None:
+            name = "out" + task.leaf.path
+            check_tile(out, name, task.dst, shape_on(task.dst, context.rank), task.dtype)
+            written[name] = out
+    read = {"x" + leaf.path: leaf.value for leaf in tree.leaves}
+    check_writable(written, {k: x for k, x in read.items() if isinstance(x, np.ndarray)})
 
 
 def _same(a: Layout, b: Layout) -> bool:
@@ -182,8 +196,9 @@ def _move(task: _Task, plan: Plan, options: Options, context: Context, agreement
         program = RankProgram(plan, context, agreement, options.max_temp_bytes)
     context.cache[key] = program
 
-    shape, tile = program.target_shape, task.leaf.value
-    out = None if shape is None else np.empty(shape, program.plan.dtype)
+    shape, tile, out = program.target_shape, task.leaf.value, task.leaf.specs["out"]
+    if out is None and shape is not None:
+        out = np.empty(shape, program.plan.dtype)
     scratch = np.empty(program.scratch_bytes, np.uint8)
-    agreement.run(program, None if tile is None else np.asarray(tile), out, scratch)
+    agreement.run(program, *(x if x is None else np.asarray(x) for x in (tile, out)), scratch)
     return out

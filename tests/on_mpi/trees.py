@@ -97,3 +97,38 @@ def idle_ranks(comm):
     assert_runs(best, comm, [best.schedule.method])
     with refused("^rank 2: x must be None on a rank outside the mesh.*use a mesh that has it"):
         redist.redistribute(np.zeros(2), dst, src=src, comm=comm)
+
+
+def out_is_filled_in_place(comm):
+    src, dst = transpose(comm, (256, 512))
+    tile, want = tiles(src, dst, "f8", comm.rank)
+    padded = np.zeros((258, 258, 2))
+    out = {"w": [padded[1:-1, 1:-1, 0], padded[1:-1, 1:-1, 1]], "new": None, "step": None}
+    x, targets = {"w": [tile, tile], "new": tile, "step": 7}, {"w": dst, "new": dst, "step": None}
+    got = redist.redistribute(x, targets, src=src, comm=comm, out=out)
+    assert got["w"][0] is out["w"][0] and got["step"] == 7 and not padded[0].any()
+    for result in (*out["w"], got["new"]):
+        assert_same(result, want)
+
+    alone = Layout(Mesh({"y": 1}, devices=[1]), src.shape)
+    whole = np.zeros(src.shape) if comm.rank == 1 else None
+    assert redist.redistribute(tile, alone, src=src, comm=comm, out=whole) is whole
+    assert_same(whole, tiles(src, alone, "f8", comm.rank)[1])
+
+
+def a_refused_out_is_not_written(comm):
+    src, dst = transpose(comm, (12, 12))
+    a, b = (tiles(src, dst, "f4", comm.rank)[0] for _ in range(2))
+    good, other = np.zeros((2, 12, 6), "f4")
+    for bad, message in [
+        (other.T, r"out\['b'\] has shape \(6, 12\)"),
+        (other.astype("f2"), r"out\['b'\] has dtype float16"),
+        (np.broadcast_to(other, other.shape), r"out\['b'\] must be a writable array"),
+        (a.reshape(12, 6), r"out\['b'\] overlaps x\['a'\]"),
+        (good[::-1], r"out\['.'\] overlaps out\['.'\]"),
+        ([other], r"out\['b'\] is a list with length 1, but x\['b'\] is a leaf"),
+    ]:
+        out = {"a": good, "b": bad if comm.rank else other}
+        with refused(f"rank 1: {message}"):
+            redist.redistribute({"a": a, "b": b}, dst, src=src, comm=comm, out=out)
+        assert not good.any() and not other.any()
