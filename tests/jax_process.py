@@ -63,6 +63,11 @@ for trainer, ids, budget in [(first, [2, 3], None), (mesh, [3, 0], None), (mesh,
         assert not step or all(leaf.is_deleted() for leaf in old)
         old = new
 
+# A leaf that is in place, in a process that has no part in it too.
+whole = redistribute(value, NamedSharding(mesh, P()))
+old = redistribute(0 * numbers(64, 64), NamedSharding(second, P()))
+assert_holds(redistribute(whole, old, out=old), value, NamedSharding(second, P()))
+
 values = [numbers(4 * n, 8) for n in range(1, 5)]
 tree = redistribute(values, src)
 for y, small in zip(redistribute(tree, dst, donate=True), values, strict=True):

@@ -28,6 +28,11 @@ def test_fft():
     assert "complex64[16,16@rows,16@cols]: equal to numpy" in run("fft_jax.py", "--size", "16")
 
 
+def test_weight_sync():
+    sizes = [float(n) for n in re.findall(r"mean square (\S+);", run("weight_sync.py"))]
+    assert len(sizes) == 3 and sizes[2] < sizes[1] < sizes[0]
+
+
 @pytest.mark.network
 def test_gpt2():
     assert "28 arrays moved exactly" in run("gpt2_fsdp_to_tp.py", "--layers", "2")

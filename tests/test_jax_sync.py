@@ -1,5 +1,6 @@
 """Weight sync: a `dst` that gives a dtype, and `out`, whose memory the results take over."""
 
+import contextlib
 import re
 
 import jax
@@ -190,6 +191,31 @@ def test_what_shares_buffers_with_out_survives(name, options):
     assert all((np.asarray(each) == 1).all() for each in (there, view, kept))
     assert tied.is_deleted() and viewed.is_deleted()
     np.testing.assert_array_equal(moving, value)
+
+
+@both_ways
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_leaf_in_place_is_copied_into_out_and_outlives_its_source(donate, options):
+    places = [NamedSharding(mesh, P()) for mesh in (grid(), TARGETS["sampler"].mesh)]
+    places.append(jax.sharding.make_single_device_sharding(jax.devices()[2]))
+    x = [put(numbers(8), grid(), P()) + 0 for _ in places]
+    old = [ones(struct(x[0], "f4", place)) for place in places]
+    before = addresses(old)
+    new = redistribute(x, old, out=old, donate=donate, **options)
+    assert addresses(new) == before and [each.is_deleted() for each in x] == [donate] * 3
+    for each, y, place in zip(x, new, places, strict=True):
+        each.delete()
+        assert_holds(y, numbers(8), place)
+
+
+@pytest.mark.parametrize("name", ["same", "sampler"])
+def test_a_budget_that_is_met_is_met_when_larger(name):
+    x, met = put(numbers(8, 8), grid(), P("x", "y")), []
+    for budget in (0, 12, 100, 1000, 10000):
+        with contextlib.suppress(RedistError):
+            redistribute(x, struct(x, "bfloat16", TARGETS[name]), max_temp_bytes=budget)
+            met.append(budget)
+    assert met[-3:] == [100, 1000, 10000]
 
 
 def refusals():

@@ -141,23 +141,40 @@ def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
 
 def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
     """The job for a leaf that needs no program to move it."""
-    aval, src, dst, label = leaf.aval, request.src, request.dst, _label(leaf, request)
+    aval, src, dst = leaf.aval, request.src, request.dst
     result, alone = request.result(aval), {i: (leaf, request)}
-    if leaf.committed and leaf.sharding == label and request.dtype is None:
-        return Job.of(i, lambda x: x, reuses=True)
+    if leaf.committed and leaf.sharding == _label(leaf, request) and request.dtype is None:
+        return _reusing(i, leaf, request, lambda x: x)
     on_host = leaf.sharding is None or not (leaf.committed or dst.is_fully_addressable)
     if on_host or not aval.size:
         put = _from_numpy(result, dst)
         return _job(alone, lambda values, _: [put(*values)])
-    if _in_place(aval, src, dst):
-        reuse = functools.partial(compat.relabel, like=result, sharding=label)
-        return None if request.converts(aval) else Job.of(i, reuse, reuses=True)
-    if not _copies_serve(aval, request):
+    in_place = _in_place(aval, src, dst)
+    if in_place and not request.converts(aval):
+        label = _label(leaf, request)
+        return _reusing(i, leaf, request, lambda x: compat.relabel(x, result, label))
+    if in_place or not _copies_serve(aval, request):
         return None
-    if request.budget is not None:  # they need none, but every platform refuses alike
-        replace(request, dtype=None).plan_for(request.sent(aval), request.platform)
+    if request.budget is not None and not request.converts(aval):
+        request.plan_for(aval, request.platform)  # they need none, but every platform refuses alike
     copy = _host_copy(request.sent(aval).dtype, result, src, dst, request.budget)
     return _job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
+
+
+def _reusing(i: int, leaf: Leaf, request: Request, reuse: Callable[[Any], jax.Array]) -> Job:
+    """The job for a leaf whose tiles are in place. Given memory of its own, it is copied there, so
+    that it outlives a source which is donated later."""
+    if leaf.out is None:
+        return Job((i,), lambda values, _: [reuse(*values)], reuses=True)
+    result, dst = request.result(leaf.aval), request.dst
+    single = compiled.single(result, Request(dst, dst, Options()), True)
+    copy = _job({i: (leaf, request)}, single).run
+
+    def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
+        y = reuse(*values)
+        return [y] if old[0] is None else copy([compat.laid_out(y, result, dst)], old)
+
+    return Job((i,), run, reuses=True, overwrites=True)
 
 
 def _exchange(shape: Shape, dtype: DType, src: NamedSharding, dst: NamedSharding) -> Plan:

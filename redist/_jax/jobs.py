@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ class Job(NamedTuple):
         leaves: their places in the flattened tree.
         run: takes their values and their old arrays, and returns their results.
         growth: the bytes by which a device's share grows once the sources are gone.
-        reuses: whether the results are made of the sources' own buffers.
+        reuses: whether a result with no old array is made of its source's own buffers.
         overwrites: whether `run` donates the old arrays. If not, they are freed before it.
     """
 
@@ -29,10 +29,6 @@ class Job(NamedTuple):
     growth: int = 0
     reuses: bool = False
     overwrites: bool = False
-
-    @classmethod
-    def of(cls, leaf: int, run: Callable[[Any], Any], growth: int = 0, reuses: bool = False) -> Job:
-        return cls((leaf,), lambda values, _: (run(*values),), growth, reuses)
 
 
 class Call:
@@ -45,8 +41,8 @@ class Call:
 
     def run(self, values: Sequence[Any], donate: bool, out: Old = ()) -> list[Any]:
         results = list(values)
-        spent = self._spent(values) if donate else {}
         spare = self._spare(values, out) if out else {}
+        spent = self._spent(values, spare) if donate else {}
         for turn, job in enumerate(self.jobs):
             old = [spare.pop(i, None) for i in job.leaves]
             if not job.overwrites:
@@ -61,14 +57,15 @@ class Call:
             _delete([*old, *spent.get(turn, ())])  # an array that XLA could not take over is left
         return results
 
-    def _spent(self, values: Sequence[Any]) -> dict[int, list[jax.Array]]:
+    def _spent(self, values: Sequence[Any], spare: Container[int]) -> dict[int, list[jax.Array]]:
         """The sources that can be deleted after each job.
 
         Leaves may share buffers, as tied weights do. Those go after their last use, or never if a
         leaf that stays is among them.
         """
         never = len(self.jobs)
-        turns = {i: t for t, job in enumerate(self.jobs) if not job.reuses for i in job.leaves}
+        jobs = enumerate(self.jobs)
+        turns = {i: t for t, job in jobs for i in job.leaves if i in spare or not job.reuses}
         held = {i: compat.addresses(v) for i, v in enumerate(values) if isinstance(v, jax.Array)}
         last: dict[object, int] = {}
         for i, addresses in held.items():

@@ -1,0 +1,52 @@
+"""Weight sync, compiled for H100s: conversions within one mesh, and both programs between two."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import NamedSharding, P
+from jax.sharding import Mesh
+
+import redist
+from redist._jax import batches
+from redist._jax.request import Request
+from redist._pass import hlo
+from redist.backends.jax import carrier
+from redist.synthesis import Options
+
+SHAPE, BUDGET = (8192, 8192), 2**22
+
+
+def ends(receivers):
+    devices = redist.target_devices("h100:1x8")
+    src = NamedSharding(Mesh(devices, ("data",)), P("data"))
+    return src, NamedSharding(Mesh(devices[-receivers:], ("data",)), P(None, "data"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("float32", "bfloat16"), ("float8_e4m3fnuz", "float32")])
+def test_a_conversion_keeps_the_budget_and_sends_the_narrower_type(old, new):
+    src, dst = ends(8)
+    like = jax.ShapeDtypeStruct(SHAPE, new, sharding=dst)
+    move = jax.jit(lambda x: redist.redistribute(x, like, src=src, max_temp_bytes=BUDGET))
+    compiled = move.lower(jax.ShapeDtypeStruct(SHAPE, old, sharding=src)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= BUDGET
+    narrower = min(jnp.dtype(name).itemsize for name in (old, new))
+    assert hlo.traffic_bytes(compiled.as_text()) == 7 * 1024 * 1024 * narrower
+
+
+@pytest.mark.parametrize("budget", [None, BUDGET])
+def test_between_meshes_the_result_is_written_in_place(budget):
+    (src, dst), dtype = ends(4), jnp.dtype("bfloat16")
+    request = Request(src, dst, Options(max_temp_bytes=budget), dtype=dtype)
+    [(_, run)] = batches.gather({0: (jax.core.ShapedArray(SHAPE, jnp.float32), request)})
+    start, programs = list(run._turns[0][0]), run._programs[run._turns[0][1]]
+    send = programs._send.lower([jax.ShapeDtypeStruct(SHAPE, "float32", sharding=src)], start)
+    [slots] = send.out_info
+    shape, where = (4, *slots[0].shape[1:]), carrier.stacked(dst.mesh)
+    stacks = [[jax.ShapeDtypeStruct(shape, slots[0].dtype, sharding=where)] * 8]
+    old = [jax.ShapeDtypeStruct(SHAPE, dtype, sharding=dst)]
+    receive = programs._receive.lower(old, stacks, start, len(run._turns) == 1)
+    cutting, joining = (lowered.compile().memory_analysis() for lowered in (send, receive))
+    assert joining.alias_size_in_bytes == 8192 * 2048 * 2
+    arrived = joining.argument_size_in_bytes - joining.alias_size_in_bytes
+    assert cutting.output_size_in_bytes + cutting.temp_size_in_bytes <= (budget or 2**26)
+    assert arrived + joining.temp_size_in_bytes <= (budget or 2**26)
