@@ -79,12 +79,13 @@ def _dealt(alike: dict[Member, list[int]], share: dict[Member, float]) -> Iterat
     """Batches of leaves, each of which takes its `share` of a batch's memory."""
     waiting = {member: list(alike[member]) for member in sorted(alike, key=lambda m: -share[m])}
     while waiting:
-        # As few turns as the kind with the most to move can be divided into.
+        # The kind that recurs with the most bytes takes the fewest equal turns that leave room
+        # for all that recur as often. The others fill what room is left.
         lead = max(waiting, key=lambda m: (len(waiting[m]) - 1) * min(share[m], 1))
         count = len(waiting[lead])
         for turns in (n for n in range(1, count + 1) if count % n == 0):
             slots = {member: len(places) // turns for member, places in waiting.items()}
-            if _fits(slots, share):
+            if _fits({m: n for m, n in slots.items() if len(waiting[m]) >= count}, share):
                 break
         batch = {lead: slots.pop(lead)}
         for member, n in slots.items():

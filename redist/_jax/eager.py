@@ -29,6 +29,8 @@ from redist.typesys.errors import OverBudget
 from redist.typesys.layout import Shape
 from redist.typesys.plan import check_ends
 
+_SMALL_BYTES = 2**14
+
 Checked = dict[int, tuple[Leaf, Request]]  # by their places in the tree
 
 
@@ -201,8 +203,11 @@ def _copies_serve(aval: Any, request: Request) -> bool:
         return False
     if request.host_kind or request.has_sums or dtypes.bits(request.sent(aval).dtype) < 8:
         return False
-    if request.budget is not None and request.converted_bytes(aval) > request.budget:
-        return False
+    # A conversion is a program, on whole tiles. Small leaves had better share one.
+    if (converted := request.converted_bytes(aval)) and not request.direct:
+        small = request.budget is None and converted < _SMALL_BYTES
+        if small or (request.budget is not None and converted > request.budget):
+            return False
     return all(
         side.is_fully_addressable and compat.device_order(side)[0].platform == "cpu"
         for side in (request.src, request.dst)
