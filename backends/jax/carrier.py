@@ -32,8 +32,8 @@ class Lane(NamedTuple):
     dtype: DType
 
 
-class _Message(NamedTuple):
-    """Each end is a lane, a slot and a device."""
+class _Ends(NamedTuple):
+    """The two ends of a message: each a lane, a slot and a device."""
 
     sent: tuple[int, int, Any]
     received: tuple[int, int, Any]
@@ -51,7 +51,7 @@ class Carrier:
     def __init__(self, lanes: Sequence[Lane], src: Mesh, dst: Mesh) -> None:
         senders, receivers = list(src.devices.flat), list(dst.devices.flat)
         messages = [
-            _Message((number, origin, senders[sender]), (number, slot, receiver))
+            _Ends((number, origin, senders[sender]), (number, slot, receiver))
             for number, lane in enumerate(lanes)
             for receiver, origins in zip(receivers, lane.origins, strict=True)
             for slot, (sender, origin) in enumerate(origins)
@@ -90,20 +90,20 @@ class Carrier:
 class _Hop:
     """The messages between processes, in rounds. A device that sits one out gives a stand-in."""
 
-    def __init__(self, lanes: Sequence[Lane], far: list[_Message], devices: list[Any]) -> None:
+    def __init__(self, lanes: Sequence[Lane], far: list[_Ends], devices: list[Any]) -> None:
         ends = {end[2] for message in far for end in message}
         order = [device for device in dict.fromkeys(devices) if device in ends]
         rank = {device: i for i, device in enumerate(order)}
         self._line, self._lanes = program.line(order), lanes
         self._own = own_devices(self._line.mesh)
-        self._rounds: list[list[_Message]] = []
+        self._rounds: list[list[_Ends]] = []
         for lane in range(len(lanes)):
             if own := [message for message in far if message.sent[0] == lane]:
                 pairs = np.array([[rank[end[2]] for end in message] for message in own])
                 table = Transfers(*pairs.T, *[np.arange(len(own))] * 3)
                 self._rounds += ([own[i] for i in turn.source] for turn in table.rounds())
 
-        def send(messages: list[_Message], x: jax.Array) -> jax.Array:
+        def send(messages: list[_Ends], x: jax.Array) -> jax.Array:
             dtype = lanes[messages[0].sent[0]].dtype
             pairs = [(rank[m.sent[2]], rank[m.received[2]]) for m in messages]
             permute = functools.partial(jax.lax.ppermute, axis_name="devices", perm=pairs)
