@@ -216,6 +216,7 @@ for _ in range(2):
     for f in (jax.jit(known), redist.jit(passed, strategy="direct"), jax.jit(unknown)):
         assert np.array_equal(f(x), value)
     jax.clear_caches()
+jax.jit(passed)(x)  # shows that the cache is on, where JAX stores none of the others
 """
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
