@@ -20,7 +20,7 @@ from jax_helpers import assert_holds, grid, numbers, partial_sums, put
 import redist
 from redist import RedistError, redistribute
 from redist._jax import eager
-from redist._pass import api, hook, stages, wrapper
+from redist._pass import api, hook, losses, stages, wrapper
 from redist.backends.jax import compat
 
 ROOT = Path(__file__).parent.parent
@@ -230,8 +230,7 @@ BUDGET = 2**17
 def renamed(monkeypatch):
     """Renames a name in the pass's own code, which then asks JAX for one that it does not have."""
     assert api._problem() is None
-    for module in (api, stages):
-        monkeypatch.setattr(module, "_WARNED", set())
+    monkeypatch.setattr(losses, "_WARNED", set())
 
     def rename(name):
         owners = (hook, stages, wrapper.Jitted, stages.Lowered)

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import redist
-from redist._pass import api, hlo, pipeline
+from redist._pass import api, hlo, losses, pipeline
 from redist.backends.jax import program
 from tests.pass_helpers import (
     BATCHES,
@@ -267,7 +267,7 @@ def test_refusals(call, message):
 def test_on_an_unknown_jax_it_warns_once_and_is_jax_jit(monkeypatch):
     monkeypatch.setattr(jax, "__version__", "7.0.0")
     monkeypatch.setattr(api, "_problem", api._problem.__wrapped__)
-    monkeypatch.setattr(api, "_WARNED", set())
+    monkeypatch.setattr(losses, "_WARNED", set())
     x = array(*TILES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -7,7 +7,6 @@ import functools
 import inspect
 import re
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, get_abstract_mesh
 
-from redist._pass import frames
+from redist._pass import frames, losses
 from redist._pass.audit import Figures, report
 from redist._pass.lowerable import Lowerable
 from redist._report.report import Report
@@ -149,22 +148,15 @@ def _check_devices(arguments: Any) -> None:
 
 
 def _works(options: Options) -> bool:
-    """Whether the pass can run. If not, this warns: once, and once more for each lost budget."""
+    """Whether the pass can run. If not, this warns."""
     with _INSTALLING:
         problem = _problem()
-    if problem and (budget := options.max_temp_bytes) not in _WARNED:
-        _WARNED.update({None, budget})
-        lost = "" if budget is None else f", where max_temp_bytes={budget} does not hold"
-        warnings.warn(
-            f"redist's pass does not know the internals of JAX {jax.__version__} ({problem}), so "
-            f"redist.jit is jax.jit and every reshard stays with XLA{lost}",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+    if problem:
+        consequence = "redist.jit is jax.jit and every reshard stays with XLA"
+        losses.warn(problem, consequence, options.max_temp_bytes, 2)
     return not problem
 
 
-_WARNED: set[int | None] = set()
 _INSTALLING = threading.Lock()
 
 

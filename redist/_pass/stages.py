@@ -14,11 +14,10 @@ from typing import Any
 import jax
 from jax import stages
 
-from redist._pass import mlir, switch
+from redist._pass import losses, mlir, switch
 from redist._pass.switch import Setting
 
 _KEPT = "redist_setting"
-_WARNED: set[int | None] = set()
 
 
 def install() -> None:
@@ -74,7 +73,8 @@ class Lowered(stages.Lowered):
             lowering: Any = copy.copy(plain._lowering)
             devices = lowering._device_list
         except AttributeError as error:
-            _warn_of_plain_text(error, setting.options.max_temp_bytes)
+            consequence = "as_text() and jax.export get jax.jit's module"
+            losses.warn(error, consequence, setting.options.max_temp_bytes, 2)
             return
 
         @functools.cache
@@ -114,17 +114,4 @@ def _drop_constraints(module: mlir.Module, budget: int | None) -> None:
             "tile, as JAX does not export layout constraints",
             RuntimeWarning,
             stacklevel=5,
-        )
-
-
-def _warn_of_plain_text(error: AttributeError, budget: int | None) -> None:
-    """Once, and once more for each lost budget."""
-    if budget not in _WARNED:
-        _WARNED.update({None, budget})
-        lost = "" if budget is None else f", where max_temp_bytes={budget} does not hold"
-        warnings.warn(
-            f"redist's pass does not know the internals of JAX {jax.__version__} ({error}), so "
-            f"as_text() and jax.export get jax.jit's module{lost}",
-            RuntimeWarning,
-            stacklevel=4,
         )
