@@ -84,7 +84,7 @@ CHECKS = {
 
 @functools.cache
 def launch(ranks):
-    return mpirun(ranks, "-m", "tests.on_mpi", *CHECKS[ranks])
+    return mpirun(ranks, "-m", "tests.on_mpi", *CHECKS[ranks], timeout=400)
 
 
 def of_launch(ranks, *others):

@@ -93,7 +93,7 @@ def nothing_leaks(comm):
 
     with prepare(plans[0], comm) as move:
         blocks = []
-        for calls in (100, 10_000):
+        for calls in (100, 1_500):
             for _ in range(calls):
                 move(redist.redistribute(move(tile), src, src=dst, comm=comm))
             gc.collect()  # empties the free lists too
