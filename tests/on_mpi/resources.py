@@ -98,7 +98,7 @@ def nothing_leaks(comm):
                 move(redist.redistribute(move(tile), src, src=dst, comm=comm))
             gc.collect()  # empties the free lists too
             blocks.append(sys.getallocatedblocks())
-        assert blocks[1] - blocks[0] < 500
+        assert blocks[1] - blocks[0] < 75
         assert _in_use() != before  # the measure does see a move that is open
 
 
