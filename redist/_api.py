@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from redist.synthesis import Options, Plan, synthesize
-from redist.typesys import AnyLayout, RedistError
+from redist.typesys import RedistError
 
 
-def plan(src: AnyLayout, dst: AnyLayout, dtype: Any = None, **options: Any) -> Plan[Any]:
+def plan(src: Any, dst: Any, dtype: Any = None, *, via: Any = None, **options: Any) -> Any:
     """Find a memory-bounded way from one layout to another. It needs no devices.
 
     Args:
@@ -26,7 +26,12 @@ def plan(src: AnyLayout, dst: AnyLayout, dtype: Any = None, **options: Any) -> P
     >>> [step.kind for step in plan(src, dst, "float32", strategy="collectives").steps]
     ['slice', 'permute', 'all_gather']
     """
-    return synthesize(src, dst, dtype, replace(Options.parse(**options), portable=True))
+    chosen = replace(Options.parse(**options), portable=True)
+    if via is None:
+        return synthesize(src, dst, dtype, chosen)
+    from redist._via import planning
+
+    return planning.plan(src, dst, dtype, via, chosen)
 
 
 def redistribute(

@@ -17,6 +17,9 @@ LISTED_DEVICES = 2**14
 SLICES = 2**19
 SLICE_PAIRS = 2**16
 WRAPS = 64
+# Of `via`: the pieces of one array, and the parts into which tiles cut one of those.
+PIECES = 2**12
+PARTS = 2**10
 
 
 def check(count: int, limit: int, what: str) -> None:

@@ -1,0 +1,132 @@
+"""Traces `via`, and follows the pieces of its arguments through the jaxpr."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import Literal
+
+from redist._via import rules
+from redist._xla.frames import Frame, users_frame
+from redist.backends.jax import compat
+from redist.typesys.errors import RedistError, show
+from redist.typesys.via.arrays import Pieced
+
+_CALLS = ("jit", "closed_call", "checkpoint", "remat2")
+
+# What cannot be followed is refused only if a result depends on it.
+Value = Pieced | RedistError
+
+
+class Traced(NamedTuple):
+    """The results of `via`. A piece's source is a leaf's place in the flattened argument."""
+
+    results: tuple[Pieced, ...]
+    tree: Any
+
+
+def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> Traced:
+    """`via` on a `tree` of `ShapeDtypeStruct`s, and of other values, which it gets as they are.
+
+    Like `jit`, this takes a function to do the same whenever it meets the same shapes.
+    """
+    if not callable(via):
+        raise RedistError(f"via must be a function from x to the result, got {show(via)}")
+    key = via, tree, tuple(leaves), x64 or jax.config.values["jax_enable_x64"]
+    try:
+        hash(key)
+    except TypeError:
+        return _trace.__wrapped__(*key)
+    return _trace(*key)
+
+
+@functools.lru_cache(maxsize=32)
+def _trace(via: Callable[[Any], Any], tree: Any, leaves: tuple[Any, ...], x64: bool) -> Traced:
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+
+    def flat(given: dict[int, Any]) -> Any:
+        return via(tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    with compat.no_context(), jax.enable_x64(x64):
+        try:
+            jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(arrays)
+        except RedistError:
+            raise
+        except Exception as error:
+            raise RedistError(
+                f"via failed on arrays of the shapes of x, with {type(error).__name__}: {error}"
+            ) from error
+        sources = [Pieced.whole(i, leaf.shape, leaf.dtype) for i, leaf in arrays.items()]
+        results = _follow(jaxpr, sources, ())
+    for result in results:
+        if isinstance(result, RedistError):
+            raise result
+    return Traced(tuple(r for r in results if isinstance(r, Pieced)), jax.tree.structure(shapes))
+
+
+def _follow(closed: Any, operands: Sequence[Value], calls: tuple[Any, ...]) -> list[Value]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    constants = map(_constant, getattr(closed, "consts", ()))
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
+
+    def value(var: Any) -> Value:
+        dtype = var.aval.dtype
+        return _constant(np.asarray(var.val, dtype)) if isinstance(var, Literal) else values[var]
+
+    for eqn in jaxpr.eqns:
+        given = list(map(value, eqn.invars))
+        if eqn.primitive.name in _CALLS:
+            inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            made = _follow(inner, given, (*calls, eqn))
+        else:
+            made = _made(eqn, given, calls)
+        values.update(zip(eqn.outvars, made, strict=True))
+    return list(map(value, jaxpr.outvars))
+
+
+def _made(eqn: Any, given: Sequence[Value], calls: tuple[Any, ...]) -> list[Value]:
+    refused = [each for each in given if isinstance(each, RedistError)]
+    if refused and not isinstance(refused[0], _Varying):
+        return [*refused[:1] * len(eqn.outvars)]
+    try:
+        if refused:
+            raise refused[0]
+        return [*rules.apply(eqn, [each for each in given if isinstance(each, Pieced)])]
+    except RedistError as error:
+        return [RedistError(f"{_place([*calls, eqn])}: {error}")] * len(eqn.outvars)
+
+
+def _place(eqns: Sequence[Any]) -> str:
+    """The operation and its line. The body of a call may have been traced for another caller."""
+    stacks = [
+        [Frame(frame.file_name, frame.line_num) for frame in eqn.source_info.traceback.frames]
+        for eqn in eqns
+    ]
+    frame = users_frame(stacks[0])
+    called = "".join(f" in {eqn.params['name']}" for eqn in eqns[:1] if "name" in eqn.params)
+    return f"via cannot run {eqns[-1].primitive.name}{called * (len(eqns) > 1)}, at {frame}"
+
+
+class _Varying(RedistError):
+    """A value that `via` closes over. The refusal names the operation that uses it."""
+
+
+def _constant(value: Any) -> Value:
+    if isinstance(value, Tracer) or not isinstance(value.dtype, np.dtype):
+        return _Varying(
+            "via closes over a traced value, and a move takes only constants; apply it to x or to "
+            "the result"
+        )
+    array = np.asarray(value)
+    bits = array.view((np.void, array.itemsize))
+    if array.size and (bits != bits.flat[0]).any():
+        return _Varying(
+            f"via closes over an array of shape {array.shape} whose elements differ, and a move "
+            "takes only single numbers; make it a leaf of x, or apply it to the result"
+        )
+    return Pieced.whole(array.flat[:1].tobytes(), array.shape, array.dtype)
