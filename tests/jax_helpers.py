@@ -1,8 +1,13 @@
 """What the tests of the JAX front end share. The oracle is NumPy and JAX's own index maps."""
 
+import contextlib
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import redist
@@ -62,6 +67,19 @@ def assert_holds(result, expected, sharding):
 def traffic(fun, *args):
     """What the busiest device receives in the compiled program."""
     return hlo.traffic_bytes(jax.jit(fun).lower(*args).compile().as_text())
+
+
+def bytes_written(fun, *args, **options):
+    """What this process writes to its sockets in a call that all make; None but on Linux."""
+
+    def count():
+        multihost_utils.sync_global_devices("count")
+        with contextlib.suppress(OSError):
+            return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    before = count()
+    jax.block_until_ready(fun(*args, **options))
+    return (after := count()) and after - before
 
 
 def planned(shape, src, dst, dtype="float32", **options):

@@ -9,7 +9,7 @@ import pytest
 from jax import P
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
-from jax_helpers import assert_holds, grid, noise, numbers, planned
+from jax_helpers import assert_holds, bytes_written, grid, noise, numbers, planned
 
 from redist import RedistError, audit, jit, redistribute
 from redist._jax import request
@@ -64,6 +64,14 @@ for trainer, ids, budget in [(first, [2, 3], None), (mesh, [3, 0], None), (mesh,
             assert_holds(y, (w * step).astype(jnp.bfloat16), place)
         assert not step or all(leaf.is_deleted() for leaf in old)
         old = new
+
+# Replicas in the other process: the socket carries the array once, also in chunks or uneven shares.
+for shape, budget in [((512, 512), None), ((512, 512), 2**18), ((513, 511), None)]:
+    large, there = numbers(*shape), NamedSharding(second, P())
+    y = redistribute(large, NamedSharding(first, P() if shape[0] % 2 else P("z")))
+    assert_holds(redistribute(y, there, max_temp_bytes=budget), large, there)
+    written = bytes_written(redistribute, y, there, max_temp_bytes=budget)
+    assert number or written is None or written == pytest.approx(large.nbytes, rel=0.05), written
 
 # A leaf that is in place, in a process that has no part in it too.
 whole = redistribute(value, NamedSharding(mesh, P()))

@@ -69,7 +69,7 @@ def test_traffic_is_the_plans_and_memory_the_budgets(turns, mesh, old, new, dtyp
     assert_holds(y, value.astype(dtype), dst)
     assert y.sharding == dst
     sent = "bfloat16" if dtype == "bfloat16" else "float32"
-    plan = planned(x.shape, x.sharding, dst, sent, topology="gpu")
+    plan = planned(x.shape, x.sharding, dst, sent, strategy="exchange")
     assert max(sum((each for each, _ in turns), Counter()).values()) == plan.traffic_bytes
     assert max(held for _, held in turns) <= (budget or max(x.nbytes, y.nbytes))
 

@@ -60,9 +60,10 @@ def test_slice_permute_gather():
         "all_gather x  f32[6@y]      2      8 B       4 B\n"
         "\n"
         "traffic      8 B a device, lower bound 8 B (1.00x)\n"
+        "sent         8 B a device\n"
         "peak tile    12 B\n"
         f"temporaries  at most {found.temp_bytes / 1024:.2f} KiB\n"
-        "optimal      yes: it meets the lower bound"
+        "optimal      yes: it meets the lower bound on bytes received"
     )
 
 

@@ -99,6 +99,18 @@ def lower_bound(src: AnyLayout, dst: AnyLayout) -> int:
     return max(dst.tile_size, -(-messages // devices))
 
 
+def least_sent(src: AnyLayout, dst: AnyLayout) -> int:
+    """The elements that some device sends under any plan at all. With sums, no bound is known.
+
+    All that is missing is sent by someone, and an array that changes all its devices leaves them.
+    """
+    if src.sums or dst.sums or not (isinstance(src, Layout) and isinstance(dst, Layout)):
+        return 0
+    devices = len(np.union1d(src.mesh.ids, dst.mesh.ids))
+    leaving = math.prod(src.shape) * (devices == src.mesh.size + dst.mesh.size)
+    return max(-(-sum(missing(src, dst).tolist()) // devices), -(-leaving // src.mesh.size))
+
+
 def summed(src: Layout, dst: Layout) -> SubAxes | None:
     """The sub-axes that are unreduced in `src` only, or None if `dst` has any of its own."""
     before, after = subaxes.refine(src.sums, dst.sums), subaxes.refine(dst.sums, src.sums)

@@ -115,6 +115,10 @@ class Mesh:
     def _position_of(self) -> dict[int, int]:
         return {device: position for position, device in enumerate(self.order)}
 
+    def same_devices(self, other: "Mesh") -> bool:
+        """In any order."""
+        return self.order == other.order or set(self.order) == set(other.order)
+
     def __contains__(self, device: int) -> bool:
         return device in (self.order if isinstance(self.order, range) else self._position_of)
 

@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Self
 
-from redist.typesys import addends, bounds, chunks, dtypes, limits, memory
+from redist.typesys import addends, bounds, chunks, dtypes, limits, memory, transfers
 from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.custom.layout import AnyLayout, End
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Layout
+from redist.typesys.mesh import Ints, Mesh
 from redist.typesys.steps import POINT_TO_POINT, AnyStep, Step, regular
 
 
@@ -92,10 +94,26 @@ class Plan(Generic[End]):
         ]
         if sum(skewed) <= 1 and len({step.after.mesh.order for step in self.steps}) <= 1:
             return dtypes.nbytes(sum(step.most_received for step in self.steps), self.dtype)
+        return max(self.received().values(), default=0)
+
+    @cached_property
+    def sent_bytes(self) -> int:
+        """What the device that sends most sends over all steps."""
+        return max(self.sent().values(), default=0)
+
+    def received(self) -> Counter[int]:
+        """The bytes that each device receives, by its id."""
+        return self._by_device((step.after.mesh, step.received()) for step in self.steps)
+
+    def sent(self) -> Counter[int]:
+        """The bytes that each device sends, by its id."""
+        return self._by_device((step.before.mesh, transfers.sent(step)) for step in self.steps)
+
+    def _by_device(self, counts: Iterable[tuple[Mesh, Ints]]) -> Counter[int]:
         totals: Counter[int] = Counter()
-        for step in self.steps:
-            totals.update(dict(zip(step.after.mesh.order, step.received().tolist(), strict=True)))
-        return dtypes.nbytes(max(totals.values()), self.dtype)
+        for mesh, elements in counts:
+            totals.update(dict(zip(mesh.order, elements.tolist(), strict=True)))
+        return Counter({device: dtypes.nbytes(n, self.dtype) for device, n in totals.items() if n})
 
     @cached_property
     def lower_bound_bytes(self) -> int:

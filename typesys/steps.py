@@ -168,7 +168,7 @@ def regular(steps: Sequence[AnyStep]) -> TypeGuard[Steps]:
 
 def around_crossing(steps: Steps) -> tuple[Steps, Step, Steps]:
     """The one step that leads to another set of devices, with those before and after it."""
-    found = [i for i, s in enumerate(steps) if {*s.before.mesh.order} != {*s.after.mesh.order}]
+    found = [i for i, s in enumerate(steps) if not s.before.mesh.same_devices(s.after.mesh)]
     if len(found) != 1:
         raise RedistError(
             f"the plan changes its set of devices {len(found)} times, and on JAX it may do so "

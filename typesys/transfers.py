@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from redist.typesys import coverage, indexing, replicas, strided, subaxes
+from redist.typesys import bounds, coverage, indexing, replicas, strided, subaxes
 from redist.typesys.mesh import Ints
 from redist.typesys.rounds import rounds
 from redist.typesys.steps import SUMMING, AnyStep, Step, on_meshes
 from redist.typesys.strided import StridedBox, StridedSlice
 from redist.typesys.subaxes import SubAxes
 from redist.typesys.tiling import Overlap, Tiling, spread
+
+_MOST_LISTED = 2**18  # messages; in a larger exchange, replicas are taken to send equal parts
 
 
 class Transfer(NamedTuple):
@@ -115,6 +117,34 @@ class Transfers(NamedTuple):
             for table in tables
             for rows in rounds(table.sender, table.receiver, table.size, fewest=fewest)
         ]
+
+
+def sent(step: AnyStep) -> Ints:
+    """The elements that each position of `before` sends to others. Few steps need their table."""
+    old, new = step.before.read, step.after.held
+    held = old.shapes.prod(axis=1)
+    if step.local:
+        return np.zeros_like(held)
+    if step.kind == "all_reduce":
+        return step.received()
+    if step.kind == "reduce_scatter":
+        return np.asarray(held - new.shapes.prod(axis=1))
+    if step.kind == "all_gather":
+        return np.asarray(held * (step.group_size - 1))
+    if step.kind == "all_to_all":
+        return bounds.missing(step.after, step.before)
+    if step.kind == "exchange" and on_meshes(step):
+        holders, takers = subaxes.size(step.before.free), subaxes.size(step.after.free)
+        if holders == 1 or step.rounds * new.mesh.size > _MOST_LISTED:
+            # Each element goes to all its takers but those that keep it. Its holders share that.
+            kept = held - bounds.missing(step.after, step.before)
+            tile = subaxes.coordinate(sum(step.before.dims, step.before.sums), np.arange(len(held)))
+            stays = np.zeros_like(held)
+            np.add.at(stays, tile, kept)
+            return np.asarray(-((stays[tile] - takers * held) // holders))
+    table, total = Transfers.of(step), np.zeros_like(held)
+    np.add.at(total, old.mesh.positions(table.sender), table.size * ~table.local)
+    return total
 
 
 def _box(start: list[int], extent: list[int]) -> StridedBox:

@@ -155,15 +155,17 @@ class Request:
         if self.plan is not None:
             return self.plan
         src, dst = shardings.layouts(self.src, self.dst, aval.shape)
-        devices = shardings.devices(shardings.one_group(self.src.mesh))
-        return plan_on(src, dst, np.dtype(self.sent(aval).dtype), self.options, platform, devices)
+        ends = (shardings.devices(shardings.one_group(s.mesh)) for s in (self.src, self.dst))
+        return plan_on(src, dst, np.dtype(self.sent(aval).dtype), self.options, platform, *ends)
 
     def fitted_plan(self, aval: ShapedArray, platform: str, buffers: Buffers, path: str) -> Plan:
         """The plan for a `path` that holds other `buffers` than the planner allows for."""
         plan = self.plan or replace(self.within(None)._plan(aval, platform), schedule=Schedule())
         if self.host_kind and self.converts(aval) and not plan.steps:  # only steps have chunks
             plan = plan.as_exchange()
-        return fitting.fitted(plan, buffers, self.budget, path)
+        # Shares of replicas may be uneven, and so have no chunks where an exchange has.
+        leaves = not (self.plan or plan.src.mesh.same_devices(plan.dst.mesh))
+        return fitting.fitted(plan, buffers, self.budget, path, or_exchange=leaves)
 
     def tile_bytes(self, aval: ShapedArray) -> tuple[int, int]:
         """The sizes of the source's tile and the target's, where both are even."""
@@ -184,8 +186,9 @@ def plan_on(
     options: Options,
     platform: str,
     devices: Sequence[Any] | None,
+    receivers: Sequence[Any] | None = None,
 ) -> Plan:
-    options = options_on(options, src.mesh, platform, devices)
+    options = options_on(options, src.mesh, platform, devices, receivers)
     plan = synthesize(src, dst, dtype, options)
     return planners.adopted(plan, options) if planners.shared(devices) else plan
 
@@ -202,14 +205,19 @@ def cache_key(asked: object, devices: Sequence[Any] | None) -> str:
 
 
 def options_on(
-    options: Options, mesh: Mesh, platform: str, devices: Sequence[Any] | None
+    options: Options,
+    mesh: Mesh,
+    platform: str,
+    devices: Sequence[Any] | None,
+    receivers: Sequence[Any] | None = None,
 ) -> Options:
     """`options` with the default topology of `mesh`, whose `devices` may be unknown."""
     preset = platform if platform in ("cpu", "tpu") else "gpu"
     if not devices:
         return options.on(preset, mesh)
     coords = [device.coords for device in devices] if devices[0].platform == "tpu" else []
-    return options.on(preset, mesh, [host(device) for device in devices], coords)
+    beyond = list(map(host, receivers)) if receivers and {*receivers} != {*devices} else []
+    return options.on(preset, mesh, list(map(host, devices)), coords, beyond)
 
 
 def host(device: Any) -> int:

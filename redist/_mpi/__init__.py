@@ -102,9 +102,10 @@ def _tell_donated(error: BaseException, paths: list[str]) -> None:
         error.add_note(told)
 
 
-def options_on(options: Options, mesh: Mesh, context: Context) -> Options:
+def options_on(options: Options, src: Mesh, dst: Mesh, context: Context) -> Options:
     """`options` with the topology that follows from which ranks share a node."""
-    return options.on("mpi", mesh, [context.hosts[rank] for rank in mesh.order])
+    hosts, beyond = ([context.hosts[rank] for rank in mesh.order] for mesh in (src, dst))
+    return options.on("mpi", src, hosts, beyond=[] if src.same_devices(dst) else beyond)
 
 
 def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
@@ -195,7 +196,7 @@ def _plan(task: _Task, options: Options, context: Context, agreement: Agreement)
     if cached is not None:
         return cached.plan
     try:
-        placed = options_on(options, task.src.mesh, context)
+        placed = options_on(options, task.src.mesh, task.dst.mesh, context)
         plan = synthesize(task.src, task.dst, task.dtype, placed)
     except RedistError as error:
         if not task.leaf.path:

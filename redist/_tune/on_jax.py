@@ -41,11 +41,12 @@ class JaxTestbed:
         source, self._target = src.to_jax(), dst.to_jax()
         devices = tuple(source.mesh.devices.flat)
         platform = devices[0].platform
-        chosen = request.options_on(chosen, src.mesh, platform, devices)
+        receivers = tuple(self._target.mesh.devices.flat)
+        chosen = request.options_on(chosen, src.mesh, platform, devices, receivers)
         sizes: tuple[int | None, ...] = _SCRATCH_SIZES[
             "cpu" if platform == "cpu" else "accelerator"
         ]
-        everyone = (*devices, *self._target.mesh.devices.flat)
+        everyone = devices + receivers
         if chosen.direct:
             cpu_direct.check_devices(platform, everyone)
             cpu_direct.check_elements(element, bool(src.sums or dst.sums))

@@ -38,7 +38,7 @@ class MpiTestbed:
             check_meshes((src.mesh, dst.mesh), context.size)
             agreement.state("the options", chosen)
             plans = tuning_plans(
-                src, dst, element, options_on(chosen, src.mesh, context), _SCRATCH_SIZES
+                src, dst, element, options_on(chosen, src.mesh, dst.mesh, context), _SCRATCH_SIZES
             )
             check_plan(plans[0], agreement)
             agreement.state("the number of candidates", len(plans))

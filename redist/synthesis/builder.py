@@ -1,5 +1,6 @@
 """Steps under construction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from redist.synthesis.problem import Stacks, Transition, parts, prime_subaxes
@@ -82,6 +83,13 @@ class Builder:
             else:
                 left += (axis,)
         return tuple(dealt), left
+
+    def deal_all(self, axes: SubAxes, wanted: Stacks, among: Sequence[int] = ()) -> Stacks:
+        """The same, where those left over cut one dimension unevenly: the longest, `among` any."""
+        dealt, left = self.deal(axes, wanted)
+        tile = [n // subaxes.size(a) for n, a in zip(self.layout.tile_shape, dealt, strict=True)]
+        cut = max(among or range(len(tile)), key=tile.__getitem__, default=None)
+        return tuple(a + left if d == cut else a for d, a in enumerate(dealt))
 
     def placements(self, axes: SubAxes, wanted: Stacks) -> list[Stacks]:
         """A few ways to split by `axes`: as `deal` does, or all in one dimension."""

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from redist.synthesis import reductions, search
 from redist.synthesis.builder import Builder
 from redist.synthesis.platforms import cpu
@@ -16,6 +18,7 @@ from redist.typesys.steps import Steps
 from redist.typesys.subaxes import SubAxes
 
 _DETOUR = Fraction(4, 3)  # the most traffic, over the bound, that is spent to save local copies
+_SHARE = 8  # a share of this length is padded by an eighth at most
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Candidates:
             yield from self._moving(src, dst)
             return
         reached: set[Steps] = set()
-        for builder in reductions.reductions(src, dst, self.dtype, self._fast()[-1]):
+        for builder in reductions.reductions(src, dst, self.dtype, _fast(self.machine)[-1]):
             if builder.steps not in reached:
                 reached.add(builder.steps)
                 for rest in self._moving(builder.layout, dst):
@@ -71,6 +74,10 @@ class Candidates:
                 for steps in self._straight(src, gather.before, use_solver=False):
                     if _received((*steps, gather)) <= most:
                         yield (*steps, gather)
+            for steps in self._fan_outs(src, dst):
+                # A device of both meshes may be sent what it held, which only a slow link is worth.
+                if not self.machine.uniform or np.max(sum(map(Step.received, steps))) == needed:
+                    yield steps
 
     def _straight(self, src: Layout, dst: Layout, *, use_solver: bool) -> Iterator[Steps]:
         if bounds.same_tiles(src, dst):
@@ -102,12 +109,6 @@ class Candidates:
         # The search misses that uneven tiles or another device order can leave nothing to send.
         return [s for s in found if _within_bound(s) and (needed or not _received(s))]
 
-    def _fast(self) -> list[SubAxes]:
-        """For each speed of link but the lowest, the sub-axes at least as fast; else none."""
-        every = [axis for axis, _ in self.machine.links]
-        slow = self.machine.slower_than_fastest()
-        return [tuple(a for a in every if a not in some) for some in slow] or [()]
-
     def _relays(self, src: Layout, dst: Layout) -> Iterator[Step]:
         """Last gathers, before which each replica of the target fetches only its share.
 
@@ -118,13 +119,42 @@ class Candidates:
         end = Builder(dst, self.dtype, padded_shape(dst, dst))
         choices = [
             gained
-            for fast in self._fast()
+            for fast in _fast(self.machine)
             for gained in end.placements(subaxes.within(dst.free, fast), src.dims)
         ]
         if self.strategy == "auto" and self.machine.preset.kind == "cpu" and dst.even:
             choices.append(cpu.leading(dst))
         for gained in filter(any, dict.fromkeys(choices)):
             yield _gather(end.split(gained).layout, dst, self.dtype, gained)
+
+    def _fan_outs(self, src: Layout, dst: Layout) -> Iterator[Steps]:
+        """Plans that send shares over a bridge, to be gathered beyond it: among the replicas that
+        quick links join, or among all. Slow links gather first, so a byte enters each host once.
+        """
+        if not self.machine.bridge or not dst.shape:
+            return
+        end = Builder(dst, self.dtype, padded_shape(dst, dst))
+        quick = subaxes.within(dst.free, _fast(self.machine.bridge.target)[-1])
+        for axes in filter(None, (quick, subaxes.without(dst.free, quick))):
+            end = end.split(end.deal_all(axes, src.dims, _best_cut(src, end.layout, axes)))
+            gathers = (_gather(s.after, s.before, self.dtype, s.gained) for s in end.steps[::-1])
+            yield (*self.exchange(src, end.layout), *gathers)
+
+
+def _best_cut(src: Layout, dst: Layout, axes: SubAxes) -> list[int]:
+    """The dimensions to cut into uneven shares. One that the source has whole pads the messages
+    least, but another must stay even, since only those have chunks."""
+    long = [d for d, n in enumerate(dst.tile_shape) if n >= _SHARE * subaxes.size(axes)]
+    even = [d for d in long if src.partitions[d].even and dst.partitions[d].even]
+    spare = [d for d in long if even != [d]]
+    return [d for d in spare if not src.dims[d]] or spare
+
+
+def _fast(machine: Machine) -> list[SubAxes]:
+    """For each speed of link but the lowest, the sub-axes at least as fast; else none."""
+    every = [axis for axis, _ in machine.links]
+    slow = machine.slower_than_fastest()
+    return [tuple(a for a in every if a not in some) for some in slow] or [()]
 
 
 def _gather(before: Layout, after: Layout, dtype: DType, lost: Stacks) -> Step:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from redist.synthesis.platforms import cpu
-from redist.synthesis.topology import Link, Machine, Preset
+from redist.synthesis.topology import Bridge, Link, Machine, Preset
 from redist.typesys import Plan, Step, chunks, dtypes, indexing, memory, subaxes
 from redist.typesys.chunks import Chunks
 from redist.typesys.mesh import Ints
@@ -80,6 +80,11 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
     if not step.traffic_bytes:
         return {}
     before, after = step.before, step.after
+    if (bridge := machine.bridge) and after.mesh == bridge.mesh:
+        if before.mesh == bridge.mesh:
+            return _loads(step, bridge.target)
+        far = _bridged(step, bridge)
+        return {machine.preset.link: step.traffic_bytes} | ({bridge.link: far} if far else {})
     if machine.uniform:  # with fewer senders than receivers, the senders are the busiest
         return {machine.slowest: step.traffic_bytes * max(after.mesh.size / before.mesh.size, 1)}
     sender, receiver, size = _messages(step)
@@ -102,6 +107,32 @@ def _loads(step: Step, machine: Machine) -> dict[Link, float]:
             loads[link] /= waiting.sum() + 1
             size = np.where(waiting, size + loads[link], size)
     return loads
+
+
+def over_slow_links(plan: Plan, bridge: Bridge) -> tuple[float, float]:
+    """The bytes on all links as slow as the `bridge`, and on it alone; 0 where latency rules."""
+    across = beyond = 0.0
+    for step in plan.steps:
+        if step.before.mesh == bridge.mesh:
+            beyond += _total(step) * (bridge.link in _loads(step, bridge.target))
+        elif step.after.mesh == bridge.mesh:
+            across += _bridged(step, bridge)
+    large = across + beyond > bridge.link.bytes_per_second * bridge.link.latency_seconds
+    return (across + beyond, across) if large else (0.0, 0.0)
+
+
+def _total(step: Step) -> float:
+    return float(step.received().sum(dtype=float)) * dtypes.bits(step.dtype) / 8
+
+
+def _bridged(step: Step, bridge: Bridge) -> float:
+    """All that the step between the meshes sends from one host to another."""
+    old, new, hosts = step.before.mesh, step.after.mesh, bridge.hosts
+    if not hosts or set(hosts[0]).isdisjoint(hosts[1]) or step.rounds * new.size > _MOST_MESSAGES:
+        return _total(step)
+    sender, receiver, size = _messages(step)
+    there, here = map(np.array, hosts)
+    return float(size[there[old.positions(sender)] != here[new.positions(receiver)]].sum())
 
 
 def _busiest(devices: Ints, sizes: np.typing.NDArray[np.floating]) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from redist.synthesis.platforms.tpu import Torus
-from redist.synthesis.topology import PRESETS, Machine, Topology, remote_subaxes
+from redist.synthesis.topology import PRESETS, Hosts, Machine, Topology, remote_subaxes
 from redist.typesys import Mesh, RedistError, SubAxis, memory
 from redist.typesys.chunks import Buffers, Schedule
 from redist.typesys.errors import show
@@ -30,6 +30,7 @@ class Options:
     remote: tuple[SubAxis, ...] = ()  # the sub-axes of the source's mesh that lead to another host
     coords: tuple[tuple[int, ...], ...] = ()  # of its chips, on a torus
     portable: bool = False  # whether the plan may come to run on another platform
+    hosts: Hosts | None = None  # if they are known, and the target has other devices
 
     @classmethod
     def parse(cls, **options: Any) -> "Options":
@@ -50,10 +51,19 @@ class Options:
         mesh: Mesh,
         hosts: Sequence[Hashable] | None = None,
         coords: Sequence[Sequence[int]] = (),
+        beyond: Sequence[Hashable] = (),
     ) -> "Options":
-        """These options on a platform, with the host and the chip at each position of `mesh`."""
-        remote = remote_subaxes(mesh, hosts) if hosts else ()
-        return replace(self, platform=preset, remote=remote, coords=tuple(map(tuple, coords)))
+        """These options on a platform, with the host and the chip at each position of `mesh`.
+
+        A target on other devices has the hosts `beyond`.
+        """
+        return replace(
+            self,
+            platform=preset,
+            remote=remote_subaxes(mesh, hosts) if hosts else (),
+            coords=tuple(map(tuple, coords)),
+            hosts=(tuple(hosts), tuple(beyond)) if hosts and beyond else None,
+        )
 
     @property
     def direct(self) -> bool:
@@ -75,12 +85,19 @@ class Options:
         return memory.ANYWHERE if self.portable else _BUFFERS[PRESETS[self.platform].kind]
 
     def machine(self, src: Mesh, dst: Mesh) -> Machine:
-        """A preset's name asks for that preset alone, whatever is known of the devices."""
+        machine = self._within(src, dst, self.remote)
+        if self.coords and self.topology is None:
+            machine = machine._replace(torus=Torus(src, self.coords))
+        if src.same_devices(dst):
+            return machine
+        remote = remote_subaxes(dst, self.hosts[1]) if self.hosts else ()
+        return machine.bridged(self._within(dst, src, remote), dst, self.hosts)
+
+    def _within(self, mesh: Mesh, other: Mesh, remote: Sequence[SubAxis]) -> Machine:
+        """A preset's name makes the links of a mesh alike, whatever is known of its devices."""
         if isinstance(self.topology, str):
-            return Machine.of(PRESETS[self.topology], None, (), src, dst)
-        machine = Machine.of(PRESETS[self.platform], self.topology, self.remote, src, dst)
-        on_torus = self.coords and self.topology is None
-        return machine._replace(torus=Torus(src, self.coords)) if on_torus else machine
+            return Machine.of(PRESETS[self.topology], None, (), mesh, other)
+        return Machine.of(PRESETS[self.platform], self.topology, remote, mesh, other)
 
 
 def _among(value: object, names: Any) -> bool:

@@ -75,7 +75,8 @@ class _Ranking:
         # not rule, a plan spends no traffic or memory for a gain that only the model sees.
         preset, link = self.machine.preset, self.machine.slowest
         large = self.tile_bytes > link.bytes_per_second * link.latency_seconds
-        self.cautious = preset.kind == "accelerator" and self.machine.uniform and large
+        alike = self.machine.uniform and not self.machine.bridge
+        self.cautious = preset.kind == "accelerator" and alike and large
 
     def plans(self, sequences: Iterable[Steps]) -> list[Plan]:
         return [
@@ -101,6 +102,8 @@ class _Ranking:
     def _rank(self, plan: Plan) -> tuple[float, ...]:
         """`auto` goes by modelled time. The others go by traffic, unless the links differ."""
         seconds, traffic = self.seconds(plan, self.machine), plan.traffic_bytes
+        if self.machine.bridge:
+            return *cost.over_slow_links(plan, self.machine.bridge), seconds, traffic
         if not self.machine.uniform:
             return seconds, traffic, len(plan.steps)
         if self.options.strategy == "auto":

@@ -107,9 +107,7 @@ class Problem:
     def of(cls, src: Layout, dst: Layout) -> "Problem | None":
         """None where no sequence of regular collectives leads from `src` to `dst`."""
         padded = tuple(size for size in padded_shape(src, dst) if size is not None)
-        same_devices = src.mesh.order == dst.mesh.order or (
-            set(src.mesh.order) == set(dst.mesh.order)
-        )
+        same_devices = src.mesh.same_devices(dst.mesh)
         regular = same_devices and src.sums == dst.sums and len(padded) == len(src.shape)
         return cls(src, dst, padded) if regular else None
 

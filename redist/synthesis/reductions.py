@@ -77,12 +77,6 @@ def _endings(builder: Builder, dst: Layout) -> Iterator[Builder]:
     )
     for reduced in dict.fromkeys([replicated, ()]):
         scattered = subaxes.without(pending, reduced)
-        dealt, left = builder.deal(scattered, dst.dims)
-        if left and builder.layout.shape:  # no dimension divides: cut the longest unevenly
-            tile = [
-                n // subaxes.size(a) for n, a in zip(builder.layout.tile_shape, dealt, strict=True)
-            ]
-            longest = tile.index(max(tile))
-            dealt = tuple(a + left if d == longest else a for d, a in enumerate(dealt))
-        if builder.layout.shape or not left:
+        if builder.layout.shape or not scattered:
+            dealt = builder.deal_all(scattered, dst.dims)
             yield builder.split(dealt, summing=True).all_reduce(reduced)

@@ -11,6 +11,9 @@ from redist.synthesis.platforms.tpu import Torus
 from redist.synthesis.problem import prime_subaxes
 from redist.typesys import Mesh, RedistError, SubAxis
 from redist.typesys.errors import sequence, show
+from redist.typesys.subaxes import refine
+
+Hosts = tuple[tuple[Hashable, ...], tuple[Hashable, ...]]  # by position, in the source and target
 
 
 class Link(NamedTuple):
@@ -86,6 +89,7 @@ class Machine(NamedTuple):
     preset: Preset
     links: tuple[tuple[SubAxis, Link], ...]  # the slowest first
     torus: Torus | None = None
+    bridge: "Bridge | None" = None
 
     @classmethod
     def of(
@@ -105,7 +109,7 @@ class Machine(NamedTuple):
         links = [
             (part, named.get(axis) or (preset.network if part in remote else preset.link))
             for axis, subaxis in mesh.subaxes.items()
-            for part in (prime_subaxes([subaxis]) if remote else [subaxis])
+            for part in (prime_subaxes(refine([subaxis], remote)) if remote else [subaxis])
             if part.size > 1
         ]
         if mesh.order == other.order:
@@ -115,6 +119,15 @@ class Machine(NamedTuple):
                 if a in named and a not in mesh.subaxes
             ]
         return cls(preset, tuple(sorted(links, key=lambda pair: _slowness(pair[1]))))
+
+    def bridged(self, target: "Machine", mesh: Mesh, hosts: Hosts | None) -> "Machine":
+        """With the way to a `target` on other devices, unless that is known to be quick."""
+        apart = hosts is None or len({*hosts[0], *hosts[1]}) > 1
+        between = self.preset.network if apart else self.preset.link
+        link = min(between, self.slowest, target.slowest, key=_slowness)
+        if link == self.preset.link:
+            return self
+        return self._replace(bridge=Bridge(link, target, mesh, hosts if apart else None))
 
     @property
     def uniform(self) -> bool:
@@ -130,6 +143,15 @@ class Machine(NamedTuple):
         return [tuple(a for a, link in self.links if _slowness(link) <= s) for s in speeds[:-1]]
 
 
+class Bridge(NamedTuple):
+    """One slow `link` that all messages to another `mesh` share, unless they stay on their host."""
+
+    link: Link
+    target: Machine
+    mesh: Mesh
+    hosts: Hosts | None
+
+
 def _slowness(link: Link) -> tuple[float, float]:
     return link.bytes_per_second, -link.latency_seconds
 
@@ -142,6 +164,7 @@ def remote_subaxes(mesh: Mesh, hosts: Sequence[Hashable]) -> tuple[SubAxis, ...]
     if len(number) == 1:
         return ()
     host = np.array([number[name] for name in hosts])
-    primes = prime_subaxes(mesh.subaxes.values())
+    run = int(np.gcd.reduce(np.flatnonzero(np.diff(host)) + 1))  # as in 3 hosts of 8 on one axis
+    primes = prime_subaxes(refine(mesh.subaxes.values(), [SubAxis(1, run)]))
     grid = host.reshape([a.size for a in primes])
     return tuple(a for axis, a in enumerate(primes) if np.diff(grid, axis=axis).any())

@@ -314,6 +314,16 @@ def two_nodes(comm, methods=("shared",)):
     whole = random_bits((64, 64), "f4", seed=comm.rank // 2)
     got = redist.redistribute(tile_of(whole, src, comm.rank), dst, src=src, comm=nodes)
     assert_same(got, tile_of(whole, dst, comm.rank))
+
+    # The other node's replicas fetch a share each, of even and of listed tiles.
+    whole, there = random_bits((129, 64), "f4"), Layout(Mesh({"r": 2}, [2, 3]), (129, 64))
+    for budget, split in itertools.product([None, 2**14], ["ceil", [(0, 129), "ceil"]]):
+        src = Layout(Mesh({"f": 2}), whole.shape, ["f"], split=split)
+        tile = tile_of(whole, src, comm.rank)
+        got = redist.redistribute(tile, there, src=src, comm=nodes, max_temp_bytes=budget)
+        assert_same(got, tile_of(whole, there, comm.rank))
+        sent = [*context_of(nodes).cache.values()][-1].plan.sent()
+        assert sent[0] + sent[1] == whole.nbytes
     nodes.Free()
 
 

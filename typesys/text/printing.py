@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from redist.typesys import dtypes
+from redist.typesys import Layout, bounds, dtypes
 from redist.typesys.custom import AnyLayout
 from redist.typesys.errors import printable
 from redist.typesys.plan import AnyPlan
 from redist.typesys.text.pictures.grids import Captioned
+
+_MOST_LISTED = 1024  # devices; what a custom layout sends is counted message by message
 
 
 def format_bytes(count: int) -> str:
@@ -39,6 +41,7 @@ def explain(plan: AnyPlan, optimal: bool) -> str:
     )
     totals = [
         ["traffic", _traffic(plan)],
+        ["sent", _sent(plan)],
         ["peak tile", format_bytes(plan.peak_tile_bytes)],
         ["temporaries", f"at most {format_bytes(plan.temp_bytes)}{_schedule(plan)}"],
         ["optimal", _optimality(plan, optimal)],
@@ -68,6 +71,18 @@ def _traffic(plan: AnyPlan) -> str:
     return f"{format_bytes(traffic)} a device, lower bound {format_bytes(bound)}{ratio}"
 
 
+def _sent(plan: AnyPlan) -> str:
+    ends = plan.src, plan.dst
+    custom = not all(isinstance(end, Layout) for end in ends)
+    if custom and max(end.mesh.size for end in ends) > _MOST_LISTED:
+        return "not counted: read sent_bytes"
+    words = f"{format_bytes(plan.sent_bytes)} a device"
+    if plan.src.mesh.same_devices(plan.dst.mesh):
+        return words
+    total = sum(n for device, n in plan.sent().items() if device in plan.src.mesh)
+    return f"{words}, {format_bytes(total)} from all of the source's devices"
+
+
 def _schedule(plan: AnyPlan) -> str:
     count, method = plan.chunks.count, plan.schedule.method
     by = f", by {printable(method)}" if method else ""
@@ -78,5 +93,8 @@ def _schedule(plan: AnyPlan) -> str:
 
 def _optimality(plan: AnyPlan, optimal: bool) -> str:
     if plan.traffic_bytes == plan.lower_bound_bytes:
-        return "yes: it meets the lower bound"
-    return "yes: Z3 refutes every cheaper normal-form plan" if optimal else "not proved"
+        least = dtypes.nbytes(bounds.least_sent(plan.src, plan.dst), plan.dtype)
+        both = not plan.traffic_bytes or (least and plan.sent_bytes == least)
+        return "yes: it meets the lower bound on bytes received" + (" and sent" if both else "")
+    refuted = "yes: Z3 refutes every normal-form plan with fewer bytes received"
+    return refuted if optimal else "not proved"
