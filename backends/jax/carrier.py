@@ -25,6 +25,8 @@ Origins = tuple[tuple[tuple[int, int], ...], ...]  # by receiver and slot: a sen
 Stacks = Sequence[Sequence[jax.Array]]  # by lane and slot; each has a row for every device
 _Held = dict[tuple[int, int, Any], jax.Array]  # one device's message, by lane, slot and device
 
+NOBODY = -1  # the origin of a slot that a receiver with fewer boxes than others does not write
+
 _BY_ID = operator.attrgetter("id")
 _CONSECUTIVE = ("gpu",)
 
@@ -73,12 +75,18 @@ class Carrier:
             for number, lane in enumerate(lanes)
             for receiver, origins in zip(receivers, lane.origins, strict=True)
             for slot, (sender, origin) in enumerate(origins)
+            if sender != NOBODY
         ]
         far = [m for m in messages if m.sent[2].process_index != m.received[2].process_index]
         self._senders, self._receivers = own_devices(src), own_devices(dst)
         self._near = [m for m in set(messages).difference(far) if m.sent[2] in self._senders]
         self._hop = _Hop(lanes, far) if far else None
         self._where = stacked(dst)
+        self._idle = {
+            number: jax.jit(functools.partial(_blank, lane.row, dst.size), out_shardings=self._where)
+            for number, lane in enumerate(lanes)
+            if self._receivers and (np.array(lane.origins) == NOBODY).any()
+        }
         self._types = [
             [compat.array_type(_stack(lane.row, dst.size), self._where)] * len(lane.origins[0])
             for lane in lanes
@@ -96,6 +104,10 @@ class Carrier:
         if self._hop:
             held |= self._hop(sent)
         own = self._receivers
+        for lane, blank in self._idle.items():
+            for device, row in zip(own, compat.buffers(blank()), strict=True):
+                for slot in range(len(self._types[lane])):
+                    held.setdefault((lane, slot, device), row)
         return [
             [
                 compat.from_host(aval, self._where, [held[lane, slot, d] for d in own], own)
@@ -129,8 +141,7 @@ class _Hop:
             return list(map(send, self._rounds, rows))
 
         def stand_ins() -> list[jax.Array]:
-            stacks = (_stack(lane.row, len(self._own)) for lane in lanes)
-            return [jnp.zeros(stack.shape, stack.dtype) for stack in stacks]
+            return [_blank(lane.row, len(self._own)) for lane in lanes]
 
         spec = self._line.spec
         self._run = jax.jit(program.on_tiles(hop, self._line.mesh, spec, spec))
@@ -152,6 +163,10 @@ class _Hop:
             got = dict(zip(self._own, compat.buffers(moved), strict=True))
             arrived |= {m.received: got[m.received[2]] for m in messages if m.received[2] in got}
         return arrived
+
+
+def _blank(row: ShapedArray, devices: int) -> jax.Array:
+    return jnp.zeros(_stack(row, devices).shape, row.dtype)
 
 
 def _stack(row: ShapedArray, devices: int) -> ShapedArray:

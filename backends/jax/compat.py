@@ -220,7 +220,8 @@ def _wraps_sums() -> bool:
 
 
 def register_lowering(primitive: Primitive, rule: Callable[..., Any], *, cacheable: bool) -> None:
-    """Lower `primitive` by `rule(platform, ctx, *operands, **params)`, unreduced types and all."""
+    """Lower `primitive` by `rule(platform, ctx, *operands, **params)`. If it has one result, its
+    types may be unreduced."""
 
     def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
         mlir.register_lowering(primitive, functools.partial(rule, "gpu"), cacheable=cacheable)
@@ -228,7 +229,7 @@ def register_lowering(primitive: Primitive, rule: Callable[..., Any], *, cacheab
             mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
 
     register(primitive, rule)
-    if not _wraps_sums():
+    if primitive.multiple_results or not _wraps_sums():
         return
 
     # JAX unwraps unreduced arrays before it lowers anything, so a twin takes the plain arrays.
@@ -259,12 +260,13 @@ def lower_fun(fun: Callable[..., Any], ctx: Any, avals: Sequence[Any], operands:
     """Lower `fun` with its operands taken to be of the types `avals`."""
 
     def on_plain(*values: Any) -> Any:
-        return _plain(fun(*(a.raise_val(v) for a, v in zip(avals, values, strict=True))))
+        made = fun(*(a.raise_val(v) for a, v in zip(avals, values, strict=True)))
+        return list(map(_plain, made if isinstance(made, list) else [made]))
 
     ctx = ctx.replace(avals_in=tuple(aval.lo_ty()[0] for aval in avals))
     # JAX 0.10 would lower a `shard_map` on an abstract mesh with the axes of the caller's.
     with jax.core.eval_context(), jax.set_mesh(None) if is_eager() else contextlib.nullcontext():
-        return mlir.lower_fun(on_plain, multiple_results=False)(ctx, *operands)
+        return mlir.lower_fun(on_plain)(ctx, *operands)
 
 
 def is_sum(spec: PartitionSpec) -> bool:

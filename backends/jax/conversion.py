@@ -15,6 +15,7 @@ from redist.backends.jax.compilers import platforms
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
+from redist.typesys.via.pieces import Chain
 
 _SEGMENT_BYTES = 2**24
 
@@ -24,6 +25,15 @@ def convert(x: jax.Array, dtype: DType) -> jax.Array:
     if x.dtype == dtype:
         return x
     return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
+
+
+def apply(chain: Chain, x: jax.Array) -> jax.Array:
+    """The stages of a piece. XLA would skip the rounding between two of them, if it saw both."""
+    for number, stage in enumerate(chain):
+        if number and x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating):
+            x = jax.lax.optimization_barrier(x)
+        x = stage(x) if callable(stage) else convert(x, stage.dtype)
+    return x
 
 
 def eagerly(x: jax.Array, dtype: DType, sharding: Sharding) -> jax.Array:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from redist.backends.jax import carrier, compat, program
+from redist.backends.jax import carrier, compat, pieces, program
 from redist.backends.jax.carrier import Carrier, Lane, Stacks
 from redist.backends.jax.crossing import Crossing, Halves
 from redist.backends.jax.slices import Start
@@ -24,32 +24,43 @@ from redist.typesys.layout import Shape
 _OWN_LANE_BYTES = 2**18  # a shorter message is joined to the others that go its way
 
 Tiles = Sequence[jax.Array | None]
+_Place = tuple[Start, Any]  # where a chunk starts, and the table of where any pieces do
 
 
 class CrossMesh:
     """Arrays that go from one mesh to another. One whose plan has chunks goes alone."""
 
     def __init__(self, group: Sequence[Crossing]) -> None:
-        self._targets, plan = [crossing.dst for crossing in group], group[0].plan
+        self._targets, plan = [crossing.dst for crossing in _results(group)], group[0].plan
         plain = program.without_reduced
         self._group = [c._replace(src=plain(c.src), dst=plain(c.dst)) for c in group]
         self._turns = list(plan.chunks) if plan.schedule.chunk else [((), None)]
         extents = dict.fromkeys(extent for _, extent in self._turns)
         self._programs = {extent: _Programs(self._group, extent) for extent in extents}
 
-    def __call__(self, arrays: Sequence[jax.Array], old: Tiles) -> list[jax.Array]:
-        """The results, in the memory of any `old` arrays, which are donated."""
-        given = list(zip(self._group, arrays, old, strict=True))
-        arrays = [compat.laid_out(x, c.source, c.src) for c, x, _ in given]
+    def __call__(self, arrays: Sequence[jax.Array], old: Tiles, origins: Any = None) -> list[Any]:
+        """The results, in the memory of any `old` arrays, which are donated.
+
+        Pieces keep what those hold, and start at their rows of `origins`.
+        """
+        results = _results(self._group)
+        arrays = [compat.laid_out(x, c.source, c.src) for c, x in zip(self._group, arrays, strict=True)]
         tiles: Tiles = [
-            y if y is None else compat.laid_out(y, c.result, c.dst) for c, _, y in given
+            y if y is None else compat.laid_out(y, c.result, c.dst)
+            for c, y in zip(results, old, strict=True)
         ]
         with compat.no_context(), jax.transfer_guard("allow"):
             for turn, (start, extent) in enumerate(self._turns):
-                moved = self._programs[extent](arrays, tiles, list(start), first=not turn)
+                blank = not turn and origins is None
+                moved = self._programs[extent](arrays, tiles, (list(start), origins), blank)
                 tiles = jax.block_until_ready(moved)  # or the next messages are made beside these
-            ends = zip(tiles, self._group, self._targets, strict=True)
+            ends = zip(tiles, results, self._targets, strict=True)
             return [_labelled(y, crossing.result, dst) for y, crossing, dst in ends]
+
+
+def _results(group: Sequence[Crossing]) -> list[Crossing]:
+    """One for each result, in order. Several pieces may share one."""
+    return list({c.piece.result if c.piece else i: c for i, c in enumerate(group)}.values())
 
 
 def _labelled(y: jax.Array | None, aval: ShapedArray, dst: NamedSharding) -> Any:
@@ -69,6 +80,7 @@ class _Programs:
     """Both meshes' programs, for whole arrays or for the chunks of one `extent`."""
 
     def __init__(self, group: Sequence[Crossing], extent: Shape | None) -> None:
+        self._pieces = [crossing.piece for crossing in group]
         self._halves = [Halves(crossing, extent) for crossing in group]
         lanes: defaultdict[object, list[int]] = defaultdict(list)
         for i, each in enumerate(self._halves):
@@ -79,28 +91,29 @@ class _Programs:
         self._carrier = Carrier(list(map(self._lane, self._lanes)), src, dst)
         self._sends, self._receives = (bool(carrier.own_devices(mesh)) for mesh in (src, dst))
 
-        old, new, whole = [c.src.spec for c in group], [c.dst.spec for c in group], program.Spec()
+        targets, whole = [crossing.dst for crossing in _results(group)], program.Spec()
+        old, new = [crossing.src.spec for crossing in group], [dst.spec for dst in targets]
         pack = program.on_tiles(self._pack, src, (old, whole), carrier.stacked(src).spec)
         unpack = program.on_tiles(self._unpack, dst, (new, carrier.stacked(dst).spec, whole), new)
 
-        def send(arrays: Sequence[jax.Array], start: Start) -> Any:
-            return pack(arrays, start)
+        def send(arrays: Sequence[jax.Array], place: _Place) -> Any:
+            return pack(arrays, place)
 
-        def receive(tiles: Tiles, stacks: Stacks, start: Start, first: bool) -> Any:
-            return unpack([None] * len(tiles) if first else tiles, stacks, start)
+        def receive(tiles: Tiles, stacks: Stacks, place: _Place, blank: bool) -> Any:
+            return unpack([None] * len(tiles) if blank else tiles, stacks, place)
 
         self._send = jax.jit(send)
         self._receive = jax.jit(
             receive,
-            out_shardings=[crossing.dst for crossing in group],
+            out_shardings=targets,
             static_argnums=3,
             donate_argnums=0,
             keep_unused=True,
         )
 
-    def __call__(self, arrays: Sequence[jax.Array], tiles: Tiles, start: Start, first: bool) -> Any:
-        stacks = self._carrier(self._send(arrays, start) if self._sends else ())
-        return self._receive(tiles, stacks, start, first) if self._receives else [None] * len(tiles)
+    def __call__(self, arrays: Sequence[jax.Array], tiles: Tiles, place: _Place, blank: bool) -> Any:
+        stacks = self._carrier(self._send(arrays, place) if self._sends else ())
+        return self._receive(tiles, stacks, place, blank) if self._receives else [None] * len(tiles)
 
     def _lane(self, members: list[int]) -> Lane:
         first = self._halves[members[0]]
@@ -108,18 +121,26 @@ class _Programs:
         shape = (1, size) if members[1:] else (1, *first.message.shape)
         return Lane(first.route.origins, first.message.update(shape=shape), first.dtype)
 
-    def _pack(self, tiles: list[jax.Array], start: Start) -> Stacks:
-        boxes = [each.cut(tile, start) for each, tile in zip(self._halves, tiles, strict=True)]
+    def _pack(self, tiles: list[jax.Array], place: _Place) -> Stacks:
+        start, origins = place
+        boxes = [
+            each.cut(tile, start, pieces.origins_of(piece, origins, i)[0])
+            for i, (each, piece, tile) in enumerate(zip(self._halves, self._pieces, tiles, strict=True))
+        ]
         return [
             list(map(_row, zip(*(boxes[i] for i in members), strict=True)))
             for members in self._lanes
         ]
 
-    def _unpack(self, tiles: Tiles, stacks: Stacks, start: Start) -> list[jax.Array]:
+    def _unpack(self, tiles: Tiles, stacks: Stacks, place: _Place) -> list[jax.Array]:
         boxes = {}
         for members, rows in zip(self._lanes, stacks, strict=True):
             ends = list(itertools.accumulate(self._halves[i].message.size for i in members[:-1]))
             parts = [jnp.split(row[0], ends) if ends else [row] for row in rows]
             for i, own in zip(members, zip(*parts, strict=True), strict=True):
                 boxes[i] = [box.reshape(self._halves[i].message.shape) for box in own]
-        return [each.join(boxes[i], tiles[i], start) for i, each in enumerate(self._halves)]
+        (start, origins), joined = place, list[Any](tiles)
+        for i, (each, piece) in enumerate(zip(self._halves, self._pieces, strict=True)):
+            j, origin = piece.result if piece else i, pieces.origins_of(piece, origins, i)[1]
+            joined[j] = each.join(boxes[i], joined[j], start, origin)
+        return joined

@@ -10,11 +10,12 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist.backends.jax import compat, conversion, host_offload, program
-from redist.backends.jax.carrier import Origins
+from redist.backends.jax.carrier import NOBODY, Origins
 from redist.backends.jax.compilers import platforms
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import Receiving, Sending
 from redist.backends.jax.host_offload import HostTile, Space
+from redist.backends.jax.pieces import PieceRun
 from redist.backends.jax.slices import BlockView, Start, Tile
 from redist.typesys import Layout, Plan, Schedule, chunks, steps
 from redist.typesys.dtypes import DType
@@ -25,13 +26,17 @@ from redist.typesys.transfers import Transfers
 
 
 class Crossing(NamedTuple):
-    """An array of type `source` that lies as `src`, to become a `result` that lies as `dst`."""
+    """An array of type `source` that lies as `src`, to become a `result` that lies as `dst`.
+
+    With a `piece`, only that part of it does, and the plan is the piece's.
+    """
 
     plan: Plan
     source: ShapedArray
     result: ShapedArray
     src: NamedSharding
     dst: NamedSharding
+    piece: PieceRun | None = None
 
 
 class Route(NamedTuple):
@@ -57,8 +62,7 @@ def _route(step: Step, old: Mesh, new: Mesh) -> Route:
     keys = np.column_stack([sender, table.source])
     _, distinct, box = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     cut, got = places(sender[distinct]), places(receiver)
-    # A receiver with fewer boxes than others is sent some that it does not write.
-    origins = np.tile([sender[0], 0], (new.size, int(got.max()) + 1, 1))
+    origins = np.full((new.size, int(got.max()) + 1, 2), NOBODY)
     origins[receiver, got] = np.column_stack([sender, cut[box.ravel()]])
     return Route(
         tuple(table.extent.max(axis=0).tolist()),
@@ -72,33 +76,39 @@ class Halves:
     """Both halves of a crossing, for the whole array or for its chunks of one `extent`."""
 
     def __init__(self, crossing: Crossing, extent: Shape | None) -> None:
-        plan, self._extent = crossing.plan, extent
+        plan, self._extent = crossing.plan, extent or ()
         part = plan.steps if extent is None else chunks.shrink(plan.steps, extent)
         self._before, self._step, self._after = steps.around_crossing(part)
         self._even = self._step.before.even and self._step.after.even
-        self._sender = _End(plan, plan.src, crossing.src, crossing.source.dtype)
-        self._receiver = _End(plan, plan.dst, crossing.dst, crossing.result.dtype)
-        self.dtype, self.route = plan.dtype, _route(self._step, plan.src.mesh, plan.dst.mesh)
+        self._piece, src, dst = crossing.piece, plan.src, plan.dst
+        if self._piece:
+            src, dst = self._piece.move.source.array, self._piece.move.target.array
+        self._sender = _End(plan, plan.src, src.mesh, crossing.src, crossing.source.dtype)
+        self._receiver = _End(plan, plan.dst, dst.mesh, crossing.dst, crossing.result.dtype)
+        self.dtype, self.route = plan.dtype, _route(self._step, src.mesh, dst.mesh)
         sent = jax.eval_shape(self._sender.lowering.encode, ShapedArray((), plan.dtype))
         self.message = ShapedArray(self.route.box, sent.dtype)
 
-    def cut(self, tile: jax.Array, start: Start) -> list[jax.Array]:
-        """This device's messages, by slot."""
-        end = self._sender
-        devices, form = end.devices(), end.form(tile)
-        if self._extent or self._before:
-            if self._extent:
+    def cut(self, tile: jax.Array, start: Start, origin: Start) -> list[jax.Array]:
+        """This device's messages, by slot. A piece starts at `origin`."""
+        end, piece = self._sender, self._piece
+        devices = end.devices()
+        form = piece.reader(tile, origin, devices, end.platform) if piece else end.form(tile)
+        if start or self._before:
+            if start:
                 part = end.view.read(form, start, self._extent)
             else:
-                part = form.read([0] * tile.ndim, tile.shape)
+                part = form.read([0] * len(form.shape), form.shape)
             part = end.run(self._before, part, devices)
             form = Tile(part, part.shape)
         box = self.route.box
         slots = (Sending(table, box, devices) for table in self.route.sent)
         return [slot.read(form, [0] * len(box), box) for slot in slots]
 
-    def join(self, messages: list[jax.Array], tile: jax.Array | None, start: Start) -> jax.Array:
-        """This device's tile. A chunk is written into `tile`, or else into a blank one."""
+    def join(
+        self, messages: list[jax.Array], tile: jax.Array | None, start: Start, origin: Start
+    ) -> jax.Array:
+        """This device's tile. A chunk or a piece is written into `tile`, or into a blank one."""
         end, shape = self._receiver, self._step.after.tile_shape
         devices = end.devices()
         if end.platform != self._sender.platform:
@@ -113,23 +123,29 @@ class Halves:
                 whole = slot.write(whole, [0] * len(box), box, message)
             part = whole.array
         part = end.run(self._after, part, devices)
-        if not self._extent:
+        if piece := self._piece:
+            form: Tile = piece.writer(tile, origin, devices, end.platform)
+            shape = piece.move.target.array.tile_shape
+        elif start:
+            form = end.form(end.blank() if tile is None else tile)
+            shape = form.shape
+        else:
             return conversion.convert(end.lowering.decode(part, self.dtype), end.held)
-        form = end.form(end.blank() if tile is None else tile)
-        written = end.view.write(form, start, self._extent, part)
-        return end.own_lowering.decode(written.finished(form.shape), end.held)
+        if start:
+            form = end.view.write(form, start, self._extent, part)
+        else:
+            form = form.write([0] * part.ndim, part)
+        return end.own_lowering.decode(form.finished(shape), end.held)
 
 
 class _End:
-    """One side of a plan, whose tiles hold the dtype `held`."""
+    """One side of a plan, whose tiles hold the dtype `held`. Its program runs on `mesh`."""
 
-    def __init__(self, plan: Plan, layout: Layout, side: NamedSharding, held: DType) -> None:
-        self._layout, self._axes, self._sent, self.held = (
-            layout,
-            side.mesh.axis_names,
-            plan.dtype,
-            held,
-        )
+    def __init__(
+        self, plan: Plan, layout: Layout, mesh: Mesh, side: NamedSharding, held: DType
+    ) -> None:
+        self._layout, self._mesh, self._axes = layout, mesh, side.mesh.axis_names
+        self._sent, self.held = plan.dtype, held
         self.platform = platform = compat.device_order(side)[0].platform
         self.lowering, self.own_lowering = (
             platforms.lowering_for(platform, d) for d in (plan.dtype, held)
@@ -140,7 +156,7 @@ class _End:
         )
 
     def devices(self) -> Devices:
-        return Devices.of(self._layout.mesh, self._axes)
+        return Devices.of(self._mesh, self._axes)
 
     def run(self, own: Steps, part: jax.Array, devices: Devices) -> jax.Array:
         """Steps that stay on this side, such as sums, are collectives."""

@@ -19,7 +19,7 @@ from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Step
-from redist.typesys.chunks import Chunks
+from redist.typesys.chunks import Chunks, Sweep
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
 from redist.typesys.transfers import Transfers
@@ -33,7 +33,20 @@ def exchange(
     chunk: Shape | None,
     recast: bool = False,
 ) -> jax.Array:
-    whole = lowering.fuses_copies(step.dtype)  # a plain local copy then has no temporary to bound
+    # A plain local copy may have no temporary to bound.
+    work = sweeps(step, devices, lowering, chunk, whole=lowering.fuses_copies(step.dtype))
+    looped = math.prod(work[-1][1].counts) > 1
+    smallest = tuple(map(min, zip(*(sweep.extent for _, sweep in work), strict=True)))
+    blank = lowering.blank(step.after.tile_shape, tile, recast=recast)
+    source = lowering.tile(tile, smallest)
+    target = lowering.tile(blank, smallest if looped and 1 not in blank.shape else None)
+    return fill(work, source, target, lowering).finished(target.shape)
+
+
+def sweeps(
+    step: Step, devices: Devices, lowering: Lowering, chunk: Shape | None, *, whole: bool = False
+) -> "list[tuple[_Round, Sweep]]":
+    """Those of each round, loops last. With `whole`, a plain local copy is not cut into chunks."""
     work = [
         (turn, sweep)
         for turn in [_Round(step, table, devices, lowering) for table in _rounds(step)]
@@ -41,16 +54,14 @@ def exchange(
             turn.box, turn.box if whole and turn.plain_copy else chunk or turn.box
         ).sweeps()
     ]
-    work.sort(key=lambda pair: math.prod(pair[1].counts) > 1)
-    looped = math.prod(work[-1][1].counts) > 1
-    smallest = tuple(map(min, zip(*(sweep.extent for _, sweep in work), strict=True)))
-    blank = lowering.blank(step.after.tile_shape, tile, recast=recast)
-    source = lowering.tile(tile, smallest)
-    target = lowering.tile(blank, smallest if looped and 1 not in blank.shape else None)
+    return sorted(work, key=lambda pair: math.prod(pair[1].counts) > 1)
+
+
+def fill(work: "list[tuple[_Round, Sweep]]", source: Tile, target: Tile, lowering: Lowering) -> Tile:
     for turn, sweep in work:
         target = slices.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
         source, target = lowering.in_turn(source, target)
-    return target.finished(target.shape)
+    return target
 
 
 def _rounds(step: Step) -> list[Transfers]:

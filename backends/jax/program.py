@@ -122,21 +122,29 @@ def run_chunks(
     each = Chunks.of(plan.steps, plan.schedule.chunk)
     old, new = (lowering.view(each, end.tile_shape) for end in (plan.src, plan.dst))
 
-    def move(extent: Shape, start: Start, source: Tile, target: Tile) -> Tile:
-        start = lowering.offsets(start, plan.dtype, devices)
-        part = lowering.pinned(old.read(source, start, extent))
-        moved = run_steps(chunks.shrink(plan.steps, extent), Schedule(), part, devices, lowering)
-        return new.write(target, start, extent, lowering.pinned(moved))
-
     def as_sent(x: jax.Array, view: View, held: DType) -> Tile:
         own = form(platforms.lowering_for(platform, held), x, view.shape(each.chunk))
         return conversion.sent_as(own, held, plan.dtype, platform)
 
     source = as_sent(tile.reshape(old.shape()), old, tile.dtype)
     target = as_sent(blank(new.shape()), new, dtype)
-    for sweep in reversed(each.sweeps()):
+    return fill(plan, source, target, old, new, devices, lowering).finished(plan.dst.tile_shape)
+
+
+def fill(
+    plan: Plan, source: Tile, target: Tile, old: View, new: View, devices: Devices, lowering: Lowering
+) -> Tile:
+    """`target` with every chunk, which the views take from and give to the two tiles."""
+
+    def move(extent: Shape, start: Start, source: Tile, target: Tile) -> Tile:
+        start = lowering.offsets(start, plan.dtype, devices)
+        part = lowering.pinned(old.read(source, start, extent))
+        moved = run_steps(chunks.shrink(plan.steps, extent), Schedule(), part, devices, lowering)
+        return new.write(target, start, extent, lowering.pinned(moved))
+
+    for sweep in reversed(old.chunks.sweeps()):
         target = slices.fill(source, target, sweep, functools.partial(move, sweep.extent))
-    return target.finished(plan.dst.tile_shape)
+    return target
 
 
 def line(order: Sequence[Any]) -> NamedSharding:

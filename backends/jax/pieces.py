@@ -1,0 +1,110 @@
+"""The pieces of `via` as a program: each one's plan, from a view of a tile to a view of another."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from redist.backends.jax import exchange, program
+from redist.backends.jax.compilers import cpu, platforms
+from redist.backends.jax.devices import Devices
+from redist.backends.jax.slices import BlockView, Start
+from redist.backends.jax.views import Access, ViewTile
+from redist.typesys import chunks
+from redist.typesys.dtypes import DType
+from redist.typesys.via.moves import PieceMove
+
+Origins = tuple[Start, Start]  # of a piece, in its source's view and in its result's
+
+
+class PieceRun(NamedTuple):
+    """A move whose plan is fitted to its path.
+
+    Attributes:
+        source: the number of an operand, or the bytes of a constant.
+        room, adds: as in `Access`.
+    """
+
+    move: PieceMove
+    source: int | bytes
+    result: int
+    room: int = 0
+    adds: bool = False
+
+    def reader(self, tile: jax.Array, origin: Start, devices: Devices, platform: str) -> ViewTile:
+        move = self.move
+        types = move.dtypes[0], move.plan.dtype
+        access = Access(move.source, types, move.before, platform, self.room)
+        return ViewTile.of(tile, move.plan.src.tile_shape, access, origin, devices)
+
+    def writer(
+        self, tile: jax.Array | None, origin: Start, devices: Devices, platform: str
+    ) -> ViewTile:
+        """Of the result's tile so far, or of a blank one."""
+        move, dtype = self.move, self.move.dtypes[1]
+        lowering, shape = platforms.lowering_for(platform, dtype), move.target.array.tile_shape
+        if tile is None:
+            tile = jnp.zeros(shape, dtype) if self.adds else lowering.empty(shape, dtype)
+        tile = lowering.encode(tile) if is_recast(dtype, platform) else tile
+        types = dtype, move.plan.dtype
+        access = Access(move.target, types, move.after, platform, self.room, self.adds)
+        return ViewTile.of(tile, move.plan.dst.tile_shape, access, origin, devices)
+
+
+def table(origins: Sequence[Origins]) -> Any:
+    """The origins of some pieces as one argument, so that a program serves every layer."""
+    found = np.zeros((len(origins), 2, max(len(end) for ends in origins for end in ends)), np.int64)
+    for i, end in np.ndindex(found.shape[:2]):
+        found[i, end, : len(origins[i][end])] = origins[i][end]
+    return found.astype(jax.dtypes.canonicalize_dtype(int))
+
+
+def origins_of(piece: PieceRun | None, origins: Any, i: int) -> Origins:
+    """Row `i` of such a table."""
+    if piece is None:
+        return (), ()
+    here, there = (len(view.edges) for view in (piece.move.source, piece.move.target))
+    return [origins[i, 0, d] for d in range(here)], [origins[i, 1, d] for d in range(there)]
+
+
+def is_recast(dtype: DType, platform: str) -> bool:
+    """Whether a result is built as bits, in a tile of its own, as under `Schedule.recast`."""
+    return platform == "cpu" and cpu.widens_to_write(dtype)
+
+
+def run(
+    runs: Sequence[PieceRun],
+    sources: Sequence[jax.Array],
+    targets: Sequence[jax.Array | None],
+    origins: Sequence[Origins],
+    devices: Devices,
+    platform: str,
+) -> list[Any]:
+    """This device's tiles of the results, once all `runs` have written to them."""
+    tiles, dtypes = list(targets), {}
+    for each, (here, there) in zip(runs, origins, strict=True):
+        if isinstance(each.source, int):
+            tile = sources[each.source]
+        else:
+            tile = jnp.asarray(np.frombuffer(each.source, each.move.dtypes[0]).reshape(()))
+        source = each.reader(tile, here, devices, platform)
+        target = each.writer(tiles[each.result], there, devices, platform)
+        moved = _moved(each.move, source, target, devices, platform)
+        tiles[each.result] = moved.finished(each.move.target.array.tile_shape)
+        dtypes[each.result] = each.move.dtypes[1]
+    for j, dtype in dtypes.items():
+        tiles[j] = platforms.lowering_for(platform, dtype).decode(tiles[j], dtype)
+    return tiles
+
+
+def _moved(move: PieceMove, source: Any, target: Any, devices: Devices, platform: str) -> Any:
+    plan = move.plan
+    lowering = platforms.lowering_for(platform, plan.dtype)
+    if chunks.lone_exchange(plan.steps):
+        work = exchange.sweeps(plan.steps[0], devices, lowering, plan.schedule.chunk)
+        return exchange.fill(work, source, target, lowering)
+    each = chunks.Chunks.of(plan.steps, plan.schedule.chunk)
+    old, new = (BlockView(each, end.tile_shape) for end in (plan.src, plan.dst))
+    return program.fill(plan, source, target, old, new, devices, lowering)
