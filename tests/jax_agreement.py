@@ -58,12 +58,15 @@ for message, arguments, options in [
     ("max_temp_bytes", (x, dst), {"max_temp_bytes": -1 if odd else None}),
     ("shape", (value[odd:], Tiles.from_jax(src, value.shape)), {}),
     ("does not match", ([x], [dst] * (1 + odd)), {}),
-    # It is in place, so process 2 sends nothing.
-    ("deleted", (whole := redistribute(x, NamedSharding(mesh, P())), there.update(spec=P())), {}),
 ]:
-    if odd and message == "deleted":
-        whole.delete()
     refused(message, *arguments, **options)
+# The target's processes hold all of it, so process 2 hears of none of their refusals.
+whole, gone = (redistribute(x, NamedSharding(mesh, P())) for _ in range(2))
+gone.delete()
+for arguments in [(gone if odd else whole, there), ([whole], [there] * (1 + odd))]:
+    with pytest.raises(RedistError) if number < 2 else contextlib.nullcontext():
+        redistribute(*arguments)
+    assert_holds(redistribute(x, dst), value, dst)
 # A move within one process concerns no other, even beside a shared leaf that is left alone.
 with pytest.raises(RedistError, match="must be an array") if odd else contextlib.nullcontext():
     redistribute(["bad" if odd else value, x], [jax.local_devices()[0], None])

@@ -11,7 +11,9 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("script", "count"), [("jax_process.py", 2), ("jax_agreement.py", 3)])
+@pytest.mark.parametrize(
+    ("script", "count"), [("jax_process.py", 2), ("jax_agreement.py", 3), ("jax_survivors.py", 3)]
+)
 def test_processes(script, count, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -6,11 +6,12 @@ calls would pair with their earlier ones. So who meets is read from the unchecke
 """
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from redist import typesys
 from redist._jax import arguments, planners, shardings
@@ -63,40 +64,66 @@ class Terms:
             raise AtLeaf(int(place), error) if place.isdigit() else error
 
 
-def involved(x: Any, dst: Any, src: Any) -> list[int]:
+def involved(x: Any, dst: Any, src: Any, plan: object = None) -> list[int]:
     """The processes that meet for a call, if this is one of them. The arguments may be wrong."""
     if not jax.distributed.is_initialized():
         return []
     leaves, tree = jax.tree.flatten(x)
+    context = compat.context_mesh()
+
+    def named(given: Any) -> frozenset[Any]:
+        return frozenset(_named(each, context) for each in jax.tree.leaves(given)) - {None}
+
     try:
         targets, sources = (arguments.per_leaf("", each, x, tree) for each in (dst, src))
-        moves = [move for move in zip(leaves, targets, sources, strict=True) if move[1] is not None]
+        moves = [
+            (leaf, named(target), named(source))
+            for leaf, target, source in zip(leaves, targets, sources, strict=True)
+            if target is not None
+        ]
     except RedistError:
-        moves = [tuple(jax.tree.leaves([x, dst, src]))]
-    context = compat.context_mesh()
-    sides = {frozenset(_named(each, context) for each in move) - {None} for move in moves}
-    found = sorted({process for each in sides for process in _spanned(each)})
+        moves = list(itertools.product(leaves or [None], [named(dst)], [named(src)]))
+    sides = {(_sharding(leaf), *ends) for leaf, *ends in moves}
+    found = sorted({process for each in sides for process in _spanned(*each, plan is None)})
     return found if jax.process_index() in found else []
 
 
+def _sharding(leaf: Any) -> NamedSharding | None:
+    sharding = getattr(leaf, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
 def _named(given: Any, context: Any) -> Any:
-    """The mesh that an argument names, if all processes can name it alike."""
-    if isinstance(given, jax.P):
+    """The mesh or the one device that an argument names."""
+    given = getattr(given, "sharding", given)
+    if isinstance(given, NamedSharding | Layout):
+        given = given.mesh
+    if isinstance(given, jax.P | AbstractMesh):
         return None if context.empty else context
-    if isinstance(given, Layout):
-        return given.mesh
-    if isinstance(sharding := getattr(given, "sharding", given), NamedSharding):
-        return context if isinstance(sharding.mesh, AbstractMesh) else sharding.mesh
-    return None
+    if isinstance(given, Sharding) and given.num_devices == 1:
+        [given] = given.device_set
+    return given if isinstance(given, Mesh | typesys.Mesh | jax.Device) else None
 
 
 @functools.lru_cache(maxsize=256)
-def _spanned(meshes: frozenset[Any]) -> list[int]:
-    """The processes of one leaf's move among these meshes, or none if it stays within one."""
-    sets = {frozenset(m.devices.flat) for m in meshes if isinstance(m, Mesh) and not m.empty}
-    known = next((device for each in sets for device in each), jax.devices()[0]).client.devices()
-    ids = (mesh for mesh in meshes if isinstance(mesh, typesys.Mesh))
-    sets |= {frozenset(device for device in known if device.id in mesh) for mesh in ids}
+def _spanned(
+    own: NamedSharding | None, targets: frozenset[Any], sources: frozenset[Any], narrows: bool
+) -> list[int]:
+    """The processes of a move from the sharding `own`, or none if it stays within one."""
+    meshes = [m for m in (own and own.mesh, *targets, *sources) if isinstance(m, Mesh)]
+    known = next(
+        (d for m in meshes for d in m.devices.flat if d), jax.devices()[0]
+    ).client.devices()
+
+    def members(named: Any) -> frozenset[Any]:
+        if isinstance(named, typesys.Mesh):
+            return frozenset(device for device in known if device.id in named)
+        return frozenset(named.devices.flat if isinstance(named, Mesh) else [named]) - {None}
+
+    receivers = frozenset[Any]().union(*map(members, targets))
+    if own and isinstance(own.mesh, Mesh):
+        sources = frozenset([(shardings.narrowed(own, receivers) if narrows else own).mesh])
+    sets = set(map(members, targets | sources))
     devices: Collection[Any] = frozenset().union(*sets)
     if len(shardings.processes(devices)) < 2:
         return []

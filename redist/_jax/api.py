@@ -28,7 +28,7 @@ def redistribute(
     tree: Any
     leaves, tree = jax.tree.flatten(x)
     is_eager = compat.is_eager()
-    processes = agreement.involved(x, dst, src) if is_eager else []
+    processes = agreement.involved(x, dst, src, plan) if is_eager else []
     try:
         if plan is not None and not isinstance(plan, Plan):
             raise RedistError(f"plan must be a redist.Plan, as from redist.plan, got {show(plan)}")

@@ -68,11 +68,26 @@ def _prepare(
     if over:  # the leaf that needs most tells what the whole call needs
         raise arguments.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
     jobs += [*_compiled(within), *_crossing(leaving)]
+    if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
+        jobs = [_narrowing(job, fewer) for job in jobs]
     terms = None
     if jax.distributed.is_initialized():
         shares = {i: placed.share(*each) for i, each in checked.items()}
         terms = agreement.Terms([plan] if plan else [], options, shares)
     return Call(jobs, plan is not None or options.max_temp_bytes is not None, terms)
+
+
+def _narrowing(job: Job, leaves: Checked) -> Job:
+    """`job`, on only those replicas of these `leaves` that their requests name."""
+
+    def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
+        given = [
+            compat.relabel(x, leaves[i][0].aval, leaves[i][1].src) if i in leaves else x
+            for i, x in zip(job.leaves, values, strict=True)
+        ]
+        return job.run(given, old)
+
+    return job._replace(run=run)
 
 
 def _compiled(leaves: Checked) -> Iterator[Job]:

@@ -48,6 +48,8 @@ def checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
                 f"src is {claimed} on {claimed.mesh}, but x lies as {actual} on {actual.mesh}; "
                 "leave out src, and x's own sharding is used"
             )
+    if plan is None:
+        src = shardings.narrowed(src, dst.device_set)
     request = Request(src, dst, options, plan, dtype=leaf.dtype)
     arguments.check_conversion(leaf, src, dst)
     check_ends(actual, Layout.from_jax(dst, shape), np.dtype(request.sent(aval).dtype))
@@ -74,6 +76,11 @@ def label(leaf: Leaf, request: Request) -> Sharding:
         single: Sharding = jax.sharding.make_single_device_sharding(leaf.dst)
         return single
     return request.dst if isinstance(leaf.dst, NamedSharding | PartitionSpec | Layout) else leaf.dst
+
+
+def narrows(leaf: Leaf, request: Request) -> bool:
+    """Whether only some of the source's replicas take part."""
+    return leaf.sharding is not None and request.src.num_devices < leaf.sharding.num_devices
 
 
 def on_host(leaf: Leaf, request: Request) -> bool:

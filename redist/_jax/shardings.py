@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -168,6 +168,29 @@ def _cut_at(runs: Iterable[StridedSlice], size: int) -> AbstractMesh:
     """The coarsest mesh in which each run is made of whole axes; too small, if there is none."""
     edges = sorted({1, size, *itertools.chain(*runs)}, reverse=True)
     return _numbered([high // low for high, low in itertools.pairwise(edges)] or [1])
+
+
+def narrowed(src: NamedSharding, receivers: Collection[Any]) -> NamedSharding:
+    """`src` on the replicas in the processes of `receivers`, if those have every tile; else itself.
+
+    `compat.laid_out` relabels an array to it. The other processes then need not even be alive.
+    """
+    mesh, near = src.mesh, set(processes(receivers))
+    if near.issuperset(processes(devices(mesh) or ())):
+        return src
+    used = {*sum(entries(src, 0), ()), *src.spec.unreduced}
+    order = sorted(range(len(mesh.axis_names)), key=lambda d: mesh.axis_names[d] not in used)
+    grid = np.transpose(mesh.devices, order)
+    rows = grid.reshape(math.prod(grid.shape[: len(used)]), -1)  # the replicas of each tile
+    rank = np.array([[(d.process_index in near) + (d in receivers) for d in row] for row in rows])
+    if not (copies := int(np.count_nonzero(rank, axis=1).min())):
+        return src
+    best = np.sort(np.argsort(-rank, kind="stable")[:, :copies])
+    sizes: list[int] = []
+    for size in reversed(grid.shape[len(used) + 1 :]):
+        sizes.insert(0, math.gcd(size, copies // math.prod(sizes)))
+    kept = np.take_along_axis(rows, best, 1).reshape(*grid.shape[: len(used)], -1, *sizes)
+    return on_mesh(src, mesh.update(devices=kept.transpose(np.argsort(order))))
 
 
 def processes(devices: Iterable[Any]) -> list[int]:
