@@ -64,6 +64,7 @@ CHECKS = {
         "values.methods_give_way_to_what_the_system_allows",
         "values.direct_copies_follow_the_real_strides",
         "values.the_strategy_selects_direct_copies",
+        "values.a_mesh_keeps_the_spec",
         "resources.user_messages_are_left_alone",
         "resources.nothing_leaks",
         "resources.an_interrupted_call_keeps_its_arrays",

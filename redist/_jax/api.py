@@ -88,6 +88,9 @@ def _describe_all(
     values, described = list(leaves), []
     for i, (value, target, source) in enumerate(zip(leaves, targets, sources, strict=True)):
         try:
+            if isinstance(target, arguments.MESHES):
+                arguments.check_placement("src", source)
+                target = arguments.keeping_spec(value, source, target)
             values[i], leaf = _describe(value, target, source)
             if leaf and not isinstance(target, arguments.PLACEMENTS):
                 leaf = outputs.like(leaf, value, target)

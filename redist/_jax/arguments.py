@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr
 
+from redist import typesys
 from redist._jax import shardings
 from redist._jax.shardings import AnyMesh
 from redist.backends.jax import compat
@@ -22,6 +25,7 @@ from redist.typesys.errors import not_for_jax, show
 from redist.typesys.layout import Shape
 
 PLACEMENTS = (NamedSharding, PartitionSpec, Layout, Sharding, jax.Device)
+MESHES = (Mesh, AbstractMesh, typesys.Mesh)
 
 
 class Leaf(NamedTuple):
@@ -63,11 +67,42 @@ def check_placement(name: str, value: Any) -> None:
     if isinstance(value, CustomLayout):
         raise not_for_jax(f"{name} = {show(value)}")
     if value is not None and not isinstance(value, PLACEMENTS):
-        arrays = ", a JAX array, a ShapeDtypeStruct, a Format" if name == "dst" else ""
+        arrays = ", a JAX array, a ShapeDtypeStruct, a Format, a Mesh" if name == "dst" else ""
         raise RedistError(
             f"{name} must be a NamedSharding, a PartitionSpec, a redist.Layout{arrays} or None, "
             f"got {show(value)}"
         )
+
+
+def keeping_spec(x: Any, src: Any, mesh: AnyMesh | typesys.Mesh) -> NamedSharding | Layout:
+    """What a `mesh` as `dst` means for `x`. What is whole, as on the host, becomes replicated."""
+    traced = isinstance(x, Tracer)
+    own: Any = jax.typeof(x).sharding if traced else getattr(x, "sharding", None)
+    on_host = traced and jax.typeof(x).memory_space == jax.memory.Space.Host
+    kind = "pinned_host" if on_host else own and own.memory_kind
+    spec = getattr(src, "spec", src)
+    if isinstance(src, Layout):
+        spec = Spec(*src.spec, unreduced=set(src.unreduced))
+    if isinstance(own, NamedSharding) and not (traced and shardings.hides_axes(own.mesh)):
+        spec = spec if spec is not None and own.mesh.empty else own.spec
+    elif not isinstance(spec, PartitionSpec):
+        if traced or not (own is None or own.is_fully_replicated):
+            raise RedistError(
+                "dst is a mesh, which keeps the spec of x, but x shows none"
+                + (" on Auto axes inside jit" if traced else f" in {show(own)}")
+                + "; pass src, or a NamedSharding as dst"
+            )
+        spec = Spec()
+    named = [a for e in spec.partitions for a in (e if isinstance(e, tuple) else [e]) if a]
+    for axis in (*named, *spec.unreduced, *spec.reduced):
+        if axis not in mesh.shape:
+            raise RedistError(
+                f"dst is a mesh, which keeps the spec {spec} of x, but it has no axis {axis!r} "
+                f"among {dict(mesh.shape)}; add one, if only of size 1, or pass a NamedSharding"
+            )
+    if isinstance(mesh, typesys.Mesh):
+        return Layout(mesh, np.shape(x), spec)
+    return _from_spec(spec, np.shape(x), mesh, None if kind == "device" else kind)
 
 
 def check_conversion(leaf: Leaf, src: NamedSharding, dst: NamedSharding) -> None:

@@ -190,7 +190,7 @@ def narrowed(src: NamedSharding, receivers: Collection[Any]) -> NamedSharding:
     for size in reversed(grid.shape[len(used) + 1 :]):
         sizes.insert(0, math.gcd(size, copies // math.prod(sizes)))
     kept = np.take_along_axis(rows, best, 1).reshape(*grid.shape[: len(used)], -1, *sizes)
-    return on_mesh(src, mesh.update(devices=kept.transpose(np.argsort(order))))
+    return on_mesh(src, mesh.update(devices=kept.transpose(*np.argsort(order))))
 
 
 def processes(devices: Iterable[Any]) -> list[int]:

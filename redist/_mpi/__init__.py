@@ -26,7 +26,7 @@ from redist.backends.mpi.program import RankProgram
 from redist.backends.mpi.tiles import NO_ARRAY, as_array
 from redist.synthesis import Options, synthesize
 from redist.synthesis.options import checked_options
-from redist.typesys import AnyLayout, AnyPlan, Mesh, RedistError, bounds
+from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, RedistError, bounds
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 
@@ -128,6 +128,11 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
     if plan is not None:
         check_plan(plan, agreement)
         src = plan.src if src is None else src
+    if isinstance(dst, Mesh) and isinstance(src, Layout):
+        try:
+            dst = Layout(dst, src.shape, src.spec, unreduced=src.unreduced, split=src.split)
+        except RedistError as error:
+            raise RedistError(f"dst{path} is a mesh, which keeps {src}: {error}") from None
     for name, layout in (("src", src), ("dst", dst)):
         if not isinstance(layout, AnyLayout):
             raise RedistError(

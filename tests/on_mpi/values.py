@@ -327,6 +327,15 @@ def two_nodes(comm, methods=("shared",)):
     nodes.Free()
 
 
+def a_mesh_keeps_the_spec(comm):
+    src = Layout(Mesh({"x": comm.size}), (7, 3), [None, "x"], split="balanced")
+    dst = Layout(Mesh({"x": 1, "y": comm.size}), (7, 3), [None, "x"])
+    tile, want = tiles(src, dst, "f4", comm.rank)
+    assert_same(redist.redistribute([tile], dst.mesh, src=src, comm=comm)[0], want)
+    with refused(r"dst\[0\] is a mesh, which keeps .* unknown mesh axis 'x'"):
+        redist.redistribute([tile], Mesh({"y": comm.size}), src=src, comm=comm)
+
+
 def the_strategy_selects_direct_copies(comm):
     require_direct_copies(comm)
     src, dst = transpose(comm, (256, 512))  # messages too short for "direct" to be the default
