@@ -32,7 +32,12 @@ def check(aval: ShapedArray, request: Request) -> None:
 
 
 def gather(members: dict[int, Member]) -> Iterator[tuple[tuple[int, ...], CrossMesh]]:
-    """Each group's places in the tree, and what runs it. None needs more than the largest leaf."""
+    """Each group's places in the tree, and what runs it."""
+    return ((group, _runner(crossings)) for group, crossings in grouped(members))
+
+
+def grouped(members: dict[int, Member]) -> Iterator[tuple[tuple[int, ...], tuple[Crossing, ...]]]:
+    """The same with each leaf's crossing. No group needs more than the largest leaf."""
     sizes = (
         a.size * max(a.dtype.itemsize, r.result(a).dtype.itemsize) for a, r in members.values()
     )
@@ -46,20 +51,20 @@ def gather(members: dict[int, Member]) -> Iterator[tuple[tuple[int, ...], CrossM
         return member[1].src.mesh, member[1].dst.mesh
 
     for group in groups.dealt(members, route, share, _MOST_LEAVES, _MOST_ALIKE):
-        yield group, _runner(tuple(_crossing(*members[place], room)[0] for place in group))
+        yield group, tuple(_crossing(*members[place], room)[0] for place in group)
 
 
 @program.cached
 def _crossing(aval: ShapedArray, request: Request, room: int) -> tuple[Crossing, float]:
     """With the bytes that it takes in a group: its result, and its messages apart and joined."""
-    buffers = _buffers(aval, request)._replace(good_bytes=room)
+    buffers = buffers_of(aval, request)._replace(good_bytes=room)
     plan = request.fitted_plan(aval, request.platform, buffers, "on other devices")
     taken = 2 * buffers.temp_bytes(plan.steps, plan.schedule) + request.tile_bytes(aval)[1]
     crossing = Crossing(plan, aval, request.result(aval), request.src, request.dst)
     return crossing, math.inf if plan.schedule.chunk else taken
 
 
-def _buffers(aval: ShapedArray, request: Request) -> Buffers:
+def buffers_of(aval: ShapedArray, request: Request) -> Buffers:
     devices = compat.device_order(request.src) + compat.device_order(request.dst)
     return memory.across_meshes(
         (aval.dtype.itemsize, request.result(aval).dtype.itemsize),
