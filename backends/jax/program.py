@@ -15,7 +15,7 @@ from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
 from redist.backends.jax.slices import Start, Tile, View
-from redist.typesys import Plan, RedistError, Schedule, chunks
+from redist.typesys import Layout, Plan, RedistError, Schedule, chunks
 from redist.typesys.chunks import Chunks
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
@@ -187,6 +187,36 @@ def run(
         stacked = dst.mesh, Spec(dst.mesh.axis_names)
         stack = jax.device_put(stack, NamedSharding(*stacked))  # changes its type alone
         return resize(on_tiles(lambda one: one[0], *stacked, dst.spec)(stack), plan.dst.shape, dst)
+
+
+def spec_on(mesh: Any, side: NamedSharding, rank: int) -> Any:
+    """How a `shard_map` on `mesh` takes the tiles of `side`: on another mesh, as a stack."""
+    return side.spec if side.mesh == mesh else Spec(*[mesh.axis_names][:rank])
+
+
+def entering(x: jax.Array, side: NamedSharding, mesh: Any, platform: str) -> jax.Array:
+    """`x`, which lies as `side`, in whole tiles that lie as `spec_on` says."""
+    with jax.sharding.use_abstract_mesh(side.mesh):
+        x = _resize(platform, x, Layout.from_jax(side, x.shape).padded_shape, side)
+        if side.mesh == mesh:
+            return x
+        x = on_tiles(lambda t: t, side.mesh, side.spec, Spec(*[side.mesh.axis_names][: x.ndim]))(x)
+    return _retyped(x, mesh)
+
+
+def leaving(y: jax.Array, shape: Shape, side: NamedSharding, mesh: Any, platform: str) -> jax.Array:
+    """The opposite, for an array of `shape`."""
+    with jax.sharding.use_abstract_mesh(side.mesh):
+        if side.mesh != mesh:
+            stacked = Spec(*[side.mesh.axis_names][: y.ndim])
+            y = on_tiles(lambda t: t, side.mesh, stacked, side.spec)(_retyped(y, side.mesh))
+        return _resize(platform, y, shape, side)
+
+
+def _retyped(stack: jax.Array, mesh: Any) -> jax.Array:
+    with jax.sharding.use_abstract_mesh(mesh):
+        same: jax.Array = jax.device_put(stack, NamedSharding(mesh, Spec(*[mesh.axis_names][: stack.ndim])))
+    return same
 
 
 def _resize(platform: str, x: jax.Array, shape: Shape, side: NamedSharding) -> jax.Array:

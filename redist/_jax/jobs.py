@@ -23,6 +23,7 @@ class Job(NamedTuple):
         growth: the bytes by which a device's share grows once the sources are gone.
         reuses: whether a result with no old array is made of its donated source's buffers.
         overwrites: whether `run` donates the old arrays. If not, they are freed before it.
+        makes: the places of its results, unless they take those of `leaves`.
     """
 
     leaves: tuple[int, ...]
@@ -30,6 +31,11 @@ class Job(NamedTuple):
     growth: int = 0
     reuses: bool = False
     overwrites: bool = False
+    makes: tuple[int, ...] = ()
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return self.makes or self.leaves
 
 
 class Call:
@@ -46,12 +52,13 @@ class Call:
             self.terms.check(processes, values)
 
     def run(self, leaves: list[Any], donate: bool, out: Old = ()) -> None:
-        """Replace each leaf by its result. Wherever this stops, the list holds one or the other."""
+        """Put each result in its place. Wherever this stops, a source is left until it has gone
+        into all of its results."""
         values = list(leaves)
         spare = self._spare(values, out) if out else {}
         spent = self._spent(values, spare) if donate else {}
         for turn, job in enumerate(self.jobs):
-            old = [spare.pop(i, None) for i in job.leaves]
+            old = [spare.pop(i, None) for i in job.results]
             if not job.overwrites:
                 _delete(old)
                 old = [None] * len(old)
@@ -59,7 +66,7 @@ class Call:
             moved = job.run([values[i] for i in job.leaves], given)
             if donate or out or self.bounded:
                 jax.block_until_ready(moved)  # which raises if a device has failed
-            for i, result in zip(job.leaves, moved, strict=True):
+            for i, result in zip(job.results, moved, strict=True):
                 leaves[i] = result
             _delete([*old, *spent.get(turn, ())])  # an array that XLA could not take over is left
 
@@ -90,7 +97,7 @@ class Call:
         """The leaves of `out` that can go: none that shares a buffer with a source, or with a leaf
         of `out` that stays. Of several that share one, only the first has it to give.
         """
-        order = dict.fromkeys(i for job in self.jobs for i in job.leaves)
+        order = dict.fromkeys(i for job in self.jobs for i in job.results)
         offered = {i: old for i in order if (old := out[i]) is not None}
         dtypes = {compat.data(old).dtype for old in offered.values()}
         staying = [*values, *(old for i, old in enumerate(out) if i not in order)]

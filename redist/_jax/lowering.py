@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters.mlir import ir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from redist._jax import planners, shardings
 from redist._jax.request import Request, cache_key, plan_on
@@ -28,39 +28,16 @@ from redist.typesys import Layout, RedistError, memory
 
 Space = jax.memory.Space
 
-_SCOPE = "redistribute"  # names the operations in profiles
+SCOPE = "redistribute"  # names the operations in profiles
 
 
 def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: Any) -> Any:
     request = request.in_one_program()
-    axes = ctx.module_context.axis_context
-    count = axes.mesh.size if request.dst.mesh.manual_axes else axes.num_devices
-    if count != request.dst.mesh.size:
-        raise RedistError(
-            f"dst is on the mesh {dict(request.dst.mesh.shape)}, but this program is compiled for "
-            f"{count} device(s); pass a NamedSharding with devices, or use jax.set_mesh"
-        )
-    if planners.shared(shardings.devices(request.dst.mesh)):
-        planners.join(False)  # as another release may lower even a given plan otherwise
+    check_devices(ctx, request.dst.mesh)
     aval, exporting = ctx.avals_in[0], ctx.module_context.lowering_parameters.for_export
     request.check_direct(aval, platform, shardings.devices(request.dst.mesh), exporting)
-    if request.unknown:
-        side = getattr(request, request.unknown)
-        task = _beyond_partitioner(request, aval, platform, exporting)
-        if task and shardings.hides_axes(side.mesh):
-            raise RedistError(
-                f"x lies on the Auto axes {side.mesh.auto_axes}, where only the compiler can tell "
-                f"how; {task}, pass src= or use Explicit axes"
-            )
-        # A type with no mesh says replicated, even of an argument that `in_shardings` splits.
-        if not task and (shardings.hides_axes(side.mesh) or aval.sharding.mesh.empty):
-            if platform == "tpu":  # libtpu has no `custom_partitioning`
-                raise RedistError(
-                    f"only the compiler can tell how x, of type {aval}, lies on the mesh "
-                    f"{dict(side.mesh.shape)}, and a TPU's cannot be asked; pass src=, or give x "
-                    "a type with Explicit axes"
-                )
-            return _lower_unknown(platform, ctx, operands, request)
+    if request.unknown and asks(request, aval, platform, exporting):
+        return _lower_unknown(platform, ctx, operands, request)
     if not host_offload.has_device_memory(platform):  # the result's type still tells its kind
         request = replace(
             request,
@@ -71,9 +48,42 @@ def lower(platform: str, ctx: Any, *operands: Any, request: Request, devices: An
     src, dst = map(program.without_reduced, sides) if request.has_sums else _untyped(request)
     apart = _may_branch(src.mesh)
     move = _run(request, aval, platform, apart, exporting)
-    run = jax.named_scope(_SCOPE)(functools.partial(move, src=src, dst=dst, platform=platform))
+    run = jax.named_scope(SCOPE)(functools.partial(move, src=src, dst=dst, platform=platform))
     with swaps.for_permutes(apart):
         return compat.lower_fun(run, ctx, [compat.array_type(aval, src)], operands[:1])
+
+
+def check_devices(ctx: Any, mesh: shardings.AnyMesh) -> None:
+    axes = ctx.module_context.axis_context
+    count = axes.mesh.size if mesh.manual_axes else axes.num_devices
+    if count != mesh.size:
+        raise RedistError(
+            f"dst is on the mesh {dict(mesh.shape)}, but this program is compiled for "
+            f"{count} device(s); pass a NamedSharding with devices, or use jax.set_mesh"
+        )
+    if planners.shared(shardings.devices(mesh)):
+        planners.join(False)  # as another release may lower even a given plan otherwise
+
+
+def asks(request: Request, aval: ShapedArray, platform: str, exporting: bool) -> bool:
+    """Whether XLA's partitioner is to tell the unknown side. If it must but cannot, that raises."""
+    side = request.src if request.unknown == "src" else request.dst
+    task = _beyond_partitioner(request, aval, platform, exporting)
+    if task and shardings.hides_axes(side.mesh):
+        raise RedistError(
+            f"x lies on the Auto axes {side.mesh.auto_axes}, where only the compiler can tell "
+            f"how; {task}, pass src= or use Explicit axes"
+        )
+    # A type with no mesh says replicated, even of an argument that `in_shardings` splits.
+    if task or not (shardings.hides_axes(side.mesh) or aval.sharding.mesh.empty):
+        return False
+    if platform == "tpu":  # libtpu has no `custom_partitioning`
+        raise RedistError(
+            f"only the compiler can tell how x, of type {aval}, lies on the mesh "
+            f"{dict(side.mesh.shape)}, and a TPU's cannot be asked; pass src=, or give x "
+            "a type with Explicit axes"
+        )
+    return True
 
 
 def _may_branch(mesh: Any) -> bool:
@@ -86,11 +96,12 @@ def _may_branch(mesh: Any) -> bool:
     return bool(axes)
 
 
-def _untyped(request: Request) -> tuple[NamedSharding, NamedSharding]:
-    def untyped(side: NamedSharding) -> NamedSharding:
-        spec = Spec(*side.spec.partitions)
-        return NamedSharding(shardings.all_auto(side.mesh), spec, memory_kind=side.memory_kind)
+def untyped(side: NamedSharding) -> NamedSharding:
+    spec = Spec(*side.spec.partitions)
+    return NamedSharding(shardings.all_auto(side.mesh), spec, memory_kind=side.memory_kind)
 
+
+def _untyped(request: Request) -> tuple[NamedSharding, ...]:
     return shardings.on_common_mesh(untyped(request.src), untyped(request.dst))
 
 
@@ -116,39 +127,31 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
     """Leave planning until XLA has propagated shardings, and tells what it has found."""
     avals = ctx.avals_in if request.unknown == "dst" else ctx.avals_in[:1]
     rank, (_, dst), devices = avals[0].ndim, _untyped(request), shardings.devices(request.dst.mesh)
-    # Lowering only counts the devices, so any will do.
-    mesh = shardings.on_devices(dst.mesh, devices or jax.devices()[: dst.mesh.size])
+    mesh = counted(dst.mesh, devices)
     callbacks = compat.Callbacks(ctx.module_context.host_callbacks) if request.direct else None
     dtype = request.result(avals[0]).dtype
 
-    def spread(told: Any) -> Any:
-        """XLA broadcasts what one device has alone, such as a callback's result."""
-        return NamedSharding(mesh, Spec()) if told.sharding.is_fully_replicated else told.sharding
-
-    def partition(_: Any, given: Any, result: Any) -> Any:
+    def planned(given: Sequence[Any], made: Sequence[Any]) -> Callable[..., jax.Array]:
         src, dst = (
-            Layout.from_jax(shardings.named(spread(told), rank, side.mesh), told.shape)
-            for told, side in ((given[0], request.src), (result, request.dst))
+            Layout.from_jax(shardings.named(told, rank, side.mesh), avals[0].shape)
+            for told, side in ((given[0], request.src), (made[0], request.dst))
         )
         plan = plan_on(src, dst, request.sent(avals[0]).dtype, request.options, platform, devices)
+        return lambda tile, *like: program.run_converting(
+            plan, tile, mesh.axis_names, platform, callbacks, dtype=dtype
+        )
 
-        @jax.named_scope(_SCOPE)
-        def on_tile(tile: jax.Array, *like: jax.Array) -> jax.Array:
-            # The caller's mesh is still set, and Explicit axes would leave their annotations here.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return program.run_converting(
-                    plan, tile, mesh.axis_names, platform, callbacks, dtype=dtype
-                )
-
-        return mesh, on_tile, spread(result), tuple(map(spread, given))
-
-    found: Any = custom_partitioning(lambda x, *like: conversion.convert(x, dtype))
-    found.def_partition(partition, sharding_rule=_rule(request, rank), decode_shardings=False)
-    keyed = set_xla_metadata(redist_key=cache_key(request.options, devices))(found)
+    keyed = partitioned(
+        lambda x, *like: conversion.convert(x, dtype),
+        _rule(request, rank),
+        mesh,
+        cache_key(request.options, devices),
+        planned,
+    )
     free = PartitionSpec.UNCONSTRAINED
     axes = [free if d in request.batch else e for d, e in enumerate(shardings.entries(dst, rank))]
 
-    @jax.named_scope(_SCOPE)
+    @jax.named_scope(SCOPE)
     def run(x: jax.Array, *like: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             x = host_offload.put(x, Space.Device)
@@ -160,6 +163,37 @@ def _lower_unknown(platform: str, ctx: Any, operands: Any, request: Request) -> 
 
     bare = [ShapedArray(a.shape, a.dtype, memory_space=a.memory_space) for a in avals]
     return compat.lower_fun(run, compat.with_devices(ctx, mesh), bare, operands[: len(avals)])
+
+
+def counted(mesh: shardings.AnyMesh, devices: Sequence[Any] | None) -> Mesh:
+    """Lowering only counts the devices, so if they are not known, any will do."""
+    return shardings.on_devices(mesh, devices or jax.devices()[: mesh.size])
+
+
+def partitioned(
+    types: Callable[..., Any], rule: str, mesh: Mesh, key: str, planned: Callable[..., Any]
+) -> Any:
+    """A function with results like those of `types`. Once XLA has found the shardings of its
+    operands and its results, `planned` makes of those what runs on the tiles."""
+
+    def spread(told: Any) -> Any:
+        """XLA broadcasts what one device has alone, such as a callback's result."""
+        return NamedSharding(mesh, Spec()) if told.sharding.is_fully_replicated else told.sharding
+
+    def partition(_: Any, operands: Any, results: Any) -> Any:
+        given, made = jax.tree.map(spread, (tuple(operands), results))
+        run = jax.named_scope(SCOPE)(planned(given, jax.tree.leaves(made)))
+
+        def on_tiles(*tiles: jax.Array) -> Any:
+            # The caller's mesh is still set, and Explicit axes would leave their annotations here.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return run(*tiles)
+
+        return mesh, on_tiles, made, given
+
+    found: Any = custom_partitioning(types)
+    found.def_partition(partition, sharding_rule=rule, decode_shardings=False)
+    return set_xla_metadata(redist_key=key)(found)
 
 
 def _beyond_partitioner(

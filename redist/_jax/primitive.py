@@ -81,7 +81,7 @@ def _batch(
             f"plan = {request.plan!r} is for one array, and vmap splits a batch of them over "
             f"{names}; leave out plan, or plan for the whole batch outside vmap"
         )
-    src, dst = (_with_batch(side, x.ndim - 1, dim, names) for side in (request.src, request.dst))
+    src, dst = (with_batch(side, x.ndim - 1, dim, names) for side in (request.src, request.dst))
     if request.plan is not None:
         # Without the spare tile, each member would cost a pass over the whole batch.
         plan = request.plan.batched(dim, x.shape[dim], recast=cpu.widens_to_write(x.dtype))
@@ -97,7 +97,7 @@ def _batch(
     ), dim
 
 
-def _with_batch(side: NamedSharding, rank: int, dim: int, names: tuple[str, ...]) -> NamedSharding:
+def with_batch(side: NamedSharding, rank: int, dim: int, names: tuple[str, ...]) -> NamedSharding:
     axes = shardings.entries(side, rank)
     for name in names:
         if name not in side.mesh.axis_names or name in sum(axes, ()):

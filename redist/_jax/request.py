@@ -193,6 +193,19 @@ def plan_on(
     return planners.adopted(plan, options) if planners.shared(devices) else plan
 
 
+def shares(needs: Sequence[tuple[int, int]], budget: int) -> list[int]:
+    """Of a budget that covers the least that each of some moves needs, besides what is ample.
+
+    Each gets its least. Small ones then go first, and leave what they cannot use.
+    """
+    found = [least for least, _ in needs]
+    left = budget - sum(found)
+    for done, i in enumerate(sorted(range(len(needs)), key=lambda i: needs[i][1])):
+        more = min(left // (len(needs) - done), needs[i][1])
+        found[i], left = found[i] + more, left - more
+    return found
+
+
 def cache_key(asked: object, devices: Sequence[Any] | None) -> str:
     """All that plans depend on besides a module, where they are made as it is compiled.
 

@@ -139,22 +139,23 @@ def _axes_within(runs: list[StridedSlice], mesh: AnyMesh) -> tuple[str, ...]:
     return tuple(name for low, high in runs for name, (a, b) in cuts if low <= a < b <= high)
 
 
-def on_common_mesh(src: NamedSharding, dst: NamedSharding) -> tuple[NamedSharding, NamedSharding]:
-    """Two untyped shardings on one abstract mesh, if the axes of their meshes nest.
+def on_common_mesh(*sides: NamedSharding) -> tuple[NamedSharding, ...]:
+    """Untyped shardings on one abstract mesh, if the axes of their meshes nest.
 
     Given two meshes, the XLA of JAX 0.10 would keep one, and gather any output that lies on parts
     of its axes.
     """
-    cuts = [_spans(side.mesh) for side in (src, dst)]
-    mesh = _cut_at([*cuts[0].values(), *cuts[1].values()], src.mesh.size)
-    if src.mesh == dst.mesh or mesh.size != src.mesh.size:
-        return src, dst
-    sides = []
-    for side, cut in zip((src, dst), cuts, strict=True):
-        runs = ([cut[axis] for axis in entry] for entry in entries(side, 0))
+    cuts, size = {side.mesh: _spans(side.mesh) for side in sides}, sides[0].mesh.size
+    mesh = _cut_at([span for cut in cuts.values() for span in cut.values()], size)
+    if len(cuts) == 1 or mesh.size != size:
+        return sides
+
+    def moved(side: NamedSharding) -> NamedSharding:
+        runs = ([cuts[side.mesh][axis] for axis in entry] for entry in entries(side, 0))
         spec = Spec(*(_axes_within(run, mesh) for run in runs))
-        sides.append(NamedSharding(mesh, spec, memory_kind=side.memory_kind))
-    return sides[0], sides[1]
+        return NamedSharding(mesh, spec, memory_kind=side.memory_kind)
+
+    return tuple(map(moved, sides))
 
 
 def _spans(mesh: AnyMesh) -> dict[str, StridedSlice]:

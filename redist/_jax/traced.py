@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from redist._jax import agreement, arguments, eager, outputs, primitive, shardings
 from redist._jax.arguments import Leaf
-from redist._jax.request import Request, check_side
+from redist._jax.request import Request, check_side, shares
 from redist.backends.jax import compat
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
@@ -27,7 +27,7 @@ def redistribute(
     for i, leaf in enumerate(leaves):
         if leaf is not None:
             with arguments.at_leaf(i):
-                checked[i] = _checked(leaf, plan, options), leaf.aval
+                checked[i] = requested(leaf, plan, options), leaf.aval
                 if nbytes := outputs.rearranging_bytes(leaf, checked[i][0]):
                     copies[i] = _constraint(leaf), nbytes
     budget, results = options.max_temp_bytes, list(values)
@@ -37,10 +37,10 @@ def redistribute(
             raise OverBudget(budget, outputs.REARRANGING, least)
         budget -= copied
     together = len(checked) > 1 and compat.is_staging()
-    shares = _shares(checked, budget) if together and budget is not None else {}
+    limits = _shares(checked, budget) if together and budget is not None else {}
     for i, (request, _) in checked.items():
         with arguments.at_leaf(i):
-            results[i] = primitive.bind(request.within(shares.get(i, budget)), values[i])
+            results[i] = primitive.bind(request.within(limits.get(i, budget)), values[i])
     for i, (layout, _) in copies.items():
         results[i] = with_layout_constraint(results[i], layout)
     return results
@@ -56,19 +56,14 @@ def _constraint(leaf: Leaf) -> Any:
 
 
 def _shares(leaves: dict[int, tuple[Request, Any]], budget: int) -> dict[int, int]:
-    """The leaves' shares of the budget, since a compiler may run them all at once.
-
-    Each gets the least it needs. Small leaves then go first, and leave what they cannot use.
-    """
-    shares = {i: _least(request, aval) for i, (request, aval) in leaves.items()}
-    left = budget - sum(shares.values())
-    if left < 0:
-        raise OverBudget(budget, f"{len(leaves)} leaves inside jit", budget - left)
-    ample = {i: 6 * a.size * max(a.dtype.itemsize, 4) + 2**12 for i, (_, a) in leaves.items()}
-    for done, i in enumerate(sorted(ample, key=ample.__getitem__)):
-        more = min(left // (len(leaves) - done), ample[i])
-        shares[i], left = shares[i] + more, left - more
-    return shares
+    """The leaves' shares of the budget, since a compiler may run them all at once."""
+    needs = [
+        (_least(request, a), 6 * a.size * max(a.dtype.itemsize, 4) + 2**12)
+        for request, a in leaves.values()
+    ]
+    if budget < (least := sum(least for least, _ in needs)):
+        raise OverBudget(budget, f"{len(leaves)} leaves inside jit", least)
+    return dict(zip(leaves, shares(needs, budget), strict=True))
 
 
 def _least(request: Request, aval: Any) -> int:
@@ -83,7 +78,7 @@ def _least(request: Request, aval: Any) -> int:
     return 0
 
 
-def _checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
+def requested(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     aval, src = leaf.aval, leaf.src if leaf.src is not None or plan is None else plan.src
     meshes = arguments.meshes_at_hand(aval.sharding.mesh, leaf.sharding, leaf.dst, src)
     dst = _in_context("dst", arguments.resolve("dst", leaf.dst, leaf.shape, meshes), plan)

@@ -1,0 +1,1 @@
+"""`redistribute` with `via=` on JAX."""

@@ -1,0 +1,162 @@
+"""Plans each piece between two of JAX's shardings, and fits it to the memory that it may take."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
+
+from redist._jax import request, shardings
+from redist.backends.jax import pieces, views
+from redist.backends.jax.pieces import Origins, PieceRun
+from redist.backends.jax.program import Spec
+from redist.synthesis import Options
+from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, memory
+from redist.typesys.chunks import Buffers, Chunks
+from redist.typesys.dtypes import DType
+from redist.typesys.steps import Steps, regular
+from redist.typesys.via import moves
+from redist.typesys.via.moves import PieceMove, Typed
+from redist.typesys.via.pieces import Piece
+
+_WINDOWS = 4  # alive at once: the new elements, the old ones, a mask, and what is written
+_WINDOW_SCALARS = 4096
+
+
+class Side(NamedTuple):
+    """A source or a result."""
+
+    aval: ShapedArray
+    sharding: NamedSharding
+
+    @property
+    def tile_bytes(self) -> int:
+        return Layout.from_jax(self.sharding, self.aval.shape).tile_size * self.aval.dtype.itemsize
+
+    @property
+    def constant(self) -> Side:
+        """The source of the pieces of this result that are constants."""
+        return Side(ShapedArray((), self.aval.dtype), NamedSharding(self.sharding.mesh, Spec()))
+
+
+def check(name: str, sharding: NamedSharding, options: Options) -> None:
+    if sharding.spec.unreduced or sharding.spec.reduced or sharding.mesh.manual_axes:
+        raise RedistError(
+            f"via changes whole values outside any shard_map, but {name} is {sharding.spec} on "
+            f"{sharding.mesh.abstract_mesh}; use a call of redistribute without via for that part"
+        )
+    if sharding.memory_kind not in (None, "device"):
+        raise RedistError(
+            f"via changes arrays in device memory or in NumPy, but {name} is in "
+            f"{sharding.memory_kind} memory; use a call of redistribute without via for that part"
+        )
+    if options.direct:
+        raise RedistError('strategy="direct" copies whole tiles, so it excludes via')
+
+
+def planned(
+    piece: Piece, src: Side, dst: Side, options: Options, platform: str
+) -> Iterator[tuple[PieceMove, Origins]]:
+    """The move of each part of a piece, with no budget, and where that part starts."""
+    old, new, devices = _ends(src, dst)
+
+    def planner(a: Layout, b: Layout, dtype: DType) -> Plan:
+        receivers = devices[1] and tuple(devices[1][i] for i in new.layout.mesh.positions(b.mesh.ids))
+        return _plan(a, b, dtype, replace(options, max_temp_bytes=None), platform, devices[0], receivers)
+
+    for part, move in moves.of(piece, old, new, planner):
+        yield move, move.origins(part)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ends(src: Side, dst: Side) -> tuple[Typed, Typed, list[shardings.Devices | None]]:
+    here, there = src.sharding, dst.sharding
+    old, _ = shardings.layouts(here, here, src.aval.shape)
+    _, new = shardings.layouts(NamedSharding(here.mesh, Spec()), there, dst.aval.shape)
+    devices = [shardings.devices(side.mesh) for side in (here, there)]
+    return Typed(old, src.aval.dtype), Typed(new, dst.aval.dtype), devices
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    src: Layout,
+    dst: Layout,
+    dtype: DType,
+    options: Options,
+    platform: str,
+    *devices: shardings.Devices | None,
+) -> Plan:
+    """A collective would pad the tiles that have little or nothing of a piece, and so send to
+    devices that other pieces fill. An exchange sends them nothing."""
+    plan = None
+    if (src.even and dst.even) or not src.mesh.same_devices(dst.mesh):
+        plan = request.plan_on(src, dst, dtype, options, platform, *devices)
+    if plan is None or not regular(plan.steps):
+        plan = request.plan_on(src, dst, dtype, replace(options, strategy="exchange"), platform, *devices)
+    if not plan.traffic_bytes and not src.sums:  # so that only what is kept is read
+        return plan.as_exchange()
+    return replace(plan, schedule=Schedule(plan.schedule.chunk)) if plan.steps else plan
+
+
+def in_a_program(move: PieceMove, platform: str) -> Buffers:
+    """Each box also exists as its window and in each dtype of its chain."""
+    plain = memory.compiled_for(platform)
+    wide = max([*move.dtypes, *(s.dtype for s in move.before + move.after)], key=lambda d: d.itemsize)
+    staged = memory.converting(plain, wide, move.plan.dtype)
+
+    def needed(steps: Steps, schedule: Schedule) -> int:
+        if not chunks.lone_exchange(steps):
+            return staged.temp_bytes(steps, schedule)
+        sweeps, [step] = Chunks.of(steps, schedule.chunk).sweeps(), steps
+        looped = step.before.even and step.after.even and all(math.prod(s.counts) > 1 for s in sweeps)
+        rounds = 1 if looped or platform != "cpu" else step.rounds + 1
+        boxes = sum(math.prod(sweep.extent) for sweep in sweeps) * rounds
+        return plain.temp_bytes(steps, schedule) + 2 * boxes * move.width + _WINDOW_SCALARS
+
+    return plain._replace(temp_bytes=needed)
+
+
+def spare_bytes(dst: Side, platform: str) -> int:
+    """What a result takes besides its own tile, whatever the budget."""
+    return dst.tile_bytes * pieces.is_recast(dst.aval.dtype, platform)
+
+
+def least_bytes(move: PieceMove, buffers: Buffers) -> int:
+    plan = move.plan
+    return chunks.least_bytes(plan.steps, Schedule(), buffers) + _window_bytes(move, 1)
+
+
+def ample_bytes(move: PieceMove, buffers: Buffers) -> int:
+    """More than this would not be used."""
+    return buffers.temp_bytes(move.plan.steps, move.plan.schedule) + _window_bytes(move)
+
+
+def usual_bytes(move: PieceMove) -> int:
+    """With no budget, temporaries keep to two of the larger tile, where chunks can see to that."""
+    result = move.target.array.tile_size * move.dtypes[1].itemsize
+    return 2 * max(move.plan.src.tile_size * move.dtypes[0].itemsize, result) + 2**16
+
+
+def fitted(move: PieceMove, buffers: Buffers, limit: int, adds: bool) -> tuple[PieceRun, int]:
+    """The move within `limit` bytes, or in as few as it can be, and the bytes that it takes."""
+    spare = max(limit - least_bytes(move, buffers), 0)
+    room = spare // 2 // (_WINDOWS * move.width) + 1
+    windows = _window_bytes(move, room)
+    plan = move.plan.fitted(buffers, max(limit - windows, 0))
+    taken = buffers.temp_bytes(plan.steps, plan.schedule) + windows
+    return PieceRun(move._replace(plan=plan), 0, 0, room if windows else 0, adds), taken
+
+
+def _window_bytes(move: PieceMove, room: float = math.inf) -> int:
+    """Those of windows of at most `room` elements, if copies or gaps make any exceed its box."""
+    largest = 0
+    for view, end in ((move.source, move.plan.src), (move.target, move.plan.dst)):
+        window = views.Window.of(view, views.with_copies(view, end.tile_shape))
+        if (size := math.prod(window.shape)) > end.tile_size:
+            largest = max(largest, size)
+    return largest and int(min(largest, room)) * _WINDOWS * move.width + _WINDOW_SCALARS
