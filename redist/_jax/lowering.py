@@ -24,7 +24,7 @@ from redist._jax.request import Request, cache_key, plan_on
 from redist.backends.jax import compat, conversion, cpu_direct, host_offload, program, swaps
 from redist.backends.jax.program import Spec
 from redist.synthesis import fitting
-from redist.typesys import Layout, RedistError, memory
+from redist.typesys import Layout, RedistError
 
 Space = jax.memory.Space
 
@@ -109,14 +109,12 @@ def _run(
     request: Request, aval: ShapedArray, platform: str, apart: bool, exporting: bool
 ) -> Callable[..., jax.Array]:
     dtype = request.result(aval).dtype
+    plan, buffers = request.program_plan(aval, platform)
     if request.host_kind is None:
-        plan, by_chunk = request.plan_for(aval, platform), request.converts_by_chunk(aval)
-        buffers = request.converting(aval, memory.compiled_for(platform))
+        by_chunk = request.converts_by_chunk(aval)
         on_tile = functools.partial(program.run_converting, dtype=dtype, by_chunk=by_chunk)
     else:
         space = Space.Host if host_offload.in_host_memory(request.dst) else Space.Device
-        buffers = request.converting(aval, memory.HOST_OFFLOAD)
-        plan = request.fitted_plan(aval, platform, buffers, "through device memory")
         on_tile = functools.partial(host_offload.run_tile, space=space, dtype=dtype)
     barriers = exporting and platform == "gpu"
     plan = fitting.in_a_program(plan, buffers, request.budget, branch=apart, barriers=barriers)

@@ -147,6 +147,14 @@ class Request:
             return plan.fitted(memory.ACCELERATOR, plan.temp_bytes)  # it may be cut for a CPU
         return plan
 
+    def program_plan(self, aval: ShapedArray, platform: str) -> tuple[Plan, Buffers]:
+        """The plan that one program runs, and the buffers that it holds."""
+        if self.host_kind is None:
+            buffers = self.converting(aval, memory.compiled_for(platform))
+            return self.plan_for(aval, platform), buffers
+        buffers = self.converting(aval, memory.HOST_OFFLOAD)
+        return self.fitted_plan(aval, platform, buffers, "through device memory"), buffers
+
     def converting(self, aval: ShapedArray, buffers: Buffers) -> Buffers:
         types = aval.dtype, self.result(aval).dtype
         return memory.converting(buffers, *types) if self.converts(aval) else buffers
