@@ -11,6 +11,7 @@ from redist.typesys import CustomLayout, Layout, Mesh, RedistError
 
 if TYPE_CHECKING:
     from redist._audit.api import audit
+    from redist._estimate import estimate
     from redist._jax.targets import target_devices
     from redist._pass.entry.api import enabled, jit, suggest
     from redist._tune import tune
@@ -26,6 +27,7 @@ __all__ = [
     "audit",
     "backends",
     "enabled",
+    "estimate",
     "jit",
     "plan",
     "redistribute",
@@ -39,6 +41,7 @@ __all__ = [
 _LAZY = {
     "audit": "_audit.api",
     "enabled": "_pass.entry.api",
+    "estimate": "_estimate",
     "jit": "_pass.entry.api",
     "suggest": "_pass.entry.api",
     "target_devices": "_jax.targets",

@@ -1,5 +1,6 @@
 """One of two JAX processes, each with two devices: `jax_process.py PORT NUMBER`."""
 
+import re
 import sys
 
 import jax
@@ -7,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax.experimental import multihost_utils
 from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax_helpers import assert_holds, bytes_written, grid, noise, numbers, planned
 
-from redist import RedistError, audit, jit, redistribute
+from redist import RedistError, audit, estimate, jit, redistribute
 from redist._jax import request
 
 address, number = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
@@ -71,7 +73,20 @@ for shape, budget in [((512, 512), None), ((512, 512), 2**18), ((513, 511), None
     y = redistribute(large, NamedSharding(first, P() if shape[0] % 2 else P("z")))
     assert_holds(redistribute(y, there, max_temp_bytes=budget), large, there)
     written = bytes_written(redistribute, y, there, max_temp_bytes=budget)
+    size = estimate(y, there, max_temp_bytes=budget)
+    assert size.network_bytes == pytest.approx(large.nbytes / 2, rel=0.01)
     assert number or written is None or written == pytest.approx(large.nbytes, rel=0.05), written
+
+# An estimate's total is what both processes write, for a tree whose leaves take several ways.
+tree = redistribute([numbers(512, 512)] * 3, [src, src, NamedSharding(first, P("z"))])
+places = [dst, NamedSharding(second, P("z")), NamedSharding(mesh, P("y"))]
+like = [jax.ShapeDtypeStruct((512, 512), jnp.float16, sharding=place) for place in places]
+redistribute(tree, like)
+if written := bytes_written(redistribute, tree, like):
+    total = re.search(r"from other hosts .* ([\d.]+) ([KM])iB", str(estimate(tree, like)))
+    estimated = float(total[1]) * {"K": 2**10, "M": 2**20}[total[2]]
+    both = multihost_utils.process_allgather(np.int32(written)).sum()
+    assert both == pytest.approx(estimated, rel=0.05), (both, estimated)
 
 # A leaf that is in place, in a process that has no part in it too.
 whole = redistribute(value, NamedSharding(mesh, P()))

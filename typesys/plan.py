@@ -103,13 +103,13 @@ class Plan(Generic[End]):
 
     def received(self) -> Counter[int]:
         """The bytes that each device receives, by its id."""
-        return self._by_device((step.after.mesh, step.received()) for step in self.steps)
+        return self.by_device((step.after.mesh, step.received()) for step in self.steps)
 
     def sent(self) -> Counter[int]:
         """The bytes that each device sends, by its id."""
-        return self._by_device((step.before.mesh, transfers.sent(step)) for step in self.steps)
+        return self.by_device((step.before.mesh, transfers.sent(step)) for step in self.steps)
 
-    def _by_device(self, counts: Iterable[tuple[Mesh, Ints]]) -> Counter[int]:
+    def by_device(self, counts: Iterable[tuple[Mesh, Ints]]) -> Counter[int]:
         totals: Counter[int] = Counter()
         for mesh, elements in counts:
             totals.update(dict(zip(mesh.order, elements.tolist(), strict=True)))

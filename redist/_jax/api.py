@@ -38,7 +38,7 @@ def redistribute(
         targets = arguments.per_leaf("dst", dst, x, tree)
         sources = arguments.per_leaf("src", src, x, tree)
         old = [] if out is None else arguments.per_leaf("out", out, x, tree, spreads=False)
-        values, described = _describe_all(leaves, targets, sources, old)
+        values, described = describe_all(leaves, targets, sources, old)
         keys = [i for i, leaf in enumerate(leaves) if leaf is not values[i]]
 
         def rebuilt(data: list[Any]) -> Any:
@@ -82,16 +82,17 @@ def _with_partial(error: BaseException, partial: Any) -> BaseException:
     return error
 
 
-def _describe_all(
-    leaves: list[Any], targets: list[Any], sources: list[Any], old: list[Any]
+def describe_all(
+    leaves: list[Any], targets: list[Any], sources: list[Any], old: list[Any], shapes: bool = False
 ) -> tuple[list[Any], tuple[Leaf | None, ...]]:
+    """With `shapes`, a `ShapeDtypeStruct` may stand for an array."""
     values, described = list(leaves), []
     for i, (value, target, source) in enumerate(zip(leaves, targets, sources, strict=True)):
         try:
             if isinstance(target, arguments.MESHES):
                 arguments.check_placement("src", source)
                 target = arguments.keeping_spec(value, source, target)
-            values[i], leaf = _describe(value, target, source)
+            values[i], leaf = _describe(value, target, source, shapes)
             if leaf and not isinstance(target, arguments.PLACEMENTS):
                 leaf = outputs.like(leaf, value, target)
             if leaf and old and old[i] is not None:
@@ -102,13 +103,20 @@ def _describe_all(
     return values, tuple(described)
 
 
-def _describe(value: Any, dst: Any, src: Any) -> tuple[Any, Leaf | None]:
+def _describe(value: Any, dst: Any, src: Any, shapes: bool) -> tuple[Any, Leaf | None]:
     """The data to move, which for PRNG keys is not the value itself, and its description."""
     if dst is None:
         return value, None
     if not isinstance(dst, outputs.MODELS):
         arguments.check_placement("dst", dst)
     arguments.check_placement("src", src)
+    if shapes and isinstance(value, jax.ShapeDtypeStruct):
+        if isinstance(value.sharding, jax.sharding.NamedSharding):
+            arguments.check_array("x", value.sharding, value.shape)
+        with compat.no_context():
+            plain = jax.eval_shape(compat.data, value.update(sharding=None))
+        placed = value.sharding is not None
+        return value, Leaf(jax.typeof(plain), value.shape, value.sharding, placed, dst, src)
     if isinstance(value, jax.Array):
         if not isinstance(value, Tracer) and value.is_deleted():
             raise RedistError(

@@ -7,8 +7,9 @@ refuse, so no source is deleted by a call that is refused.
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.sharding import NamedSharding
@@ -29,6 +30,7 @@ from redist.typesys.layout import Shape
 _SMALL_BYTES = 2**14
 
 Checked = dict[int, tuple[Leaf, Request]]  # by their places in the tree
+Way = Literal["staying", "host", "copies", "program", "crossing"]
 
 
 def prepare(
@@ -42,32 +44,15 @@ def prepare(
 def _prepare(
     leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options, donate: bool, _: object
 ) -> Call:
-    jobs, checked, within, leaving, over = [], {}, {}, {}, {}
-    for i, leaf in enumerate(leaves):
-        if leaf is None:
-            continue
+    checked, ways = routed(leaves, plan, options)
+    jobs = []
+    for i, (leaf, request) in checked.items():
         with arguments.at_leaf(i):
-            request = placed.checked(leaf, plan, options)
-            checked[i] = leaf, request
-            if placed.stays(leaf, request):
+            if i in ways["staying"]:
                 jobs.append(_staying(i, leaf, request, donate))
-                continue
-            try:
-                copied = outputs.rearranging_bytes(leaf, request)
-                _within(request.budget, copied, outputs.REARRANGING)
-                if job := _uncompiled(i, leaf, request):
-                    jobs.append(job)
-                elif request.src.device_set == request.dst.device_set:
-                    request.plan_for(leaf.aval, request.platform)
-                    within[i] = leaf, request
-                else:
-                    across.check(leaf.aval, request)
-                    leaving[i] = leaf, request
-            except OverBudget as error:
-                over[i] = error
-    if over:  # the leaf that needs most tells what the whole call needs
-        raise arguments.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
-    jobs += [*_compiled(within), *_crossing(leaving)]
+            elif i in ways["host"] or i in ways["copies"]:
+                jobs.append(_uncompiled(i, leaf, request))
+    jobs += [*_compiled(ways["program"]), *_crossing(ways["crossing"])]
     if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
         jobs = [_narrowing(job, fewer) for job in jobs]
     terms = None
@@ -75,6 +60,56 @@ def _prepare(
         shares = {i: placed.share(*each) for i, each in checked.items()}
         terms = agreement.Terms([plan] if plan else [], options, shares)
     return Call(jobs, plan is not None or options.max_temp_bytes is not None, terms)
+
+
+def routed(
+    leaves: Sequence[Leaf | None], plan: Plan | None, options: Options
+) -> tuple[Checked, dict[Way, Checked]]:
+    """All leaves, checked and planned, and those that take each way. It compiles nothing."""
+    checked, over = {}, {}
+    ways: dict[Way, Checked] = defaultdict(dict)
+    for i, leaf in enumerate(leaves):
+        if leaf is not None:
+            with arguments.at_leaf(i):
+                checked[i] = leaf, placed.checked(leaf, plan, options)
+                try:
+                    ways[_way(*checked[i])][i] = checked[i]
+                except OverBudget as error:
+                    over[i] = error
+    if over:  # the leaf that needs most tells what the whole call needs
+        raise arguments.AtLeaf(*max(over.items(), key=lambda item: item[1].least))
+    return checked, ways
+
+
+def _way(leaf: Leaf, request: Request) -> Way:
+    aval, budget = leaf.aval, request.budget
+    if placed.stays(leaf, request):
+        return "staying"
+    _within(budget, outputs.rearranging_bytes(leaf, request), outputs.REARRANGING)
+    if placed.on_host(leaf, request):
+        if aval.size and request.converts(aval):
+            least = conversion.element_bytes(aval.dtype, request.result(aval).dtype)
+            _within(budget, least, "a conversion")
+        return "host"
+    if not placed.in_place(leaf, request) and _copies_serve(aval, request):
+        if budget is not None and not request.converts(aval):
+            request.plan_for(aval, request.platform)  # unused, but every platform refuses alike
+        return "copies"
+    if request.src.device_set == request.dst.device_set:
+        request.plan_for(aval, request.platform)
+        return "program"
+    across.check(aval, request)
+    return "crossing"
+
+
+def small_groups(leaves: Checked) -> Iterator[tuple[tuple[int, ...], tuple[packing.Member, ...]]]:
+    """Those of the leaves in programs that may be packed together."""
+    members = {
+        i: packing.Member(leaf.aval, request)
+        for i, (leaf, request) in leaves.items()
+        if placed.label(leaf, request) is request.dst
+    }
+    return ((group, tuple(members[i] for i in group)) for group in packing.gather(members))
 
 
 def _narrowing(job: Job, leaves: Checked) -> Job:
@@ -92,14 +127,9 @@ def _narrowing(job: Job, leaves: Checked) -> Job:
 
 def _compiled(leaves: Checked) -> Iterator[Job]:
     """Jobs for leaves that stay on their devices: a program for each, or for a group of them."""
-    members = {
-        i: packing.Member(leaf.aval, request)
-        for i, (leaf, request) in leaves.items()
-        if placed.label(leaf, request) is request.dst
-    }
     packed: set[int] = set()
-    for group in packing.gather(members):
-        if run := packing.together(tuple(members[i] for i in group)):
+    for group, members in small_groups(leaves):
+        if run := packing.together(members):
             packed.update(group)
             yield Job(group, run)
     for i, (leaf, request) in leaves.items():
@@ -116,19 +146,13 @@ def _crossing(leaves: Checked) -> Iterator[Job]:
         yield _job({i: leaves[i] for i in group}, run, overwrites=True)
 
 
-def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job | None:
+def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job:
     """The job for a leaf that needs no program to move it."""
     aval, src, dst = leaf.aval, request.src, request.dst
     result, alone, budget = request.result(aval), {i: (leaf, request)}, request.budget
     if placed.on_host(leaf, request):
-        if aval.size and request.converts(aval):
-            _within(budget, conversion.element_bytes(aval.dtype, result.dtype), "a conversion")
         put = _from_numpy(aval.dtype, result, dst, budget)
         return _job(alone, lambda values, _: [put(*values)])
-    if placed.in_place(leaf, request) or not _copies_serve(aval, request):
-        return None
-    if budget is not None and not request.converts(aval):
-        request.plan_for(aval, request.platform)  # they need none, but every platform refuses alike
     copy = _host_copy(request.sent(aval).dtype, result, src, dst, budget)
     return _job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
 
@@ -167,7 +191,7 @@ def _staying(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
     return Job((i,), run, reuses=donate and leaf.arranged, overwrites=True)
 
 
-def _exchange(shape: Shape, dtype: DType, src: NamedSharding, dst: NamedSharding) -> Plan:
+def exchange(shape: Shape, dtype: DType, src: NamedSharding, dst: NamedSharding) -> Plan:
     return synthesize(*shardings.layouts(src, dst, shape), dtype, Options(strategy="exchange"))
 
 
@@ -175,7 +199,7 @@ def _exchange(shape: Shape, dtype: DType, src: NamedSharding, dst: NamedSharding
 def _from_numpy(
     held: DType, result: Any, dst: NamedSharding, budget: int | None
 ) -> Callable[[Any], jax.Array]:
-    plan = _exchange(result.shape, held, NamedSharding(dst.mesh, Spec()), dst)
+    plan = exchange(result.shape, held, NamedSharding(dst.mesh, Spec()), dst)
     return host_offload.from_numpy(plan, result, dst, budget)
 
 
@@ -183,7 +207,7 @@ def _from_numpy(
 def _host_copy(
     sent: DType, result: Any, src: NamedSharding, dst: NamedSharding, budget: int | None
 ) -> HostCopy:
-    return HostCopy(_exchange(result.shape, sent, src, dst), result, src, dst, budget)
+    return HostCopy(exchange(result.shape, sent, src, dst), result, src, dst, budget)
 
 
 def _copies_serve(aval: Any, request: Request) -> bool:

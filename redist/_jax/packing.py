@@ -85,22 +85,33 @@ def gather(members: dict[int, Member]) -> Iterator[groups.Group]:
     return groups.dealt(small, lambda m: (m.aval.dtype, m.packed_request), share, _GROUP_LEAVES)
 
 
-@program.cached
-def together(members: tuple[Member, ...]) -> compiled.Compiled | None:
-    """One program for all of `members`, or None if they had better go one by one."""
+def packed(members: tuple[Member, ...]) -> Member | None:
+    """The one array that `members` make, or None if they had better go one by one."""
     if len(members) == 1:
         return None
-    request, first = members[0].packed_request, members[0].aval
-    dtype, result = request.sent(first).dtype, request.result(first).dtype
-    request = replace(request, dtype=None)
+    request = members[0].packed_request
     grid = tuple(
         math.lcm(_parts(request.src, a), _parts(request.dst, b)) for a, b, _ in members[0].split
     )
-    lengths = [member.aval.size // math.prod(grid) for member in members]
+    length = sum(member.aval.size for member in members) // math.prod(grid)
+    aval = ShapedArray((*grid, length), request.sent(members[0].aval).dtype)
+    request = replace(request, dtype=None)
     try:
-        settled = compiled.settle(request, ShapedArray((*grid, sum(lengths)), dtype))
+        request.plan_for(aval, request.platform)
     except OverBudget:
         return None
+    return Member(aval, request)
+
+
+@program.cached
+def together(members: tuple[Member, ...]) -> compiled.Compiled | None:
+    """One program for all of `members`, if they can be packed within the budget."""
+    if (array := packed(members)) is None:
+        return None
+    request, grid, dtype = array.request, array.aval.shape[:-1], array.aval.dtype
+    settled = compiled.settle(request, array.aval)
+    result = members[0].request.result(members[0].aval).dtype
+    lengths = [member.aval.size // math.prod(grid) for member in members]
     sources = tuple(member.request.src.spec for member in members)
     targets = tuple(member.request.dst.spec for member in members)
     lowering = platforms.lowering_for(request.platform, dtype)
@@ -124,10 +135,10 @@ def together(members: tuple[Member, ...]) -> compiled.Compiled | None:
         moved = primitive.bind(settled, whole)
         return program.on_tiles(unpack, settled.dst.mesh, settled.dst.spec, targets)(moved)
 
-    packed = compiled.Compiled(fun, [m.aval for m in members], [m.request for m in members])
-    budget, memory = request.options.max_temp_bytes, packed.program.memory_analysis()
+    run = compiled.Compiled(fun, [m.aval for m in members], [m.request for m in members])
+    budget, memory = request.options.max_temp_bytes, run.program.memory_analysis()
     fits = budget is None or (memory is not None and memory.temp_size_in_bytes <= budget)
-    return packed if fits else None
+    return run if fits else None
 
 
 def _parts(sharding: NamedSharding, axes: Axes) -> int:

@@ -52,6 +52,22 @@ def test_between_meshes_the_result_is_written_in_place(budget):
     assert arrived + joining.temp_size_in_bytes <= (budget or 2**26)
 
 
+def test_an_estimate_knows_the_hosts_of_absent_devices():
+    devices, whole = redist.target_devices("h100:6x8"), 2 * 8192 * 8192
+    src = NamedSharding(Mesh(devices[:16], ("fsdp",)), P("fsdp"))
+    sampler = jax.make_mesh((4, 8), ("replica", "tp"), devices=devices[16:])
+    like = jax.ShapeDtypeStruct(SHAPE, "bfloat16", sharding=NamedSharding(sampler, P(None, "tp")))
+    x = [jax.ShapeDtypeStruct(SHAPE, "float32", sharding=src)] * 3
+    size = redist.estimate(x, like, max_temp_bytes=BUDGET)
+    assert size.traffic_bytes == size.network_bytes == 3 * whole // 8
+    assert size.sent_bytes == 3 * whole // 8 * 3 // 4
+    assert 0 < size.temp_bytes <= BUDGET
+    assert redist.estimate(x, like, strategy="exchange").sent_bytes == 3 * 4 * whole // 16
+    assert redist.estimate(x, NamedSharding(sampler, P())).network_bytes == 3 * 2 * whole // 8
+    with pytest.raises(redist.RedistError, match="one call of target_devices"):
+        redist.estimate(x, ends(4)[1])
+
+
 def test_messages_between_hosts_go_by_a_device_list_that_xla_supports(capfd):
     devices = redist.target_devices("h100:1x8")
     row = jax.core.ShapedArray((1, 256), jnp.float32)
