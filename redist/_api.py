@@ -43,6 +43,7 @@ def redistribute(
     plan: Plan | None = None,
     donate: bool = False,
     out: Any = None,
+    via: Any = None,
     **options: Any,
 ) -> Any:
     """Lay `x` out as `dst`, exactly, with no tile on the way larger than the source's or target's.
@@ -92,4 +93,4 @@ def redistribute(
         if error.name != "jax":
             raise
         raise RedistError("without comm=, redistribute needs JAX, which is not installed") from None
-    return api.redistribute(x, dst, src, out, plan, donate, options)
+    return api.redistribute(x, dst, src, out, via, plan, donate, options)

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from redist._jax import across, api, arguments, eager, outputs, packing, shardings, targets
+from redist._jax import across, api, eager, outputs, packing, shardings, targets
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, host
+from redist._jax.via import eager as pieces
+from redist._jax.via.trees import ViaTrees
 from redist._xla.hlo import HloCollective
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
@@ -25,13 +26,13 @@ from redist.typesys.transfers import Transfers
 Move = tuple[Plan, int]  # with the temporaries that are in use while it runs
 
 
-def estimate(x: Any, dst: Any, **options: Any) -> Estimate:
+def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
     """What an eager `redistribute(x, dst, **options)` would take, from shapes alone.
 
     Args:
         x: a pytree of arrays, or of `ShapeDtypeStruct`s with shardings. Their devices may be those
             of `redist.target_devices`.
-        dst: as for `redistribute`.
+        dst, via: as for `redistribute`.
         **options: `strategy`, `max_temp_bytes` and `topology`, as for `redistribute`.
 
     Returns:
@@ -43,35 +44,45 @@ def estimate(x: Any, dst: Any, **options: Any) -> Estimate:
     >>> redist.estimate({"w": x}, jax.P()).traffic_bytes
     192
     """
-    chosen = Options.parse(**options)
-    values, tree = jax.tree.flatten(x)
+    chosen, trees = Options.parse(**options), api.trees_of(x, via)
     try:
-        places = arguments.per_leaf("dst", dst, x, tree)
-        _, leaves = api.describe_all(values, places, [None] * len(values), [], shapes=True)
-        return Estimate(*moves_of(leaves, chosen))
+        trees.describe(dst, None, None, shapes=True)
+        if isinstance(trees, ViaTrees):
+            routing = pieces.routed(trees.sources, trees.wanted, chosen)
+            leaves = pieces.unchanged(trees.sources, trees.wanted)
+        else:
+            routing, leaves = pieces.routed((), (), chosen), trees.leaves
+        checked, ways = eager.routed(leaves, None, chosen)
     except RedistError as error:
-        raise arguments.named(error, x) from None
+        raise trees.named(error) from None
+    legs = {each.leg for deliveries in routing.deliveries.values() for each in deliveries}
+    pairs = {(request.src.mesh, request.dst.mesh) for _, request in checked.values()}
+    pairs |= {(leg.src.sharding.mesh, leg.dst.sharding.mesh) for leg in legs}
+    return Estimate([*_moves(ways), *_of_pieces(routing)], _hosts(pairs))
 
 
-def moves_of(leaves: Sequence[Leaf | None], options: Options) -> tuple[list[Move], dict[int, int]]:
-    """What an eager call runs for these leaves, and the host of each device id in its plans."""
-    sides = {side for leaf in leaves if leaf for side in (leaf.sharding, leaf.dst)}
-    meshes = {side.mesh for side in sides if isinstance(side, NamedSharding)}
-    if (
-        len({d.client for m in meshes for d in shardings.devices(m) or () if d in targets.HOSTS})
-        > 1
-    ):
+def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
+    """The host of each device id in the plans between these meshes."""
+    devices = {d for pair in pairs for mesh in pair for d in shardings.devices(mesh) or ()}
+    if len({device.client for device in devices if device in targets.HOSTS}) > 1:
         raise RedistError(
             "x and dst lie on the devices of several targets, but a job has one list of devices; "
             "take all meshes from one call of target_devices"
         )
-    checked, ways = eager.routed(leaves, None, options)
     hosts: dict[int, int] = {}
-    for pair in {(request.src.mesh, request.dst.mesh) for _, request in checked.values()}:
+    for pair in pairs:
         src, dst = (NamedSharding(mesh, Spec()) for mesh in pair)
         for end, mesh in zip(shardings.layouts(src, dst, ()), pair, strict=True):
             hosts.update(zip(end.mesh.order, map(host, shardings.devices(mesh) or ()), strict=True))
-    return list(_moves(ways)), hosts
+    return hosts
+
+
+def _of_pieces(routing: pieces.Routing) -> Iterator[Move]:
+    for group in pieces.dealt(routing, donate=False):
+        for batch in pieces.batches(routing, group):
+            legs = [delivery.leg for _, delivery in batch]
+            temp = sum(leg.shared_bytes for leg in legs) if legs[1:] else legs[0].temp_bytes
+            yield from ((leg.run.move.plan, temp) for leg in legs)
 
 
 def _moves(ways: dict[eager.Way, eager.Checked]) -> Iterator[Move]:

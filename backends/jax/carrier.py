@@ -83,7 +83,9 @@ class Carrier:
         self._hop = _Hop(lanes, far) if far else None
         self._where = stacked(dst)
         self._idle = {
-            number: jax.jit(functools.partial(_blank, lane.row, dst.size), out_shardings=self._where)
+            number: jax.jit(
+                functools.partial(_blank, lane.row, dst.size), out_shardings=self._where
+            )
             for number, lane in enumerate(lanes)
             if self._receivers and (np.array(lane.origins) == NOBODY).any()
         }

@@ -44,7 +44,9 @@ class CrossMesh:
         Pieces keep what those hold, and start at their rows of `origins`.
         """
         results = _results(self._group)
-        arrays = [compat.laid_out(x, c.source, c.src) for c, x in zip(self._group, arrays, strict=True)]
+        arrays = [
+            compat.laid_out(x, c.source, c.src) for c, x in zip(self._group, arrays, strict=True)
+        ]
         tiles: Tiles = [
             y if y is None else compat.laid_out(y, c.result, c.dst)
             for c, y in zip(results, old, strict=True)
@@ -111,7 +113,9 @@ class _Programs:
             keep_unused=True,
         )
 
-    def __call__(self, arrays: Sequence[jax.Array], tiles: Tiles, place: _Place, blank: bool) -> Any:
+    def __call__(
+        self, arrays: Sequence[jax.Array], tiles: Tiles, place: _Place, blank: bool
+    ) -> Any:
         stacks = self._carrier(self._send(arrays, place) if self._sends else ())
         return self._receive(tiles, stacks, place, blank) if self._receives else [None] * len(tiles)
 
@@ -125,7 +129,9 @@ class _Programs:
         start, origins = place
         boxes = [
             each.cut(tile, start, pieces.origins_of(piece, origins, i)[0])
-            for i, (each, piece, tile) in enumerate(zip(self._halves, self._pieces, tiles, strict=True))
+            for i, (each, piece, tile) in enumerate(
+                zip(self._halves, self._pieces, tiles, strict=True)
+            )
         ]
         return [
             list(map(_row, zip(*(boxes[i] for i in members), strict=True)))

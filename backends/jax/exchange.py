@@ -57,7 +57,9 @@ def sweeps(
     return sorted(work, key=lambda pair: math.prod(pair[1].counts) > 1)
 
 
-def fill(work: "list[tuple[_Round, Sweep]]", source: Tile, target: Tile, lowering: Lowering) -> Tile:
+def fill(
+    work: "list[tuple[_Round, Sweep]]", source: Tile, target: Tile, lowering: Lowering
+) -> Tile:
     for turn, sweep in work:
         target = slices.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
         source, target = lowering.in_turn(source, target)

@@ -1,22 +1,47 @@
 """The pieces of `via` as a program: each one's plan, from a view of a tile to a view of another."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
 
 from redist.backends.jax import exchange, program
 from redist.backends.jax.compilers import cpu, platforms
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import BlockView, Start
 from redist.backends.jax.views import Access, ViewTile
-from redist.typesys import chunks
+from redist.typesys import Layout, chunks
 from redist.typesys.dtypes import DType
+from redist.typesys.layout import Shape
 from redist.typesys.via.moves import PieceMove
 
 Origins = tuple[Start, Start]  # of a piece, in its source's view and in its result's
+
+
+class Side(NamedTuple):
+    """A source or a result."""
+
+    aval: ShapedArray
+    sharding: NamedSharding
+
+    @property
+    def tile_shape(self) -> Shape:
+        return Layout.from_jax(self.sharding, self.aval.shape).tile_shape
+
+    @property
+    def tile_bytes(self) -> int:
+        return int(math.prod(self.tile_shape) * self.aval.dtype.itemsize)
+
+    @property
+    def constant(self) -> "Side":
+        """The source of the pieces of this result that are constants."""
+        whole = NamedSharding(self.sharding.mesh, program.Spec())
+        return Side(ShapedArray((), self.aval.dtype), whole)
 
 
 class PieceRun(NamedTuple):
@@ -77,13 +102,14 @@ def is_recast(dtype: DType, platform: str) -> bool:
 def run(
     runs: Sequence[PieceRun],
     sources: Sequence[jax.Array],
-    targets: Sequence[jax.Array | None],
+    old: Sequence[jax.Array | None],
+    targets: Sequence[Side],
     origins: Sequence[Origins],
     devices: Devices,
     platform: str,
 ) -> list[Any]:
     """This device's tiles of the results, once all `runs` have written to them."""
-    tiles, dtypes = list(targets), {}
+    tiles = list(old)
     for each, (here, there) in zip(runs, origins, strict=True):
         if isinstance(each.source, int):
             tile = sources[each.source]
@@ -93,10 +119,12 @@ def run(
         target = each.writer(tiles[each.result], there, devices, platform)
         moved = _moved(each.move, source, target, devices, platform)
         tiles[each.result] = moved.finished(each.move.target.array.tile_shape)
-        dtypes[each.result] = each.move.dtypes[1]
-    for j, dtype in dtypes.items():
-        tiles[j] = platforms.lowering_for(platform, dtype).decode(tiles[j], dtype)
-    return tiles
+    return [
+        jnp.zeros(side.tile_shape, side.aval.dtype)
+        if tile is None
+        else platforms.lowering_for(platform, side.aval.dtype).decode(tile, side.aval.dtype)
+        for tile, side in zip(tiles, targets, strict=True)
+    ]
 
 
 def _moved(move: PieceMove, source: Any, target: Any, devices: Devices, platform: str) -> Any:

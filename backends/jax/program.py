@@ -132,7 +132,13 @@ def run_chunks(
 
 
 def fill(
-    plan: Plan, source: Tile, target: Tile, old: View, new: View, devices: Devices, lowering: Lowering
+    plan: Plan,
+    source: Tile,
+    target: Tile,
+    old: View,
+    new: View,
+    devices: Devices,
+    lowering: Lowering,
 ) -> Tile:
     """`target` with every chunk, which the views take from and give to the two tiles."""
 
@@ -215,7 +221,9 @@ def leaving(y: jax.Array, shape: Shape, side: NamedSharding, mesh: Any, platform
 
 def _retyped(stack: jax.Array, mesh: Any) -> jax.Array:
     with jax.sharding.use_abstract_mesh(mesh):
-        same: jax.Array = jax.device_put(stack, NamedSharding(mesh, Spec(*[mesh.axis_names][: stack.ndim])))
+        same: jax.Array = jax.device_put(
+            stack, NamedSharding(mesh, Spec(*[mesh.axis_names][: stack.ndim]))
+        )
     return same
 
 

@@ -126,13 +126,17 @@ class ViewTile(Tile):
     counts: Start
 
     @classmethod
-    def of(cls, x: jax.Array, shape: Shape, access: Access, origin: Start, devices: Devices) -> Self:
+    def of(
+        cls, x: jax.Array, shape: Shape, access: Access, origin: Start, devices: Devices
+    ) -> Self:
         """The tile of `shape` that `x` holds of a piece that starts at `origin`."""
         view, ids = access.view, devices.mesh.ids
         lowering = platforms.lowering_for(access.platform, access.types[0])
         form = lowering.tile(x.reshape(view.merged(x.shape)))
         corner = [a + devices.own(b) for a, b in zip(origin, view.offsets(ids), strict=True)]
-        return cls(form.array, shape, form, access, corner, list(map(devices.own, view.counts(ids))))
+        return cls(
+            form.array, shape, form, access, corner, list(map(devices.own, view.counts(ids)))
+        )
 
     @property
     def _own(self) -> Tile:
@@ -157,12 +161,16 @@ class ViewTile(Tile):
                 return x
             at = self._collapsed(at, 0)
             if view.copies:
-                x = lowering.encode(sum(lowering.decode(y, sent) for y in (x, part.read(at, x.shape))))
+                x = lowering.encode(
+                    sum(lowering.decode(y, sent) for y in (x, part.read(at, x.shape)))
+                )
             return part.write(at, x)
 
         windows = self._windows(extent)
         if windows.count == 1:
-            return jnp.broadcast_to(move(Window.of(view, windows.block), [0] * len(extent), self, None), extent)
+            return jnp.broadcast_to(
+                move(Window.of(view, windows.block), [0] * len(extent), self, None), extent
+            )
         shape = self._collapsed(windows.block, 1)
         part = Tile(jnp.zeros(shape, lowering.encode(jnp.zeros((), sent)).dtype), shape)
         return jnp.broadcast_to(self._each(windows, self, part, move).array, extent)
@@ -199,7 +207,10 @@ class ViewTile(Tile):
             new, mask = (jnp.take(y, index, axis=d, mode="clip") for y in (new, mask))
             mask &= inside
         if self.access.adds:
-            lowering, old = platforms.lowering_for(self.access.platform, held), self._own.read(first, new.shape)
+            lowering, old = (
+                platforms.lowering_for(self.access.platform, held),
+                self._own.read(first, new.shape),
+            )
             new = lowering.encode(lowering.decode(old, held) + lowering.decode(new, held))
         if mask is not True:
             new = jnp.where(mask, new, self._own.read(first, new.shape))

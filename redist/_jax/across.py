@@ -15,20 +15,24 @@ from redist.backends.jax.crossing import Crossing
 from redist.typesys import RedistError, memory
 from redist.typesys.chunks import Buffers
 
-_LEAST_BYTES, _MOST_BYTES = 2**20, 2**26  # for the temporaries of a group, on each device
+LEAST_BYTES, MOST_BYTES = 2**20, 2**26  # for the temporaries of a group, on each device
 _MOST_LEAVES, _MOST_ALIKE = 32, 12  # compile time grows with them
 
 Member = tuple[ShapedArray, Request]
 
 
 def check(aval: ShapedArray, request: Request) -> None:
+    check_platforms(request)
+    _crossing(aval, request, MOST_BYTES)
+
+
+def check_platforms(request: Request) -> None:
     sides = request.src, request.dst
     if not shardings.same_platform(*sides) and not all(s.is_fully_addressable for s in sides):
         raise RedistError(
             "x and dst lie on different platforms and in several processes, and no collective "
             "joins those; move each process's tiles by itself"
         )
-    _crossing(aval, request, _MOST_BYTES)
 
 
 def gather(members: dict[int, Member]) -> Iterator[tuple[tuple[int, ...], CrossMesh]]:
@@ -41,7 +45,7 @@ def grouped(members: dict[int, Member]) -> Iterator[tuple[tuple[int, ...], tuple
     sizes = (
         a.size * max(a.dtype.itemsize, r.result(a).dtype.itemsize) for a, r in members.values()
     )
-    room = min(max(_LEAST_BYTES, *sizes), _MOST_BYTES)
+    room = min(max(LEAST_BYTES, *sizes), MOST_BYTES)
 
     def share(member: Member) -> float:
         budget = member[1].budget

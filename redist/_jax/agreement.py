@@ -5,6 +5,7 @@ A process that refuses a call must leave the very meeting that the others come t
 calls would pair with their earlier ones. So who meets is read from the unchecked arguments.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Sequence
@@ -64,8 +65,11 @@ class Terms:
             raise AtLeaf(int(place), error) if place.isdigit() else error
 
 
-def involved(x: Any, dst: Any, src: Any, plan: object = None) -> list[int]:
-    """The processes that meet for a call, if this is one of them. The arguments may be wrong."""
+def involved(x: Any, dst: Any, src: Any, plan: object = None, *, paired: bool = True) -> list[int]:
+    """The processes that meet for a call, if this is one of them. The arguments may be wrong.
+
+    Unless leaves are `paired` with their targets, as they are not under `via`, any may go to any.
+    """
     if not jax.distributed.is_initialized():
         return []
     leaves, tree = jax.tree.flatten(x)
@@ -74,14 +78,16 @@ def involved(x: Any, dst: Any, src: Any, plan: object = None) -> list[int]:
     def named(given: Any) -> frozenset[Any]:
         return frozenset(_named(each, context) for each in jax.tree.leaves(given)) - {None}
 
-    try:
-        targets, sources = (arguments.per_leaf("", each, x, tree) for each in (dst, src))
-        moves = [
-            (leaf, named(target), named(source))
-            for leaf, target, source in zip(leaves, targets, sources, strict=True)
-            if target is not None
-        ]
-    except RedistError:
+    moves = None
+    if paired:
+        with contextlib.suppress(RedistError):
+            targets, sources = (arguments.per_leaf("", each, x, tree) for each in (dst, src))
+            moves = [
+                (leaf, named(target), named(source))
+                for leaf, target, source in zip(leaves, targets, sources, strict=True)
+                if target is not None
+            ]
+    if moves is None:
         moves = list(itertools.product(leaves or [None], [named(dst)], [named(src)]))
     sides = {(_sharding(leaf), *ends) for leaf, *ends in moves}
     found = sorted({process for each in sides for process in _spanned(*each, plan is None)})

@@ -215,10 +215,12 @@ def _check_even(sharding: NamedSharding, shape: Shape, among: Sequence[str], rea
 PyTreeDef = Any  # JAX's class is not valid in annotations
 
 
-def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef, spreads: bool = True) -> list[Any]:
+def per_leaf(
+    name: str, prefix: Any, x: Any, tree: PyTreeDef, spreads: bool = True, of: str = "x"
+) -> list[Any]:
     """The entry of `prefix`, the argument `name`, that governs each leaf of `x`.
 
-    Unless it `spreads`, only None stands for a subtree.
+    Unless it `spreads`, only None stands for a subtree. Messages call the tree `of`.
     """
     outline: PyTreeDef
     entries, outline = jax.tree.flatten(prefix, is_leaf=_is_none)
@@ -230,11 +232,11 @@ def per_leaf(name: str, prefix: Any, x: Any, tree: PyTreeDef, spreads: bool = Tr
         subtrees = outline.flatten_up_to(x)
     except (ValueError, TypeError):
         subtrees = None
-    if subtrees is None or (not spreads and _mismatch(name, prefix, x, "", spreads)):
+    if subtrees is None or (not spreads and _mismatch(name, prefix, x, of, "", spreads)):
         tops = " or like its top levels, with None for what is to stay as it is" * spreads
         raise RedistError(
-            f"{name} does not match x: {_mismatch(name, prefix, x, '', spreads)}. Pass a tree "
-            f"shaped like x{tops}"
+            f"{name} does not match {of}: {_mismatch(name, prefix, x, of, '', spreads)}. Pass a tree "
+            f"shaped like {of}{tops}"
         )
     return [
         entry
@@ -251,12 +253,12 @@ class AtLeaf(RedistError):
         self.place = place
 
 
-def named(error: RedistError, x: Any) -> RedistError:
+def named(error: RedistError, x: Any, of: str = "x") -> RedistError:
     """With its leaf's path in front, such as `x['layers'][0].w`. A lone array has none."""
     if not isinstance(error, AtLeaf):
         return error
     path, _ = jax.tree.leaves_with_path(x)[error.place]
-    return RedistError(f"x{keystr(path)}: {error}" if path else str(error))
+    return RedistError(f"{of}{keystr(path)}: {error}" if path else str(error))
 
 
 @contextlib.contextmanager
@@ -271,27 +273,29 @@ def _is_none(node: Any) -> bool:
     return node is None
 
 
-def _mismatch(name: str, prefix: Any, x: Any, path: str, spreads: bool) -> str | None:
+def _mismatch(name: str, prefix: Any, x: Any, of: str, path: str, spreads: bool) -> str | None:
     """The first place below `path` where the two trees part, in words."""
     if prefix is None:
         return None
     if jax.tree_util.all_leaves([prefix]):
         fits = spreads or jax.tree_util.all_leaves([x])
-        return None if fits else f"{name}{path} is one leaf, but x{path} is a {type(x).__name__}"
+        return None if fits else f"{name}{path} is one leaf, but {of}{path} is a {type(x).__name__}"
     if jax.tree_util.all_leaves([x]):
         return (
-            f"x{path} is one array, but {name}{path} is the {type(prefix).__name__} {prefix!r:.80}"
+            f"{of}{path} is one array, but {name}{path} is the {type(prefix).__name__} {prefix!r:.80}"
             + ", not a NamedSharding, a PartitionSpec or a Layout" * spreads
         )
     (entries, outline), (children, shape) = _one_level(prefix), _one_level(x)
     if type(prefix) is type(x):
         if missing := [key for key in children if key not in entries]:
-            return f"x{path}{missing[0]} has no entry in {name}"
+            return f"{of}{path}{missing[0]} has no entry in {name}"
         if extra := [key for key in entries if key not in children]:
-            return f"{name}{path}{extra[0]} has no counterpart in x"
+            return f"{name}{path}{extra[0]} has no counterpart in {of}"
     if outline != shape:
-        return f"x{path} is {shape!s:.120}, but {name}{path} is {outline!s:.120}"
-    below = (_mismatch(name, entries[key], children[key], path + key, spreads) for key in children)
+        return f"{of}{path} is {shape!s:.120}, but {name}{path} is {outline!s:.120}"
+    below = (
+        _mismatch(name, entries[key], children[key], of, path + key, spreads) for key in children
+    )
     return next(filter(None, below), None)
 
 

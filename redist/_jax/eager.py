@@ -44,22 +44,29 @@ def prepare(
 def _prepare(
     leaves: tuple[Leaf | None, ...], plan: Plan | None, options: Options, donate: bool, _: object
 ) -> Call:
-    checked, ways = routed(leaves, plan, options)
-    jobs = []
-    for i, (leaf, request) in checked.items():
-        with arguments.at_leaf(i):
-            if i in ways["staying"]:
-                jobs.append(_staying(i, leaf, request, donate))
-            elif i in ways["host"] or i in ways["copies"]:
-                jobs.append(_uncompiled(i, leaf, request))
-    jobs += [*_compiled(ways["program"]), *_crossing(ways["crossing"])]
-    if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
-        jobs = [_narrowing(job, fewer) for job in jobs]
+    checked, found = jobs(leaves, plan, options, donate)
     terms = None
     if jax.distributed.is_initialized():
         shares = {i: placed.share(*each) for i, each in checked.items()}
         terms = agreement.Terms([plan] if plan else [], options, shares)
-    return Call(jobs, plan is not None or options.max_temp_bytes is not None, terms)
+    return Call(found, plan is not None or options.max_temp_bytes is not None, terms)
+
+
+def jobs(
+    leaves: Sequence[Leaf | None], plan: Plan | None, options: Options, donate: bool
+) -> tuple[Checked, list[Job]]:
+    checked, ways = routed(leaves, plan, options)
+    found = []
+    for i, (leaf, request) in checked.items():
+        with arguments.at_leaf(i):
+            if i in ways["staying"]:
+                found.append(_staying(i, leaf, request, donate))
+            elif i in ways["host"] or i in ways["copies"]:
+                found.append(_uncompiled(i, leaf, request))
+    found += [*_compiled(ways["program"]), *_crossing(ways["crossing"])]
+    if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
+        found = [_narrowing(each, fewer) for each in found]
+    return checked, found
 
 
 def routed(
@@ -112,17 +119,17 @@ def small_groups(leaves: Checked) -> Iterator[tuple[tuple[int, ...], tuple[packi
     return ((group, tuple(members[i] for i in group)) for group in packing.gather(members))
 
 
-def _narrowing(job: Job, leaves: Checked) -> Job:
-    """`job`, on only those replicas of these `leaves` that their requests name."""
+def _narrowing(plain: Job, leaves: Checked) -> Job:
+    """The same job, on only those replicas of these `leaves` that their requests name."""
 
     def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
         given = [
             compat.relabel(x, leaves[i][0].aval, leaves[i][1].src) if i in leaves else x
-            for i, x in zip(job.leaves, values, strict=True)
+            for i, x in zip(plain.leaves, values, strict=True)
         ]
-        return job.run(given, old)
+        return plain.run(given, old)
 
-    return job._replace(run=run)
+    return plain._replace(run=run)
 
 
 def _compiled(leaves: Checked) -> Iterator[Job]:
@@ -136,14 +143,14 @@ def _compiled(leaves: Checked) -> Iterator[Job]:
         if i not in packed:
             with arguments.at_leaf(i):
                 single = compiled.single(leaf.aval, request, leaf.out is not None)
-            yield _job({i: (leaf, request)}, single, overwrites=True)
+            yield job({i: (leaf, request)}, single, overwrites=True)
 
 
 def _crossing(leaves: Checked) -> Iterator[Job]:
     """Jobs for leaves that go to other devices, in groups."""
     members = {i: (leaf.aval, request) for i, (leaf, request) in leaves.items()}
     for group, run in across.gather(members) if members else ():
-        yield _job({i: leaves[i] for i in group}, run, overwrites=True)
+        yield job({i: leaves[i] for i in group}, run, overwrites=True)
 
 
 def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job:
@@ -152,9 +159,9 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job:
     result, alone, budget = request.result(aval), {i: (leaf, request)}, request.budget
     if placed.on_host(leaf, request):
         put = _from_numpy(aval.dtype, result, dst, budget)
-        return _job(alone, lambda values, _: [put(*values)])
+        return job(alone, lambda values, _: [put(*values)])
     copy = _host_copy(request.sent(aval).dtype, result, src, dst, budget)
-    return _job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
+    return job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
 
 
 def _within(budget: int | None, least: int, task: str) -> None:
@@ -177,11 +184,11 @@ def _staying(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
 
     rearranges = outputs.rearranging_bytes(leaf, request)
     if rearranges and not leaf.arranged:
-        return _job(alone, lambda values, _: [compat.relabel(values[0], result, dst)])
+        return job(alone, lambda values, _: [compat.relabel(values[0], result, dst)])
     if rearranges or (leaf.out is None and leaf.arranged):
         return Job((i,), keep, reuses=donate)
     single = compiled.single(result, Request(dst, dst, Options()), leaf.out is not None)
-    copy = _job(alone, single).run
+    copy = job(alone, single).run
 
     def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
         if old[0] is None and leaf.arranged:
@@ -228,7 +235,7 @@ def _copies_serve(aval: Any, request: Request) -> bool:
     )
 
 
-def _job(leaves: Checked, run: Run, overwrites: bool = False) -> Job:
+def job(leaves: Checked, run: Run, overwrites: bool = False) -> Job:
     """A job whose results have the shardings and the device layouts that were asked for."""
     sizes = [request.tile_bytes(leaf.aval) for leaf, request in leaves.values()]
     labels, copiers = {}, {}

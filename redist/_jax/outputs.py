@@ -29,7 +29,7 @@ def like(leaf: Leaf, x: Any, dst: Any) -> Leaf:
         return leaf._replace(dst=_sharding(dst))
     if dst.shape != leaf.shape:
         raise RedistError(f"dst has shape {dst.shape}, but x has shape {leaf.shape}")
-    own = _dtype(leaf, x)
+    own = dtype_of(leaf, x)
     if dst.dtype != own:
         _check_dtypes(own, dst.dtype, jax.dtypes.canonicalize_dtype(float))
     changes = dst.dtype != own or (leaf.aval.weak_type and not dst.weak_type)
@@ -44,7 +44,7 @@ def _arranged(leaf: Leaf, x: Any, model: Any) -> Leaf:
     return leaf._replace(device_layout=layout, arranged=formats.satisfies(formats.of(x), layout))
 
 
-def _dtype(leaf: Leaf, x: Any) -> Any:
+def dtype_of(leaf: Leaf, x: Any) -> Any:
     """As the user sees it, which for PRNG keys is not that of their data."""
     return leaf.aval.dtype if leaf.aval.shape == leaf.shape else x.dtype
 
@@ -79,7 +79,7 @@ def into(leaf: Leaf, x: Any, out: Any) -> Leaf:
     """`leaf`, with a result that takes over the memory of `out`."""
     if not isinstance(out, jax.Array):
         raise RedistError(f"out must be a JAX array or None, got {show(out)}")
-    wanted = _dtype(leaf, x) if leaf.dtype is None else leaf.dtype
+    wanted = dtype_of(leaf, x) if leaf.dtype is None else leaf.dtype
     if out.shape != leaf.shape:
         raise RedistError(f"out has shape {out.shape}, but x has shape {leaf.shape}")
     if out.dtype != wanted:

@@ -51,10 +51,10 @@ class PieceMove(NamedTuple):
         return cls(*ends, plan, (src.dtype, dst.dtype), piece.chain[:cut], piece.chain[cut:])
 
     @property
-    def width(self) -> int:
-        """The bytes of an element where it is widest."""
+    def widest(self) -> DType:
+        """Of the dtypes that an element has on its way."""
         stages = (stage.dtype for stage in self.before + self.after)
-        return max(dtype.itemsize for dtype in (*self.dtypes, *stages))
+        return max((*self.dtypes, *stages), key=lambda dtype: dtype.itemsize)
 
     def origins(self, piece: Piece) -> tuple[Shape, Shape]:
         """Where `piece` starts in both views."""

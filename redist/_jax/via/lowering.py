@@ -14,11 +14,11 @@ from jax.sharding import NamedSharding
 from redist._jax import lowering, shardings
 from redist._jax.request import Request, cache_key, shares
 from redist._jax.via import routes
-from redist._jax.via.routes import Side
 from redist.backends.jax import compat, pieces, program
 from redist.backends.jax.devices import Devices
+from redist.backends.jax.pieces import Side
 from redist.synthesis import Options
-from redist.typesys import Layout, RedistError, interop
+from redist.typesys import RedistError, interop
 from redist.typesys.errors import OverBudget
 from redist.typesys.via.arrays import Pieced
 
@@ -48,7 +48,9 @@ class Assembly:
         sides = [*self.targets, *self.sources]
         first = next((side for side in sides if shardings.devices(side.mesh)), sides[0])
         placed = tuple(Request(side, first, self.options).in_one_program().src for side in sides)
-        return replace(self, targets=placed[: len(self.targets)], sources=placed[len(self.targets) :])
+        return replace(
+            self, targets=placed[: len(self.targets)], sources=placed[len(self.targets) :]
+        )
 
     def __repr__(self) -> str:
         count = sum(len(made.pieces) for made in self.results)
@@ -67,7 +69,9 @@ def lower(platform: str, ctx: Any, *operands: Any, assembly: Assembly, devices: 
         ends = assembly.sources if assembly.unknown == "src" else assembly.targets
         typed = ctx.avals_in[: len(ends)] if assembly.unknown == "src" else ctx.avals_in[count:]
         asked = (Request(side, first, assembly.options, unknown="src") for side in ends)
-        if any([lowering.asks(r, a, platform, exporting) for r, a in zip(asked, typed, strict=True)]):
+        if any(
+            [lowering.asks(r, a, platform, exporting) for r, a in zip(asked, typed, strict=True)]
+        ):
             return _lower_unknown(platform, ctx, operands, assembly, targets)
 
     old = list(map(Side, avals, assembly.sources))
@@ -77,7 +81,10 @@ def lower(platform: str, ctx: Any, *operands: Any, assembly: Assembly, devices: 
 
     @jax.named_scope(lowering.SCOPE)
     def run(*arrays: jax.Array) -> list[jax.Array]:
-        given = [program.entering(x, side, mesh, platform) for x, side in zip(arrays, sources, strict=True)]
+        given = [
+            program.entering(x, side, mesh, platform)
+            for x, side in zip(arrays, sources, strict=True)
+        ]
         specs = [
             [program.spec_on(mesh, side, aval.ndim) for side, aval in zip(*each, strict=False)]
             for each in ((sources, avals), (targets, assembly.avals))
@@ -116,13 +123,10 @@ def _on_tiles(
         fitted(move, limit)._replace(source=source, result=j)
         for (source, j, move, _), limit in zip(found, limits, strict=True)
     ]
-    shapes = [Layout.from_jax(dst.sharding, dst.aval.shape).tile_shape for dst in targets]
 
     def run(mesh: Any, axes: Sequence[str], tiles: Sequence[jax.Array]) -> list[jax.Array]:
         origins, blank = [each[-1] for each in found], [None] * len(targets)
-        made = pieces.run(runs, tiles, blank, origins, Devices.of(mesh, axes), platform)
-        ends = zip(made, shapes, assembly.results, strict=True)
-        return [jax.numpy.zeros(shape, r.dtype) if y is None else y for y, shape, r in ends]
+        return pieces.run(runs, tiles, blank, targets, origins, Devices.of(mesh, axes), platform)
 
     return run
 
@@ -142,7 +146,9 @@ def _lower_unknown(
 
     def planned(old: Sequence[Any], new: Sequence[Any]) -> Callable[..., Any]:
         def sides(types: Sequence[ShapedArray], told: Sequence[Any]) -> list[Side]:
-            return [Side(a, shardings.named(s, a.ndim, mesh)) for a, s in zip(types, told, strict=False)]
+            return [
+                Side(a, shardings.named(s, a.ndim, mesh)) for a, s in zip(types, told, strict=False)
+            ]
 
         run = _on_tiles(assembly, sides(avals[:count], old), sides(assembly.avals, new), platform)
         return lambda *tiles: run(interop.mesh_from_jax(mesh), mesh.axis_names, tiles)
@@ -150,7 +156,10 @@ def _lower_unknown(
     def factors(name: str, types: Sequence[ShapedArray]) -> list[str]:
         return [" ".join(f"{name}{i}_{d}" for d in range(a.ndim)) for i, a in enumerate(types)]
 
-    ends = factors("in", avals[:count]) + factors("out", avals[count:]), factors("out", assembly.avals)
+    ends = (
+        factors("in", avals[:count]) + factors("out", avals[count:]),
+        factors("out", assembly.avals),
+    )
     keyed = lowering.partitioned(
         lambda *_: [jax.numpy.zeros(aval.shape, aval.dtype) for aval in assembly.avals],
         " -> ".join(map(", ".join, ends)),

@@ -37,7 +37,7 @@ def _types(*operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
     return list(map(compat.array_type, assembly.avals, assembly.targets))
 
 
-def _reading(
+def reading(
     assembly: Assembly, operands: Sequence[Any], like: Sequence[Any], **changes: Any
 ) -> list[jax.Array]:
     """The results of a changed `assembly`, from only those `operands` that its pieces read."""
@@ -45,7 +45,9 @@ def _reading(
     read = {piece.source for made in assembly.results for piece in made.pieces}
     used = {i: k for k, i in enumerate(i for i in range(len(operands)) if i in read)}
     results = tuple(
-        made._replace(pieces=tuple(p._replace(source=used.get(p.source, p.source)) for p in made.pieces))  # type: ignore[arg-type]
+        made._replace(
+            pieces=tuple(p._replace(source=used.get(p.source, p.source)) for p in made.pieces)
+        )  # type: ignore[arg-type]
         for made in assembly.results
     )
     assembly = replace(assembly, sources=tuple(assembly.sources[i] for i in used), results=results)
@@ -73,19 +75,27 @@ def _jvp(primals: Any, tangents: Any, *, assembly: Assembly, devices: Any) -> tu
             else:
                 computed[piece.chain, primals[piece.source].dtype].append(piece._replace(chain=()))
         for (chain, dtype), some in computed.items():
-            raw = {"results": (Pieced(made.shape, dtype, tuple(some)),), "targets": (dst,), "adds": True}
-            ends = [_reading(assembly, x[:count], like, **raw) for x in (primals, tangents)]
+            raw = {
+                "results": (Pieced(made.shape, dtype, tuple(some)),),
+                "targets": (dst,),
+                "adds": True,
+            }
+            ends = [reading(assembly, x[:count], like, **raw) for x in (primals, tangents)]
             _, tangent = jax.jvp(functools.partial(conversion.apply, chain), *ends)
             if type(tangent) is not ad.Zero:
                 plain += [_in_place(piece, len(operands)) for piece in some]
-                operands, sources, like = [*operands, tangent], [*sources, dst], like and like + ends[0]
+                operands, sources, like = (
+                    [*operands, tangent],
+                    [*sources, dst],
+                    like and like + ends[0],
+                )
         if plain or assembly.unknown == "dst":
             linear[j] = made._replace(pieces=tuple(plain))
 
     found = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
     if linear:
         whole = all(_size(made) == math.prod(made.shape) for made in linear.values())
-        moved = _reading(
+        moved = reading(
             assembly,
             operands,
             like,
@@ -118,8 +128,12 @@ def _transpose(cotangents: Any, *operands: Any, assembly: Assembly, devices: Any
                 chain = (Cast(types[piece.source].dtype),) if piece.chain else ()
                 back[piece.source].append(piece.reverse._replace(source=j, chain=chain))
     wanted = [i for i in range(count) if back[i]]
-    like = [operands[count + i] for i in wanted] if assembly.unknown == "src" and operands[count:] else []
-    found = wanted and _reading(
+    like = (
+        [operands[count + i] for i in wanted]
+        if assembly.unknown == "src" and operands[count:]
+        else []
+    )
+    found = wanted and reading(
         assembly,
         cotangents,
         like,
@@ -139,17 +153,23 @@ def _batch(axis: Any, operands: Any, dims: Any, *, assembly: Assembly, devices: 
         return bind(assembly, *operands), [None] * len(assembly.results)
     names = tuple(axis.explicit_mesh_axis or axis.spmd_name or ())
     batched = [
-        batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis) if d is None else jnp.moveaxis(x, d, 0)
+        batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
+        if d is None
+        else jnp.moveaxis(x, d, 0)
         for x, d in zip(operands, dims, strict=True)
     ]
 
     def stacked(made: Pieced) -> Pieced:
         def around(piece: Piece) -> Piece:
-            read = math.prod(batched[piece.source].shape[1:]) if isinstance(piece.source, int) else 0
+            read = (
+                math.prod(batched[piece.source].shape[1:]) if isinstance(piece.source, int) else 0
+            )
             loop = Loop(axis.size, read, math.prod(made.shape))
             return piece._replace(loops=(loop, *piece.loops)).merged()
 
-        return Pieced((axis.size, *made.shape), made.dtype, tuple(map(around, made.pieces * bool(axis.size))))
+        return Pieced(
+            (axis.size, *made.shape), made.dtype, tuple(map(around, made.pieces * bool(axis.size)))
+        )
 
     sources, targets = (
         tuple(primitive.with_batch(side, 0, 0, names) for side in sides)

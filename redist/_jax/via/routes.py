@@ -6,14 +6,12 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist._jax import request, shardings
 from redist.backends.jax import pieces, views
-from redist.backends.jax.pieces import Origins, PieceRun
+from redist.backends.jax.pieces import Origins, PieceRun, Side
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, memory
@@ -26,22 +24,6 @@ from redist.typesys.via.pieces import Piece
 
 _WINDOWS = 4  # alive at once: the new elements, the old ones, a mask, and what is written
 _WINDOW_SCALARS = 4096
-
-
-class Side(NamedTuple):
-    """A source or a result."""
-
-    aval: ShapedArray
-    sharding: NamedSharding
-
-    @property
-    def tile_bytes(self) -> int:
-        return Layout.from_jax(self.sharding, self.aval.shape).tile_size * self.aval.dtype.itemsize
-
-    @property
-    def constant(self) -> Side:
-        """The source of the pieces of this result that are constants."""
-        return Side(ShapedArray((), self.aval.dtype), NamedSharding(self.sharding.mesh, Spec()))
 
 
 def check(name: str, sharding: NamedSharding, options: Options) -> None:
@@ -66,8 +48,12 @@ def planned(
     old, new, devices = _ends(src, dst)
 
     def planner(a: Layout, b: Layout, dtype: DType) -> Plan:
-        receivers = devices[1] and tuple(devices[1][i] for i in new.layout.mesh.positions(b.mesh.ids))
-        return _plan(a, b, dtype, replace(options, max_temp_bytes=None), platform, devices[0], receivers)
+        receivers = devices[1] and tuple(
+            devices[1][i] for i in new.layout.mesh.positions(b.mesh.ids)
+        )
+        return _plan(
+            a, b, dtype, replace(options, max_temp_bytes=None), platform, devices[0], receivers
+        )
 
     for part, move in moves.of(piece, old, new, planner):
         yield move, move.origins(part)
@@ -97,7 +83,9 @@ def _plan(
     if (src.even and dst.even) or not src.mesh.same_devices(dst.mesh):
         plan = request.plan_on(src, dst, dtype, options, platform, *devices)
     if plan is None or not regular(plan.steps):
-        plan = request.plan_on(src, dst, dtype, replace(options, strategy="exchange"), platform, *devices)
+        plan = request.plan_on(
+            src, dst, dtype, replace(options, strategy="exchange"), platform, *devices
+        )
     if not plan.traffic_bytes and not src.sums:  # so that only what is kept is read
         return plan.as_exchange()
     return replace(plan, schedule=Schedule(plan.schedule.chunk)) if plan.steps else plan
@@ -106,19 +94,35 @@ def _plan(
 def in_a_program(move: PieceMove, platform: str) -> Buffers:
     """Each box also exists as its window and in each dtype of its chain."""
     plain = memory.compiled_for(platform)
-    wide = max([*move.dtypes, *(s.dtype for s in move.before + move.after)], key=lambda d: d.itemsize)
-    staged = memory.converting(plain, wide, move.plan.dtype)
+    staged = memory.converting(plain, move.widest, move.plan.dtype)
 
     def needed(steps: Steps, schedule: Schedule) -> int:
         if not chunks.lone_exchange(steps):
             return staged.temp_bytes(steps, schedule)
         sweeps, [step] = Chunks.of(steps, schedule.chunk).sweeps(), steps
-        looped = step.before.even and step.after.even and all(math.prod(s.counts) > 1 for s in sweeps)
+        looped = (
+            step.before.even and step.after.even and all(math.prod(s.counts) > 1 for s in sweeps)
+        )
         rounds = 1 if looped or platform != "cpu" else step.rounds + 1
         boxes = sum(math.prod(sweep.extent) for sweep in sweeps) * rounds
-        return plain.temp_bytes(steps, schedule) + 2 * boxes * move.width + _WINDOW_SCALARS
+        return (
+            plain.temp_bytes(steps, schedule) + 2 * boxes * move.widest.itemsize + _WINDOW_SCALARS
+        )
 
     return plain._replace(temp_bytes=needed)
+
+
+def across(move: PieceMove, between: Buffers) -> tuple[PieceMove, Buffers]:
+    """To other devices, where the messages take `between`, a receiver joins them in one more box."""
+
+    def needed(steps: Steps, schedule: Schedule) -> int:
+        part = chunks.shrink(steps, schedule.chunk or chunks.block_shape(steps))
+        boxes = 2 * part[-1].after.tile_size * move.widest.itemsize
+        return between.temp_bytes(steps, schedule) + boxes + _WINDOW_SCALARS
+
+    return move._replace(plan=replace(move.plan, schedule=Schedule())), between._replace(
+        temp_bytes=needed
+    )
 
 
 def spare_bytes(dst: Side, platform: str) -> int:
@@ -145,7 +149,7 @@ def usual_bytes(move: PieceMove) -> int:
 def fitted(move: PieceMove, buffers: Buffers, limit: int, adds: bool) -> tuple[PieceRun, int]:
     """The move within `limit` bytes, or in as few as it can be, and the bytes that it takes."""
     spare = max(limit - least_bytes(move, buffers), 0)
-    room = spare // 2 // (_WINDOWS * move.width) + 1
+    room = spare // 2 // (_WINDOWS * move.widest.itemsize) + 1
     windows = _window_bytes(move, room)
     plan = move.plan.fitted(buffers, max(limit - windows, 0))
     taken = buffers.temp_bytes(plan.steps, plan.schedule) + windows
@@ -159,4 +163,4 @@ def _window_bytes(move: PieceMove, room: float = math.inf) -> int:
         window = views.Window.of(view, views.with_copies(view, end.tile_shape))
         if (size := math.prod(window.shape)) > end.tile_size:
             largest = max(largest, size)
-    return largest and int(min(largest, room)) * _WINDOWS * move.width + _WINDOW_SCALARS
+    return largest and int(min(largest, room)) * _WINDOWS * move.widest.itemsize + _WINDOW_SCALARS

@@ -1,0 +1,306 @@
+"""`via` outside any transformation: a job for each result, or for a few that are small.
+
+A piece's origins are arguments of its program, and a program has at most one piece of each kind.
+So however many layers a model has, it needs the programs of one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from redist._jax import across, agreement, arguments, eager, groups, outputs, placed
+from redist._jax.agreement import Share
+from redist._jax.arguments import Leaf
+from redist._jax.jobs import Call, Job, Old
+from redist._jax.request import Request
+from redist._jax.via import routes
+from redist.backends.jax import assembly, compat, pieces, program, store
+from redist.backends.jax.cross_mesh import CrossMesh
+from redist.backends.jax.crossing import Crossing
+from redist.backends.jax.pieces import Origins, PieceRun, Side
+from redist.synthesis import Options
+from redist.typesys.errors import OverBudget
+from redist.typesys.via.arrays import Pieced
+from redist.typesys.via.moves import PieceMove
+
+_MOST_PIECES = 32  # compile time grows with them
+
+Path = Literal["program", "crossing", "host"]
+
+
+class Wanted(NamedTuple):
+    """A result: its pieces, or the place of the source that it is. Without a leaf, that stays."""
+
+    made: Pieced | int
+    leaf: Leaf | None
+
+
+class Leg(NamedTuple):
+    """All about a piece's part that its program depends on. Alone it takes `temp_bytes`."""
+
+    run: PieceRun
+    src: Side
+    dst: Side
+    path: Path
+    temp_bytes: int
+
+    @property
+    def shared_bytes(self) -> int:
+        """What it takes among others. Their messages to other devices exist apart and joined."""
+        return self.temp_bytes * (2 if self.path == "crossing" else 1)
+
+
+class Delivery(NamedTuple):
+    source: int | bytes
+    origins: Origins
+    leg: Leg
+
+
+class Routing(NamedTuple):
+    """The changed results, checked and planned.
+
+    Attributes:
+        results: each one's leaf and request, by its place after the sources.
+        sources: those of the sources that they read.
+        room: the temporaries that pieces may take together.
+    """
+
+    results: eager.Checked
+    sources: eager.Checked
+    deliveries: dict[int, list[Delivery]]
+    room: int
+
+
+def prepare(
+    sources: tuple[Leaf | None, ...],
+    wanted: tuple[Wanted, ...],
+    options: Options,
+    donate: bool,
+    adds: bool = False,
+) -> Call:
+    """A call on a list of the sources, and after them a place for each result."""
+    context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
+    return _prepare(sources, wanted, options, donate, adds, context)
+
+
+@functools.lru_cache(maxsize=64)
+def _prepare(
+    sources: tuple[Leaf | None, ...],
+    wanted: tuple[Wanted, ...],
+    options: Options,
+    donate: bool,
+    adds: bool,
+    _: object,
+) -> Call:
+    places = {j: each.made for j, each in enumerate(wanted, len(sources))}
+    routing = routed(sources, wanted, options, adds)
+    # A source may go into several results, so none may take over its buffers.
+    checked, plain = eager.jobs(unchanged(sources, wanted), None, options, donate=False)
+    jobs = [
+        job._replace(leaves=tuple(places[j] for j in job.leaves), makes=job.leaves) for job in plain
+    ]  # type: ignore[misc]
+    jobs += (_job(group, routing) for group in dealt(routing, donate))
+    terms = None
+    if jax.distributed.is_initialized():
+        shares = {i: placed.share(*each) for i, each in routing.sources.items()}
+        for j, each in checked.items():
+            share = placed.share(*each)
+            shares[j] = share._replace(words=f"{share.words} of leaf {places[j]}", on_host=False)
+            shares |= {places[j]: share} if share.on_host else {}  # type: ignore[dict-item]
+        for j, (leaf, request) in routing.results.items():
+            legs = [each.leg for each in routing.deliveries[j]]
+            sides = {request.dst, *(leg.src.sharding for leg in legs)}
+            words = f"{placed.share(leaf, request).words} of pieces #{store.digest(places[j])[:12]}"
+            shares[j] = Share(words, [d for side in sides for d in compat.device_order(side)])
+        terms = agreement.Terms([], options, shares)
+    return Call(jobs, options.max_temp_bytes is not None, terms)
+
+
+def unchanged(sources: Sequence[Leaf | None], wanted: Sequence[Wanted]) -> tuple[Leaf | None, ...]:
+    """The leaves of the results that are whole sources, in their places."""
+    return (*[None] * len(sources), *(w.leaf if isinstance(w.made, int) else None for w in wanted))
+
+
+def routed(
+    sources: Sequence[Leaf | None], wanted: Sequence[Wanted], options: Options, adds: bool = False
+) -> Routing:
+    """It compiles nothing."""
+    results, read, parts = {}, {}, {}
+    checked = functools.cache(functools.partial(placed.checked, plan=None, options=options))
+
+    def source(i: int, dst: Side) -> tuple[Side, Path]:
+        with arguments.at_leaf(i):
+            leaf = sources[i]._replace(dst=dst.constant.sharding)  # type: ignore[union-attr]
+            read[i] = leaf, (request := checked(leaf))
+            routes.check("x", request.src, options)
+            aval = leaf.aval.update(weak_type=False)
+            if placed.on_host(leaf, request):
+                return Side(aval, request.dst), "host"
+            across.check_platforms(request)
+            return Side(
+                aval, request.src
+            ), "program" if request.src.device_set == request.dst.device_set else "crossing"
+
+    for j, (made, leaf) in enumerate(wanted, len(sources)):
+        if isinstance(made, int) or leaf is None:
+            continue
+        with arguments.at_leaf(j):
+            request = checked(leaf)
+            routes.check("dst", request.dst, options)
+        results[j], parts[j], dst = (
+            (leaf, request),
+            [],
+            Side(request.result(leaf.aval), request.dst),
+        )
+        for piece in made.pieces:
+            src, path = (
+                source(piece.source, dst)
+                if isinstance(piece.source, int)
+                else (dst.constant, "program")
+            )
+            with arguments.at_leaf(j):
+                each = routes.planned(piece, src, dst, options, _platform(src))
+                parts[j] += [
+                    (piece.source, origins, (move, src, dst, path)) for move, origins in each
+                ]
+
+    kinds = {kind: j for j, found in parts.items() for _, _, kind in found}
+    budget, legs = options.max_temp_bytes, {}
+    usual = max(
+        (max(routes.usual_bytes(move), src.tile_bytes) for move, src, *_ in kinds), default=0
+    )
+    room = max(usual, across.LEAST_BYTES) if budget is None else budget
+    for kind, j in kinds.items():
+        legs[kind] = _leg(
+            *kind,
+            room if budget is not None or kind[3] != "crossing" else min(room, across.MOST_BYTES),
+            adds,
+        )
+    needs = [
+        (legs[kind].temp_bytes, j, f"{kind[0].plan.src} -> {kind[0].plan.dst}, a piece of it")
+        for kind, j in kinds.items()
+    ]
+    needs += [
+        (outputs.rearranging_bytes(*each), j, outputs.REARRANGING) for j, each in results.items()
+    ]
+    least, j, task = max(needs, default=(0, 0, ""))
+    if budget is not None and budget < least:
+        raise arguments.AtLeaf(j, OverBudget(budget, task, least))
+    deliveries = {
+        j: [Delivery(*where, legs[kind]) for *where, kind in found] for j, found in parts.items()
+    }
+    return Routing(results, read, deliveries, room)
+
+
+def _platform(side: Side) -> str:
+    return str(compat.device_order(side.sharding)[0].platform)
+
+
+def _leg(move: PieceMove, src: Side, dst: Side, path: Path, limit: int, adds: bool) -> Leg:
+    buffers, spare = (
+        routes.in_a_program(move, _platform(dst)),
+        routes.spare_bytes(dst, _platform(dst)),
+    )
+    if path == "crossing":
+        between = across.buffers_of(
+            src.aval.update(dtype=move.widest), Request(src.sharding, dst.sharding, Options())
+        )
+        move, buffers = routes.across(move, between)
+    run, taken = routes.fitted(move, buffers, limit - spare, adds)
+    return Leg(run, src, dst, path, taken + spare)
+
+
+def _share(leg: Leg, room: int) -> float:
+    alone = leg.path == "host" or (leg.path == "crossing" and leg.run.move.plan.schedule.chunk)
+    return math.inf if alone else leg.shared_bytes / max(room, 1)
+
+
+def dealt(routing: Routing, donate: bool) -> Iterator[groups.Group]:
+    """The results that share a job. Donated sources go sooner if theirs follow each other."""
+    reads = {j: _sources(deliveries) for j, deliveries in routing.deliveries.items()}
+    uses = Counter(reads.values())
+    kinds = {
+        j: (
+            reads[j] if donate or uses[reads[j]] > 1 else (),
+            routing.results[j][1].dst.mesh,
+            tuple(delivery.leg for delivery in deliveries),
+        )
+        for j, deliveries in routing.deliveries.items()
+    }
+
+    def share(kind: tuple[Any, Any, tuple[Leg, ...]]) -> float:
+        return sum(_share(leg, routing.room) for leg in kind[2])
+
+    return groups.dealt(kinds, lambda kind: (donate and kind[0], kind[1]), share, _MOST_PIECES, 1)
+
+
+def _sources(deliveries: Sequence[Delivery]) -> tuple[int, ...]:
+    return tuple(sorted({each.source for each in deliveries if isinstance(each.source, int)}))
+
+
+def batches(routing: Routing, group: groups.Group) -> Iterator[list[tuple[int, Delivery]]]:
+    """The pieces of these results that each program has."""
+    found = [(j, delivery) for j in group for delivery in routing.deliveries[j]]
+    legs = {k: delivery.leg for k, (_, delivery) in enumerate(found)}
+
+    def route(leg: Leg) -> Hashable:
+        return leg.path, leg.path == "crossing" and leg.src.sharding.mesh
+
+    for batch in groups.dealt(legs, route, lambda leg: _share(leg, routing.room), _MOST_PIECES, 1):
+        yield [found[k] for k in batch]
+
+
+def _job(group: groups.Group, routing: Routing) -> Job:
+    reads = _sources([each for j in group for each in routing.deliveries[j]])
+    steps = []
+    for batch in batches(routing, group):
+        written, legs = list(dict.fromkeys(j for j, _ in batch)), []
+        for k, (j, (source, _, leg)) in enumerate(batch):
+            run = leg.run._replace(
+                source=k if isinstance(source, int) else source, result=written.index(j)
+            )
+            legs.append(leg._replace(run=run))
+        origins = pieces.table([delivery.origins for _, delivery in batch])
+        steps.append((_runner(tuple(legs)), [each.source for _, each in batch], written, origins))
+    for j in group:
+        if not routing.deliveries[j]:
+            leaf, request = routing.results[j]
+            steps.append((_zeros(Side(request.result(leaf.aval), request.dst)), [], [j], None))
+
+    def assembled(values: Sequence[Any], old: Old) -> list[Any]:
+        given: dict[Any, Any] = dict(zip(reads, values, strict=True))
+        made = dict(zip(group, old, strict=True))
+        for runner, sources, written, origins in steps:
+            moved = runner(list(map(given.get, sources)), [made[j] for j in written], origins)
+            made.update(zip(written, moved, strict=True))
+        return list(made.values())
+
+    job = eager.job({j: routing.results[j] for j in group}, assembled, overwrites=True)
+    return job._replace(leaves=reads, makes=group, growth=0)
+
+
+@program.cached
+def _runner(legs: tuple[Leg, ...]) -> Callable[..., list[Any]]:
+    runs = [leg.run for leg in legs]
+    if legs[0].path == "host":
+        return assembly.FromHost(runs[0], legs[0].dst)
+    if legs[0].path == "program":
+        targets = list({leg.run.result: leg.dst for leg in legs}.values())
+        return assembly.FromDevices(runs, [leg.src for leg in legs], targets)
+    return CrossMesh(
+        [
+            Crossing(run.move.plan, src.aval, dst.aval, src.sharding, dst.sharding, run)
+            for run, src, dst, *_ in legs
+        ]
+    )
+
+
+@program.cached
+def _zeros(dst: Side) -> Callable[..., list[Any]]:
+    return assembly.FromDevices([], [], [dst])
