@@ -169,3 +169,11 @@ def test_a_printed_plan_says_what_is_sent_and_which_figure_is_proved():
     assert text.endswith("yes: it meets the lower bound on bytes received")
     split = Layout(SAMPLER, (3072, 1024), [("r", "t")])
     assert str(redist.plan(ends[0], split, "f32")).endswith("on bytes received and sent")
+
+
+def test_uneven_shares_are_proved_and_saved():
+    src = Layout.parse("[509@f/(0,9,500,0), 512]", TRAINER)
+    plan = redist.plan(src, Layout.parse("[509@t, 512]", SAMPLER), "f32")
+    assert [step.kind for step in plan.steps] == ["exchange", "all_gather"]
+    redist.verify(plan)
+    assert redist.Plan.from_json(plan.to_json()) == plan

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 from collections import Counter
 from unittest import mock
@@ -13,7 +14,7 @@ import pytest
 from jax import NamedSharding, P
 from jax_helpers import assert_holds, grid, noise, numbers, planned, put
 
-from redist import Layout, Plan, RedistError, redistribute
+from redist import Layout, Plan, RedistError, Topology, redistribute
 from redist._jax import groups
 from redist.backends.jax import compat, cross_mesh
 from redist.typesys import Schedule, Step
@@ -72,6 +73,22 @@ def test_traffic_is_the_plans_and_memory_the_budgets(turns, mesh, old, new, dtyp
     plan = planned(x.shape, x.sharding, dst, sent, strategy="exchange")
     assert max(sum((each for each, _ in turns), Counter()).values()) == plan.traffic_bytes
     assert max(held for _, held in turns) <= (budget or max(x.nbytes, y.nbytes))
+
+
+@pytest.mark.parametrize("budget", [None, 2**17])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "ids"), [((256, 384), (2, 2)), ((256, 385), (3, 2)), ((2 * 10007,), (3, 1))]
+)
+def test_replicas_beyond_a_slow_link_gather_their_shares(turns, shape, ids, dtype, budget):
+    value, there = numbers(*shape), grid("auto", ids, ("far", "near"), range(2, 2 + math.prod(ids)))
+    x = put(value, grid("auto", (2,), ("x",)), P("x"))
+    like = jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(there, P()))
+    y = redistribute(x, like, topology=Topology({"far": (1e6, 0)}), max_temp_bytes=budget)
+    assert_holds(y, value.astype(dtype), like.sharding)
+    assert max(held for _, held in turns) <= (budget or math.inf)
+    carried = sum((each for each, _ in turns), Counter()).total()
+    assert len(shape) == 1 or carried == pytest.approx(y.nbytes, rel=0.02)
 
 
 def test_a_given_plans_chunks_are_the_ones_that_run(turns):
