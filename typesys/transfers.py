@@ -6,6 +6,7 @@ and `redist.verify` checks them.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -108,6 +109,26 @@ class Transfers(NamedTuple):
             dims = zip(_box(old, extent), _box(new, extent), listed, strict=True)
             sides = [tuple(zip(*pairs, strict=True)) if pairs else plain for *plain, pairs in dims]
             yield Transfer._make([*ends, *zip(*sides, strict=True)])
+
+    def by_size(self, most: int = 4) -> "list[Transfers]":
+        """A few tables, each of which takes little padding to give all its rows one extent."""
+        extents, kind, counts = np.unique(
+            self.extent, axis=0, return_inverse=True, return_counts=True
+        )
+        order = np.argsort(extents.prod(axis=1), kind="stable")
+        classes = [([k], extents[k], counts[k]) for k in order.tolist()]
+        while len(classes) > 1:
+            pairs = list(itertools.pairwise(classes))
+            both = [(a[0] + b[0], np.maximum(a[1], b[1]), a[2] + b[2]) for a, b in pairs]
+            padded = [box.prod() * count for _, box, count in classes]
+            more = (
+                np.array([box.prod() * count for _, box, count in both]) - padded[1:] - padded[:-1]
+            )
+            if len(classes) <= most and more.min() > sum(padded) / 100:
+                break
+            k = int(more.argmin())
+            classes[k : k + 2] = [both[k]]
+        return [self.select(np.isin(kind.ravel(), kinds)) for kinds, *_ in reversed(classes)]
 
     def rounds(self, *, fewest: bool = True) -> "list[Transfers]":
         """Tables of one operand, in which a device sends one row and receives one at most."""

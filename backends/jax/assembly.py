@@ -121,7 +121,9 @@ class FromHost(_Assembler):
 
     def _written(self, devices: Devices, given: Any, tiles: Tiles, *rest: Any) -> list[jax.Array]:
         (origins, start), run, [target] = rest, self._piece, self._targets
-        form = run.writer(tiles[0], pieces.origins_of(run, origins, 0)[1], devices, self._platform)
+        form = run.writer(
+            tiles[0], given, pieces.origins_of(run, origins, 0)[1], devices, self._platform
+        )
         box = conversion.apply(run.move.before, given[0])
         sent, held = (
             platforms.lowering_for(self._platform, d) for d in (box.dtype, target.aval.dtype)

@@ -24,6 +24,7 @@ from redist.typesys.layout import Shape
 _OWN_LANE_BYTES = 2**18  # a shorter message is joined to the others that go its way
 
 Tiles = Sequence[jax.Array | None]
+_Member = tuple[int, int]  # of a lane: a crossing, and one of its routes
 _Place = tuple[Start, Any]  # where a chunk starts, and the table of where any pieces do
 
 
@@ -84,10 +85,15 @@ class _Programs:
     def __init__(self, group: Sequence[Crossing], extent: Shape | None) -> None:
         self._pieces = [crossing.piece for crossing in group]
         self._halves = [Halves(crossing, extent) for crossing in group]
-        lanes: defaultdict[object, list[int]] = defaultdict(list)
-        for i, each in enumerate(self._halves):
-            alone = each.message.size * each.message.dtype.itemsize >= _OWN_LANE_BYTES
-            lanes[i if alone else (each.route.origins, each.dtype)].append(i)
+        self._messages = {
+            (i, r): message
+            for i, each in enumerate(self._halves)
+            for r, message in enumerate(each.messages)
+        }
+        lanes: defaultdict[object, list[_Member]] = defaultdict(list)
+        for (i, r), message in self._messages.items():
+            alone, each = message.size * message.dtype.itemsize >= _OWN_LANE_BYTES, self._halves[i]
+            lanes[(i, r) if alone else (each.routes[r].origins, each.dtype)].append((i, r))
         self._lanes = list(lanes.values())
         src, dst = group[0].src.mesh, group[0].dst.mesh
         self._carrier = Carrier(list(map(self._lane, self._lanes)), src, dst)
@@ -119,34 +125,33 @@ class _Programs:
         stacks = self._carrier(self._send(arrays, place) if self._sends else ())
         return self._receive(tiles, stacks, place, blank) if self._receives else [None] * len(tiles)
 
-    def _lane(self, members: list[int]) -> Lane:
-        first = self._halves[members[0]]
-        size = sum(self._halves[i].message.size for i in members)
-        shape = (1, size) if members[1:] else (1, *first.message.shape)
-        return Lane(first.route.origins, first.message.update(shape=shape), first.dtype)
+    def _lane(self, members: list[_Member]) -> Lane:
+        (i, r), first = members[0], self._messages[members[0]]
+        size = sum(self._messages[member].size for member in members)
+        row = first.update(shape=(1, size) if members[1:] else (1, *first.shape))
+        return Lane(self._halves[i].routes[r].origins, row, self._halves[i].dtype)
 
     def _pack(self, tiles: list[jax.Array], place: _Place) -> Stacks:
         start, origins = place
         boxes = [
-            each.cut(tile, start, pieces.origins_of(piece, origins, i)[0])
-            for i, (each, piece, tile) in enumerate(
-                zip(self._halves, self._pieces, tiles, strict=True)
-            )
+            each.cut(tiles[i], start, pieces.origins_of(self._pieces[i], origins, i)[0])
+            for i, each in enumerate(self._halves)
         ]
         return [
-            list(map(_row, zip(*(boxes[i] for i in members), strict=True)))
+            list(map(_row, zip(*(boxes[i][r] for i, r in members), strict=True)))
             for members in self._lanes
         ]
 
     def _unpack(self, tiles: Tiles, stacks: Stacks, place: _Place) -> list[jax.Array]:
         boxes = {}
         for members, rows in zip(self._lanes, stacks, strict=True):
-            ends = list(itertools.accumulate(self._halves[i].message.size for i in members[:-1]))
+            ends = list(itertools.accumulate(self._messages[m].size for m in members[:-1]))
             parts = [jnp.split(row[0], ends) if ends else [row] for row in rows]
-            for i, own in zip(members, zip(*parts, strict=True), strict=True):
-                boxes[i] = [box.reshape(self._halves[i].message.shape) for box in own]
+            for member, own in zip(members, zip(*parts, strict=True), strict=True):
+                boxes[member] = [box.reshape(self._messages[member].shape) for box in own]
         (start, origins), joined = place, list[Any](tiles)
         for i, (each, piece) in enumerate(zip(self._halves, self._pieces, strict=True)):
             j, origin = piece.result if piece else i, pieces.origins_of(piece, origins, i)[1]
-            joined[j] = each.join(boxes[i], joined[j], start, origin)
+            messages = [boxes[i, r] for r in range(len(each.routes))]
+            joined[j] = each.join(messages, joined[j], start, origin)
         return joined

@@ -24,6 +24,8 @@ from redist.typesys.mesh import Mesh, places
 from redist.typesys.steps import Step, Steps
 from redist.typesys.transfers import Transfers
 
+Messages = list[list[jax.Array]]  # by route and slot
+
 
 class Crossing(NamedTuple):
     """An array of type `source` that lies as `src`, to become a `result` that lies as `dst`.
@@ -54,9 +56,14 @@ class Route(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _route(step: Step, old: Mesh, new: Mesh) -> Route:
-    """A box that several receivers need is cut once. Origins are positions in these meshes."""
+def _routes(step: Step, old: Mesh, new: Mesh, tight: bool) -> list[Route]:
+    """One; or if `tight`, one for each size of message."""
     table = Transfers.of(step, equal=True)
+    return [_route(each, old, new) for each in (table.by_size() if tight else [table])]
+
+
+def _route(table: Transfers, old: Mesh, new: Mesh) -> Route:
+    """A box that several receivers need is cut once. Origins are positions in these meshes."""
     table = table.select(np.lexsort([table.receiver, *table.target.T[::-1]]))
     sender, receiver = old.positions(table.sender), new.positions(table.receiver)
     keys = np.column_stack([sender, table.source])
@@ -85,12 +92,13 @@ class Halves:
             src, dst = self._piece.move.source.array, self._piece.move.target.array
         self._sender = _End(plan, plan.src, src.mesh, crossing.src, crossing.source.dtype)
         self._receiver = _End(plan, plan.dst, dst.mesh, crossing.dst, crossing.result.dtype)
-        self.dtype, self.route = plan.dtype, _route(self._step, src.mesh, dst.mesh)
+        self.dtype = plan.dtype
+        self.routes = _routes(self._step, src.mesh, dst.mesh, self._piece is not None)
         sent = jax.eval_shape(self._sender.lowering.encode, ShapedArray((), plan.dtype))
-        self.message = ShapedArray(self.route.box, sent.dtype)
+        self.messages = [ShapedArray(route.box, sent.dtype) for route in self.routes]
 
-    def cut(self, tile: jax.Array, start: Start, origin: Start) -> list[jax.Array]:
-        """This device's messages, by slot. A piece starts at `origin`."""
+    def cut(self, tile: jax.Array, start: Start, origin: Start) -> Messages:
+        """This device's messages. A piece starts at `origin`."""
         end, piece = self._sender, self._piece
         devices = end.devices()
         form = piece.reader(tile, origin, devices, end.platform) if piece else end.form(tile)
@@ -101,30 +109,34 @@ class Halves:
                 part = form.read([0] * len(form.shape), form.shape)
             part = end.run(self._before, part, devices)
             form = Tile(part, part.shape)
-        box = self.route.box
-        slots = (Sending(table, box, devices) for table in self.route.sent)
-        return [slot.read(form, [0] * len(box), box) for slot in slots]
+        return [
+            [Sending(table, box, devices).read(form, [0] * len(box), box) for table in sent]
+            for box, sent, *_ in self.routes
+        ]
 
     def join(
-        self, messages: list[jax.Array], tile: jax.Array | None, start: Start, origin: Start
+        self, messages: Messages, tile: jax.Array | None, start: Start, origin: Start
     ) -> jax.Array:
         """This device's tile. A chunk or a piece is written into `tile`, or into a blank one."""
         end, shape = self._receiver, self._step.after.tile_shape
         devices = end.devices()
         if end.platform != self._sender.platform:
-            decoded = (self._sender.lowering.decode(box, self.dtype) for box in messages)
-            messages = list(map(end.lowering.encode, decoded))
+            decode = functools.partial(self._sender.lowering.decode, dtype=self.dtype)
+            messages = [[end.lowering.encode(decode(box)) for box in each] for each in messages]
         if self._even:
-            part = _side_by_side(messages, shape)
+            part = _side_by_side(messages[0], shape)
         else:
-            whole, box = Tile(jnp.zeros(shape, messages[0].dtype), shape), self.route.box
-            for table, message in zip(self.route.received, messages, strict=True):
-                slot = Receiving(table, box, devices, self._step.before.tile_shape)
-                whole = slot.write(whole, [0] * len(box), box, message)
+            whole = Tile(jnp.zeros(shape, messages[0][0].dtype), shape)
+            for (box, _, received, _), each in zip(self.routes, messages, strict=True):
+                for table, message in zip(received, each, strict=True):
+                    slot = Receiving(table, box, devices, self._step.before.tile_shape)
+                    whole = slot.write(whole, [0] * len(box), box, message)
             part = whole.array
         part = end.run(self._after, part, devices)
         if piece := self._piece:
-            form: Tile = piece.writer(tile, origin, devices, end.platform)
+            form: Tile = piece.writer(
+                tile, end.lowering.decode(part, self.dtype), origin, devices, end.platform
+            )
             shape = piece.move.target.array.tile_shape
         elif start:
             form = end.form(end.blank() if tile is None else tile)

@@ -44,12 +44,18 @@ def exchange(
 
 
 def sweeps(
-    step: Step, devices: Devices, lowering: Lowering, chunk: Shape | None, *, whole: bool = False
+    step: Step,
+    devices: Devices,
+    lowering: Lowering,
+    chunk: Shape | None,
+    *,
+    whole: bool = False,
+    tight: bool = False,
 ) -> "list[tuple[_Round, Sweep]]":
     """Those of each round, loops last. With `whole`, a plain local copy is not cut into chunks."""
     work = [
         (turn, sweep)
-        for turn in [_Round(step, table, devices, lowering) for table in _rounds(step)]
+        for turn in [_Round(step, table, devices, lowering) for table in rounds(step, tight)]
         for sweep in Chunks(
             turn.box, turn.box if whole and turn.plain_copy else chunk or turn.box
         ).sweeps()
@@ -66,16 +72,20 @@ def fill(
     return target
 
 
-def _rounds(step: Step) -> list[Transfers]:
+@functools.lru_cache(maxsize=64)
+def rounds(step: Step, tight: bool) -> list[Transfers]:
     """Rounds of local copies, then rounds of messages.
 
     With even tiles, a device that keeps more blocks than others copies those while the others
-    receive. Then nobody idles, and no write has to be masked.
+    receive. Then nobody idles, and no write has to be masked. Uneven ones are `tight` if messages
+    of unlike sizes go in different rounds, which takes more rounds and less padding.
     """
     table = Transfers.of(step, equal=True)
     kept, sent = table.select(table.local).rounds(), table.select(~table.local)
     if not (step.before.even and step.after.even):
-        return kept + sent.rounds()
+        return kept + [
+            turn for each in (sent.by_size() if tight else [sent]) for turn in each.rounds()
+        ]
     full = [turn for turn in kept if len(turn.sender) == step.after.mesh.size]
     rest = [turn for turn in kept if len(turn.sender) < step.after.mesh.size]
     return full + Transfers.joined([sent, *rest]).rounds()

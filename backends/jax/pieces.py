@@ -10,8 +10,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
-from redist.backends.jax import exchange, program
+from redist.backends.jax import conversion, exchange, program
 from redist.backends.jax.compilers import cpu, platforms
+from redist.backends.jax.compilers.bits import hidden_zero
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import BlockView, Start
 from redist.backends.jax.views import Access, ViewTile
@@ -65,13 +66,21 @@ class PieceRun(NamedTuple):
         return ViewTile.of(tile, move.plan.src.tile_shape, access, origin, devices)
 
     def writer(
-        self, tile: jax.Array | None, origin: Start, devices: Devices, platform: str
+        self,
+        tile: jax.Array | None,
+        like: jax.Array,
+        origin: Start,
+        devices: Devices,
+        platform: str,
     ) -> ViewTile:
-        """Of the result's tile so far, or of a blank one."""
+        """Of the result's tile so far, or of a blank one, which is made once `like` is there."""
         move, dtype = self.move, self.move.dtypes[1]
         lowering, shape = platforms.lowering_for(platform, dtype), move.target.array.tile_shape
         if tile is None:
-            tile = jnp.zeros(shape, dtype) if self.adds else lowering.empty(shape, dtype)
+            # XLA would share one blank among several results, and copy it for each.
+            first = conversion.convert(like[(0,) * like.ndim], np.dtype(np.int32))
+            zero = hidden_zero(first + self.result).astype(dtype)
+            tile = jnp.broadcast_to(zero, shape) if self.adds else lowering.blank(shape, zero)
         tile = lowering.encode(tile) if is_recast(dtype, platform) else tile
         types = dtype, move.plan.dtype
         access = Access(move.target, types, move.after, platform, self.room, self.adds)
@@ -116,7 +125,7 @@ def run(
         else:
             tile = jnp.asarray(np.frombuffer(each.source, each.move.dtypes[0]).reshape(()))
         source = each.reader(tile, here, devices, platform)
-        target = each.writer(tiles[each.result], there, devices, platform)
+        target = each.writer(tiles[each.result], tile, there, devices, platform)
         moved = _moved(each.move, source, target, devices, platform)
         tiles[each.result] = moved.finished(each.move.target.array.tile_shape)
     return [
@@ -131,7 +140,7 @@ def _moved(move: PieceMove, source: Any, target: Any, devices: Devices, platform
     plan = move.plan
     lowering = platforms.lowering_for(platform, plan.dtype)
     if chunks.lone_exchange(plan.steps):
-        work = exchange.sweeps(plan.steps[0], devices, lowering, plan.schedule.chunk)
+        work = exchange.sweeps(plan.steps[0], devices, lowering, plan.schedule.chunk, tight=True)
         return exchange.fill(work, source, target, lowering)
     each = chunks.Chunks.of(plan.steps, plan.schedule.chunk)
     old, new = (BlockView(each, end.tile_shape) for end in (plan.src, plan.dst))

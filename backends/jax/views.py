@@ -148,7 +148,7 @@ class ViewTile(Tile):
 
         def move(window: Window, at: Start, source: Self, part: Tile | None) -> Any:
             first, lags = source._located(window, _plus(start, at))
-            x = source._own.read(first, window.shape)
+            x = stored.pinned(source._own.read(first, window.shape))
             for d, lag in lags.items():
                 x = jnp.take(x, jnp.arange(x.shape[d]) + lag, axis=d, mode="clip")
             x = window.box(x)
@@ -206,17 +206,13 @@ class ViewTile(Tile):
             inside = lax.broadcast_in_dim((index >= 0) & (index < new.shape[d]), new.shape, (d,))
             new, mask = (jnp.take(y, index, axis=d, mode="clip") for y in (new, mask))
             mask &= inside
-        if self.access.adds:
-            lowering, old = (
-                platforms.lowering_for(self.access.platform, held),
-                self._own.read(first, new.shape),
-            )
-            new = lowering.encode(lowering.decode(old, held) + lowering.decode(new, held))
-        if mask is not True:
-            new = jnp.where(mask, new, self._own.read(first, new.shape))
+        stored = platforms.lowering_for(self.access.platform, held)
         if mask is not True or self.access.adds:
-            new = lax.optimization_barrier(new)  # as in `Tile.write`
-        return replace(self, array=self._own.write(first, new).array)
+            old = stored.pinned(self._own.read(first, new.shape))
+            if self.access.adds:
+                new = stored.encode(stored.decode(old, held) + stored.decode(new, held))
+            new = lax.optimization_barrier(jnp.where(mask, new, old))  # as in `Tile.write`
+        return replace(self, array=self._own.write(first, stored.pinned(new)).array)
 
     def in_loop(self, trip: jax.Array) -> tuple[Self, jax.Array]:
         own, trip = self._own.in_loop(trip)

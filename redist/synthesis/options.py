@@ -30,6 +30,7 @@ class Options:
     remote: tuple[SubAxis, ...] = ()  # the sub-axes of the source's mesh that lead to another host
     coords: tuple[tuple[int, ...], ...] = ()  # of its chips, on a torus
     portable: bool = False  # whether the plan may come to run on another platform
+    frugal: bool = False  # whether traffic goes before time
     hosts: Hosts | None = None  # if they are known, and the target has other devices
 
     @classmethod

@@ -19,6 +19,7 @@ from redist.typesys.steps import Steps, regular
 _Either = TypeVar("_Either", bound=AnyLayout)
 
 _WASTEFUL = 3  # the traffic, over the bound, that `auto` spends only where it has no choice
+_FRUGAL = 1.02  # the same, over the least, where the options are frugal
 
 
 def synthesize(src: _Either, dst: _Either, dtype: Any, options: Options) -> Plan[_Either]:
@@ -97,7 +98,23 @@ class _Ranking:
         if len(plans) == 1:
             return plans
         plans = sorted(plans, key=self._rank)
-        return sorted(plans, key=self._spends(plans)) if self.cautious else plans
+        plans = sorted(plans, key=self._spends(plans)) if self.cautious else plans
+        return (
+            sorted(plans, key=self._detours(plans))
+            if self.options.frugal and not self.machine.bridge
+            else plans
+        )
+
+    def _detours(self, plans: list[Plan]) -> Callable[[Plan], bool]:
+        """Whether a plan has more traffic than it must. It may, if there is no other way for
+        replicas to share what crosses a slow link."""
+
+        def shares(plan: Plan) -> bool:
+            return not self.machine.uniform and "all_gather" in (step.kind for step in plan.steps)
+
+        most = _FRUGAL * min(plan.traffic_bytes for plan in plans)
+        needless = any(shares(plan) for plan in plans if plan.traffic_bytes <= most)
+        return lambda plan: plan.traffic_bytes > most and (needless or not shares(plan))
 
     def _rank(self, plan: Plan) -> tuple[float, ...]:
         """`auto` goes by modelled time. The others go by traffic, unless the links differ."""

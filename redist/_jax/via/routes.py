@@ -7,23 +7,26 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 from jax.sharding import NamedSharding
 
 from redist._jax import request, shardings
-from redist.backends.jax import pieces, views
+from redist.backends.jax import exchange, pieces, views
 from redist.backends.jax.pieces import Origins, PieceRun, Side
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, memory
 from redist.typesys.chunks import Buffers, Chunks
 from redist.typesys.dtypes import DType
-from redist.typesys.steps import Steps, regular
+from redist.typesys.steps import Steps, around_crossing, regular
+from redist.typesys.transfers import Transfers
 from redist.typesys.via import moves
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 
 _WINDOWS = 4  # alive at once: the new elements, the old ones, a mask, and what is written
 _WINDOW_SCALARS = 4096
+_NO_SPARE = np.dtype(np.uint8)  # as a result's dtype: `spare_bytes` counts that tile
 
 
 def check(name: str, sharding: NamedSharding, options: Options) -> None:
@@ -52,7 +55,13 @@ def planned(
             devices[1][i] for i in new.layout.mesh.positions(b.mesh.ids)
         )
         return _plan(
-            a, b, dtype, replace(options, max_temp_bytes=None), platform, devices[0], receivers
+            a,
+            b,
+            dtype,
+            replace(options, max_temp_bytes=None, frugal=True),
+            platform,
+            devices[0],
+            receivers,
         )
 
     for part, move in moves.of(piece, old, new, planner):
@@ -94,35 +103,38 @@ def _plan(
 def in_a_program(move: PieceMove, platform: str) -> Buffers:
     """Each box also exists as its window and in each dtype of its chain."""
     plain = memory.compiled_for(platform)
-    staged = memory.converting(plain, move.widest, move.plan.dtype)
+    staged = memory.converting(plain, move.widest, _NO_SPARE)
 
     def needed(steps: Steps, schedule: Schedule) -> int:
         if not chunks.lone_exchange(steps):
             return staged.temp_bytes(steps, schedule)
         sweeps, [step] = Chunks.of(steps, schedule.chunk).sweeps(), steps
-        looped = (
-            step.before.even and step.after.even and all(math.prod(s.counts) > 1 for s in sweeps)
-        )
-        rounds = 1 if looped or platform != "cpu" else step.rounds + 1
-        boxes = sum(math.prod(sweep.extent) for sweep in sweeps) * rounds
-        return (
-            plain.temp_bytes(steps, schedule) + 2 * boxes * move.widest.itemsize + _WINDOW_SCALARS
-        )
+        boxes = 2 * sum(math.prod(sweep.extent) for sweep in sweeps) * move.widest.itemsize
+        rounds, times = len(exchange.rounds(step, True)), 1
+        if not (step.before.even and step.after.even):
+            times = -(-rounds // (step.rounds + 1))
+        elif all(math.prod(sweep.counts) > 1 for sweep in sweeps):
+            rounds = 1
+        boxes *= rounds if platform == "cpu" else 1  # where only loops share their buffers
+        return times * plain.temp_bytes(steps, schedule) + boxes + _WINDOW_SCALARS
 
     return plain._replace(temp_bytes=needed)
 
 
 def across(move: PieceMove, between: Buffers) -> tuple[PieceMove, Buffers]:
-    """To other devices, where the messages take `between`, a receiver joins them in one more box."""
+    """To other devices, each size of message takes its part of `between`. A receiver joins them
+    in one more box."""
+    _, step, _ = around_crossing(move.plan.steps)
+    sizes = [int(table.size.max()) for table in Transfers.of(step, equal=True).by_size()]
 
     def needed(steps: Steps, schedule: Schedule) -> int:
         part = chunks.shrink(steps, schedule.chunk or chunks.block_shape(steps))
         boxes = 2 * part[-1].after.tile_size * move.widest.itemsize
-        return between.temp_bytes(steps, schedule) + boxes + _WINDOW_SCALARS
+        messages = between.temp_bytes(steps, schedule) * sum(sizes) // max(sizes)
+        return messages + boxes + _WINDOW_SCALARS
 
-    return move._replace(plan=replace(move.plan, schedule=Schedule())), between._replace(
-        temp_bytes=needed
-    )
+    whole = replace(move.plan, schedule=Schedule())
+    return move._replace(plan=whole), between._replace(temp_bytes=needed)
 
 
 def spare_bytes(dst: Side, platform: str) -> int:
