@@ -7,11 +7,10 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 
 from redist.backends.host.copy import Array, coincide
-from redist.backends.mpi import overlaps
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.methods.select import METHODS
 from redist.backends.mpi.tiles import NO_ARRAY, as_array
-from redist.typesys import AnyLayout, AnyPlan, Mesh, Plan
+from redist.typesys import AnyLayout, AnyPlan, Mesh, Plan, overlaps
 from redist.typesys.custom.layout import interiors
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
 
-from redist.backends.host.copy import Array
+Array = NDArray[Any]
 
 
 def itself(array: Array) -> bool:
@@ -20,24 +22,24 @@ def itself(array: Array) -> bool:
         reach += (size - 1) * stride
     # Any two that do can be shifted to start at 0, up to the first dimension in which they differ.
     rests = (array[(0,) * d] for d in range(array.ndim))
-    return not nested and any(_share(rest[:1], rest[1:]) for rest in rests)
+    return not nested and any(share(rest[:1], rest[1:]) for rest in rests)
 
 
 def find(written: Mapping[str, Array], read: Mapping[str, Array]) -> tuple[str, str] | None:
     """The names of a written array and of another that it overlaps, if there are such."""
     arrays = {name: array for name, array in {**read, **written}.items() if array.size}
-    for names in _crowds(arrays, list(arrays), None):
+    for names in crowds(arrays, list(arrays)):
         others = [name for name in names if name not in written]
         for name in filter(written.__contains__, names):
             for other in others:
-                if _share(arrays[name], arrays[other]):
+                if share(arrays[name], arrays[other]):
                     return name, other
             others.append(name)
     return None
 
 
-def _crowds(
-    arrays: Mapping[str, Array], names: list[str], period: int | None
+def crowds(
+    arrays: Mapping[str, Array], names: list[str], period: int | None = None
 ) -> Iterator[list[str]]:
     """Groups such that no array overlaps one of another group, without looking at all pairs.
 
@@ -50,7 +52,7 @@ def _crowds(
     for crowd in _parted([(*_range(arrays[name], period), name) for name in names], period):
         strides = (abs(stride) for name in crowd for stride in arrays[name].strides)
         shorter = max((s for s in strides if period is None or s < period), default=0)
-        yield from _crowds(arrays, crowd, shorter) if shorter else [crowd]
+        yield from crowds(arrays, crowd, shorter) if shorter else [crowd]
 
 
 def _range(array: Array, period: int | None) -> tuple[int, int]:
@@ -64,18 +66,18 @@ def _range(array: Array, period: int | None) -> tuple[int, int]:
 
 def _parted(ranges: Sequence[tuple[int, int, str]], period: int | None) -> list[list[str]]:
     """The names of ranges that hang together, on a line or on a circle of `period`."""
-    crowds: list[list[str]] = [[]]  # the first is for those that the last reaches round to
+    found: list[list[str]] = [[]]  # the first is for those that the last reaches round to
     reach = max(start + length for start, length, _ in ranges) - period if period else 0
     for start, length, name in sorted(ranges):
         if start >= reach:
-            crowds.append([])
-        crowds[-1].append(name)
+            found.append([])
+        found[-1].append(name)
         reach = max(reach, start + length)
-    wrapped = crowds.pop(0)
-    return [*crowds[:-1], crowds[-1] + wrapped] if crowds else [wrapped]
+    wrapped = found.pop(0)
+    return [*found[:-1], found[-1] + wrapped] if found else [wrapped]
 
 
-def _share(a: Array, b: Array) -> bool:
+def share(a: Array, b: Array) -> bool:
     try:
         return bool(np.shares_memory(a, b, 100_000 + a.size + b.size))  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:  # its search can take exponential time, and sorting cannot
