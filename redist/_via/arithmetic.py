@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import primitives
 
 from redist.typesys.dtypes import DType
 from redist.typesys.via.pieces import Cast, Chain
@@ -49,6 +50,14 @@ class Arithmetic:
         )
         result: jax.Array = self.primitive.bind(*operands, **dict(self.params))
         return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.primitive.name, self.params, self.operands, self.dtype)
+
+
+def _named(name: str, *fields: Any) -> Arithmetic:
+    """A primitive cannot be pickled, and a copy of one would have no rules."""
+    return Arithmetic(getattr(primitives, f"{name}_p"), *fields)
 
 
 def run(chain: Chain, x: Any) -> Any:
