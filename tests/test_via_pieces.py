@@ -250,6 +250,7 @@ WEIGHTS = np.arange(6, dtype="f4")
         (lambda x: lax.pad(x, x[0, 0], [(1, 0, 0)] * 2), "pad", "its padding depends on x"),
         (lambda x: lax.dynamic_slice(x[0], [x[0, 0].astype("u4")], [2]), "dynamic_slice", "start"),
         (lambda x: lax.bitcast_convert_type(x, "int8"), "bitcast_convert_type", "the width"),
+        (lambda x: lax.bitcast_convert_type(x.astype("i1"), "int4"), "bitcast_convert_type", "wid"),
     ],
 )
 def test_a_refusal_names_the_operation_and_the_line(via, operation, reason):

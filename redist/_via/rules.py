@@ -10,6 +10,7 @@ import numpy as np
 
 from redist._via import arithmetic
 from redist._via.arithmetic import Arithmetic, Constant
+from redist.typesys import dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError
 from redist.typesys.layout import Shape
@@ -68,7 +69,7 @@ def _computed(eqn: Any, shape: Shape, dtype: DType, operands: Sequence[Pieced]) 
     first = (varying or operands)[0]
     if 0 in shape:
         return Pieced(shape, dtype, ())
-    if first.dtype.itemsize != dtype.itemsize and eqn.primitive.name == "bitcast_convert_type":
+    if dtypes.bits(first.dtype) != dtypes.bits(dtype) and eqn.primitive.name == "bitcast_convert_type":
         raise RedistError("it changes the width of the elements; do that before or after")
     if len({(x.shape, *map(_place, x.pieces)) for x in varying}) > 1:
         raise RedistError(
