@@ -1,5 +1,6 @@
 """`via` as pieces, against NumPy on arrays of distinct numbers. Nothing here needs devices."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -298,3 +299,9 @@ def test_the_limits_refuse_what_could_never_be_listed():
 
     with pytest.raises(RedistError, match="pieces of one array is 8192, and redist's limit"):
         traced(doubled, numbers(2), x64=True)
+
+
+@pytest.mark.parametrize("step", [lambda x, y: (y + x / y) / 2, lambda x, y: y * 3 + x])
+def test_arithmetic_that_doubles_or_nests_without_end_is_refused(step):
+    with pytest.raises(RedistError, match="the number of operations on one element is"):
+        traced(lambda x: functools.reduce(lambda y, _: step(x, y), range(400), x), X)

@@ -60,6 +60,12 @@ def _named(name: str, *fields: Any) -> Arithmetic:
     return Arithmetic(getattr(primitives, f"{name}_p"), *fields)
 
 
+def operations(chain: Chain) -> int:
+    """How many `run` does."""
+    operands = (each for stage in chain if isinstance(stage, Arithmetic) for each in stage.operands)
+    return len(chain) + sum(operations(each) for each in operands if not isinstance(each, Constant))
+
+
 def run(chain: Chain, x: Any) -> Any:
     for stage in chain:
         if isinstance(stage, Arithmetic):

@@ -10,7 +10,7 @@ import numpy as np
 
 from redist._via import arithmetic
 from redist._via.arithmetic import Arithmetic, Constant
-from redist.typesys import dtypes
+from redist.typesys import dtypes, limits
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError
 from redist.typesys.layout import Shape
@@ -45,6 +45,8 @@ def cast(x: Pieced, dtype: DType) -> Pieced:
 def _then(piece: Piece, dtype: DType, chain: Chain, stage: Stage) -> Piece:
     """With `stage` after `chain`. A constant, of `dtype`, goes through it at once."""
     if isinstance(piece.source, int):
+        count = arithmetic.operations((*chain, stage))
+        limits.check(count, limits.OPERATIONS, "the number of operations on one element")
         return piece._replace(chain=(*chain, stage))
     value = arithmetic.run((stage,), Constant(piece.source, dtype).scalar)
     return piece._replace(source=np.asarray(value).tobytes())
