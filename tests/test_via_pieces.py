@@ -246,6 +246,7 @@ WEIGHTS = np.arange(6, dtype="f4")
         (lambda x: jnp.sort(x), "sort in sort", "a move can only reshape"),
         (lambda x: x + jnp.arange(6.0), "iota", "a move can only reshape"),
         (lambda x: x + x[::-1], "add", "it combines different elements of x"),
+        (lambda x: x[0] * jnp.pad(jnp.ones(4), 1), "mul", "were put together differently"),
         (lambda x: x / x[0, 0], "div", "it combines different elements of x"),
         (lambda x: x * WEIGHTS, "broadcast_in_dim", "an array of shape (6,) whose elements differ"),
         (lambda x: lax.pad(x, x[0, 0], [(1, 0, 0)] * 2), "pad", "its padding depends on x"),

@@ -75,8 +75,8 @@ def _computed(eqn: Any, shape: Shape, dtype: DType, operands: Sequence[Pieced]) 
         raise RedistError("it changes the width of the elements; do that before or after")
     if len({(x.shape, *map(_place, x.pieces)) for x in varying}) > 1:
         raise RedistError(
-            "it combines different elements of x, and a move computes each element from one; do "
-            "that before or after"
+            "it combines different elements of x, or arrays that were put together differently, "
+            "and a move computes each element from one; do that before or after"
         )
 
     def combined(*pieces: Piece) -> Piece:
