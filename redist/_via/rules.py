@@ -10,8 +10,8 @@ import numpy as np
 
 from redist._via import arithmetic
 from redist._via.arithmetic import Arithmetic, Constant
-from redist.typesys import dtypes, limits
-from redist.typesys.dtypes import DType
+from redist.typesys import limits
+from redist.typesys.dtypes import DType, bits
 from redist.typesys.errors import RedistError
 from redist.typesys.layout import Shape
 from redist.typesys.shifts import Run
@@ -71,7 +71,7 @@ def _computed(eqn: Any, shape: Shape, dtype: DType, operands: Sequence[Pieced]) 
     first = (varying or operands)[0]
     if 0 in shape:
         return Pieced(shape, dtype, ())
-    if dtypes.bits(first.dtype) != dtypes.bits(dtype) and eqn.primitive.name == "bitcast_convert_type":
+    if bits(first.dtype) != bits(dtype) and eqn.primitive.name == "bitcast_convert_type":
         raise RedistError("it changes the width of the elements; do that before or after")
     if len({(x.shape, *map(_place, x.pieces)) for x in varying}) > 1:
         raise RedistError(
