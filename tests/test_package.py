@@ -160,7 +160,7 @@ def test_no_import_leads_in_a_circle():
 
 def test_no_two_classes_share_a_name():
     names = Counter(n.name.lstrip("_") for _, n in nodes() if isinstance(n, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == ["Plan"]  # and its public form
+    assert {name for name, n in names.items() if n > 1} == {"Plan", "ViaPlan"}  # and public forms
 
 
 FOR_TESTS = ("benchmarks", "docs", "examples", "tests")

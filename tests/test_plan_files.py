@@ -104,7 +104,7 @@ def test_files_as_editors_save_them(saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 4', "format version 4, newer than this redist's 3; upgrade"),
+        ('"version": 1', '"version": 5', "format version 5, newer than this redist's 4; upgrade"),
         ('"version": 1', '"version": "1"', "version must be an integer of at least 1, got '1'"),
         ("redist-plan", "other", "this is not a plan file"),
         ("\n}", "", "not valid JSON: Expecting ',' delimiter: line 16"),

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from numpy.lib import format as npy
@@ -22,8 +23,10 @@ from redist.typesys.text.jsonfile import Entry, FileFormat
 
 T = TypeVar("T")
 
-FORMAT = FileFormat("redist-plan", 3, "plan file", most_marks=2**18)
+FORMAT = FileFormat("redist-plan", 4, "plan file", most_marks=2**18)
+MOST_LISTED = 2 * limits.STEPS + 2  # meshes, and custom layouts
 
+Way = tuple[tuple[AnyStep, ...], Schedule]
 Fields = tuple[AnyLayout, AnyLayout, DType, tuple[AnyStep, ...], Schedule]
 
 _CYCLIC_KEYS = ("shape", "blocks", "grid", "first", "order")
@@ -31,105 +34,113 @@ _STEP_KEYS = ("kind", "before", "after", "factors", "lost", "gained")
 
 
 def dumps(plan: AnyPlan) -> str:
-    meshes: dict[Mesh, int] = {}
-    customs: dict[CustomLayout, int] = {}
+    """In version 3, which has all that such a plan needs, so that older releases read it."""
+    writer = Writer()
+    ends = {"src": writer.layout(plan.src), "dst": writer.layout(plan.dst)}
+    return writer.text(3, {"dtype": dump_dtype(plan.dtype), **ends, **writer.way(plan, {})})
 
-    def layout(layout: AnyLayout) -> dict[str, object]:
+
+def read(file: Entry) -> Fields:
+    """The fields of the plan in a file of version 1 to 3."""
+    reader = Reader(file, "dtype", "src", "dst", "steps", "schedule")
+    name, src, dst, steps, schedule = reader.fields
+    dtype = load_dtype(name)
+    return reader.layout(src), reader.layout(dst), dtype, *reader.way(steps, schedule, dtype, {})
+
+
+class Writer:
+    """Numbers the meshes and the custom layouts that it meets."""
+
+    def __init__(self) -> None:
+        self.meshes: dict[Mesh, int] = {}
+        self.customs: dict[CustomLayout, int] = {}
+
+    def layout(self, layout: AnyLayout) -> dict[str, object]:
         if isinstance(layout, CustomLayout):
-            return {"custom": customs.setdefault(layout, len(customs))}
-        return {"mesh": meshes.setdefault(layout.mesh, len(meshes)), "type": str(layout)}
+            return {"custom": self.customs.setdefault(layout, len(self.customs))}
+        return {"mesh": self.meshes.setdefault(layout.mesh, len(self.meshes)), "type": str(layout)}
 
-    def form(each: Form) -> dict[str, object]:
+    def _form(self, each: Form) -> dict[str, object]:
         if isinstance(each, Haloed):
-            inner = layout(each.inner) if isinstance(each.inner, Layout) else form(each.inner)
-            return {"layout": inner, "widths": each.widths, "periodic": each.periodic}
+            inner = each.inner
+            listed = self.layout(inner) if isinstance(inner, Layout) else self._form(inner)
+            return {"layout": listed, "widths": each.widths, "periodic": each.periodic}
         if isinstance(each, BlockCyclic):
             return {key: getattr(each, key) for key in _CYCLIC_KEYS}
         tiles = dict(zip(each.mesh.order, map(slices.to_text, each.regions), strict=True))
         return {"shape": each.shape, "tiles": tiles}
 
-    def step(step: AnyStep) -> dict[str, object]:
-        def axes(axes: SubAxes) -> list[str]:
-            mesh = step.before.mesh
-            return [notation.format_axes(notation.name_axes([a], mesh), mesh) for a in axes]
+    def way(self, plan: AnyPlan, names: Mapping[AnyLayout, str]) -> dict[str, object]:
+        """Its steps and its schedule. A layout that has one of the `names` is written as that."""
 
-        return {
-            "kind": step.kind,
-            "before": layout(step.before),
-            "after": layout(step.after),
-            "factors": axes(step.subaxes),
-            "lost": list(map(axes, step.lost)),
-            "gained": list(map(axes, step.gained)),
-        }
+        def step(step: AnyStep) -> dict[str, object]:
+            def axes(axes: SubAxes) -> list[str]:
+                mesh = step.before.mesh
+                return [notation.format_axes(notation.name_axes([a], mesh), mesh) for a in axes]
 
-    src, dst, steps = layout(plan.src), layout(plan.dst), list(map(step, plan.steps))
-    custom = [form(each.form) for each in customs]
-    fields = {
-        "format": FORMAT.name,
-        "version": FORMAT.version,
-        "meshes": [
+            return {
+                "kind": step.kind,
+                "before": names.get(step.before) or self.layout(step.before),
+                "after": names.get(step.after) or self.layout(step.after),
+                "factors": axes(step.subaxes),
+                "lost": list(map(axes, step.lost)),
+                "gained": list(map(axes, step.gained)),
+            }
+
+        return {"steps": list(map(step, plan.steps)), "schedule": plan.schedule._asdict()}
+
+    def text(self, version: int, fields: Mapping[str, object]) -> str:
+        custom = [self._form(each.form) for each in self.customs]
+        meshes = [
             {"axes": mesh.axes, "devices": None if isinstance(mesh.order, range) else mesh.order}
-            for mesh in meshes
-        ],
-        **({"custom": custom} if custom else {}),
-        "dtype": _dump_dtype(plan.dtype),
-        "src": src,
-        "dst": dst,
-        "steps": steps,
-        "schedule": plan.schedule._asdict(),
-    }
-    return jsonfile.dumps(fields)
+            for mesh in self.meshes
+        ]
+        head = {"format": FORMAT.name, "version": version, "meshes": meshes}
+        return jsonfile.dumps({**head, **({"custom": custom} if custom else {}), **fields})
 
 
-def loads(text: str | bytes) -> Fields:
-    """The fields of the plan in a file."""
-    file = jsonfile.loads(text, FORMAT)
-    keys: tuple[str, ...] = (
-        "format",
-        "version",
-        "meshes",
-        "dtype",
-        "src",
-        "dst",
-        "steps",
-        "schedule",
-    )
-    keys += ("custom",) * ("custom" in file.value)
-    _, version, listed, name, src, dst, steps, schedule, *custom = file.fields(*keys)
-    meshes = [_mesh(entry) for entry in listed.entries(2 * limits.STEPS + 2)]
-    dtype = name.build(_load_dtype, name.typed(str))
+class Reader:
+    """A file's meshes and custom layouts, and its other `fields`, which must have these keys."""
 
-    customs: list[AnyLayout] = []
-    for entry in custom:
-        customs = [_layout(each, meshes) for each in entry.entries(limits.STEPS + 1)]
+    def __init__(self, file: Entry, *keys: str) -> None:
+        optional = ["custom"] * ("custom" in file.value)
+        _, version, meshes, *rest = file.fields("format", "version", "meshes", *keys, *optional)
+        self.fields, self._version = rest[: len(keys)], version.value
+        self._meshes = [_mesh(entry) for entry in meshes.entries(MOST_LISTED)]
+        customs = rest[-1].entries(MOST_LISTED) if optional else []
+        self._customs = [_layout(entry, self._meshes) for entry in customs]
 
-    def layout(entry: Entry) -> AnyLayout:
+    def layout(self, entry: Entry) -> AnyLayout:
         if "custom" in entry.typed(dict):
-            return _numbered(entry.fields("custom")[0], customs, "custom layout")
-        return _on_mesh(entry, meshes)
+            return numbered(entry.fields("custom")[0], self._customs, "custom layout")
+        return _on_mesh(entry, self._meshes)
 
-    def step(entry: Entry) -> AnyStep:
-        kind, old, new, group, *moved = entry.fields(*_STEP_KEYS)
-        before = layout(old)
+    def way(
+        self, steps: Entry, schedule: Entry, dtype: DType, named: Mapping[str, AnyLayout]
+    ) -> Way:
+        def layout(entry: Entry) -> AnyLayout:
+            return named[entry.value] if entry.value in [*named] else self.layout(entry)
 
-        def axes(names: Entry) -> SubAxes:
-            each = names.entries(limits.MESH_AXES)
-            return sum((e.build(notation.parse_subaxes, e.value, before.mesh) for e in each), ())
+        def step(entry: Entry) -> AnyStep:
+            kind, old, new, group, *moved = entry.fields(*_STEP_KEYS)
+            before = layout(old)
 
-        lost, gained = (tuple(map(axes, dims.entries(limits.RANK))) for dims in moved)
-        if not len(lost) == len(gained) == len(before.shape):
-            entry.fail(
-                f"'lost' and 'gained' must have {len(before.shape)} entries, one a dimension"
-            )
-        ends = before, layout(new)
-        return entry.build(Step, kind.typed(str), *ends, dtype, axes(group), lost, gained)
+            def axes(names: Entry) -> SubAxes:
+                each, mesh = names.entries(limits.MESH_AXES), before.mesh
+                return sum((e.build(notation.parse_subaxes, e.value, mesh) for e in each), ())
 
-    ends = layout(src), layout(dst)
-    listed_steps = tuple(map(step, steps.entries(limits.STEPS)))
-    return *ends, dtype, listed_steps, _schedule(schedule, version.value)
+            lost, gained = (tuple(map(axes, dims.entries(limits.RANK))) for dims in moved)
+            if not len(lost) == len(gained) == len(before.shape):
+                entry.fail(
+                    f"'lost' and 'gained' must have {len(before.shape)} entries, one a dimension"
+                )
+            ends = before, layout(new)
+            return entry.build(Step, kind.typed(str), *ends, dtype, axes(group), lost, gained)
+
+        return tuple(map(step, steps.entries(limits.STEPS))), _schedule(schedule, self._version)
 
 
-def _numbered(number: Entry, listed: list[T], what: str) -> T:
+def numbered(number: Entry, listed: Sequence[T], what: str) -> T:
     if number.typed(int) not in range(len(listed)):
         number.fail(f"there is no {what} {show(number.value)} among the {len(listed)} listed")
     return listed[number.typed(int)]
@@ -137,7 +148,7 @@ def _numbered(number: Entry, listed: list[T], what: str) -> T:
 
 def _on_mesh(entry: Entry, meshes: list[Mesh]) -> Layout:
     number, text = entry.fields("mesh", "type")
-    return text.build(Layout.parse, text.typed(str), _numbered(number, meshes, "mesh"))
+    return text.build(Layout.parse, text.typed(str), numbered(number, meshes, "mesh"))
 
 
 def _layout(entry: Entry, meshes: list[Mesh]) -> AnyLayout:
@@ -193,7 +204,7 @@ def _schedule(entry: Entry, version: int) -> Schedule:
     )
 
 
-def _dump_dtype(dtype: DType) -> str:
+def dump_dtype(dtype: DType) -> str:
     """A plain type's name; for the rest, NumPy's own description, as in a .npy file."""
     if dtype.names:
         return repr(npy.dtype_to_descr(dtype))
@@ -201,7 +212,11 @@ def _dump_dtype(dtype: DType) -> str:
     return dtype.name if plain else dtype.str
 
 
-def _load_dtype(text: str) -> DType:
+def load_dtype(entry: Entry) -> DType:
+    return entry.build(_parse_dtype, entry.typed(str))
+
+
+def _parse_dtype(text: str) -> DType:
     limits.check(len(text), 2**16, "the length of the dtype")
     if not text.startswith("["):
         return dtypes.as_dtype(text)

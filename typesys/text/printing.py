@@ -1,5 +1,7 @@
 """Plans as text."""
 
+import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 
 from redist.typesys import Layout, bounds, dtypes
@@ -7,8 +9,12 @@ from redist.typesys.custom import AnyLayout
 from redist.typesys.errors import printable
 from redist.typesys.plan import AnyPlan
 from redist.typesys.text.pictures.grids import Captioned
+from redist.typesys.via.plan import ViaPlan, source_of
 
 _MOST_LISTED = 1024  # devices; what a custom layout sends is counted message by message
+_MOST_ROWS = 16
+_UNCOUNTED = "not counted: read sent_bytes"
+_MEETS = "yes: it meets the lower bound on bytes received"
 
 
 def format_bytes(count: int) -> str:
@@ -50,6 +56,42 @@ def explain(plan: AnyPlan, optimal: bool) -> str:
     return "\n".join([heading, "", *table(rows, "<<<>>"), "", *table(totals, "<<")])
 
 
+def explain_via(plan: ViaPlan) -> str:
+    """Parts with the same types and steps share a row, and the rows that move most are shown."""
+    alike = defaultdict(list)
+    for number, piece, move in plan.parts:
+        result = plan.results[number]
+        source = source_of(piece, plan.sources, result) if isinstance(piece.source, int) else None
+        kinds = ", ".join(step.kind for step in move.plan.steps) or "local"
+        alike[source, result, move.plan.dtype, kinds].append(move.plan.traffic_bytes)
+    rows = [["parts", "source", "result", "travels as", "steps", "each receives"]]
+    ranked = sorted(alike.items(), key=lambda row: -sum(row[1]))
+    for (source, result, dtype, kinds), sizes in ranked[:_MOST_ROWS]:
+        ends = (
+            f"{dtypes.short_name(e.dtype)}{e.layout}" if e else "constant" for e in (source, result)
+        )
+        size = "at most " * (len({*sizes}) > 1) + format_bytes(max(sizes))
+        rows.append([str(len(sizes)), *ends, dtypes.short_name(dtype), kinds, size])
+    if rest := sum(len(sizes) for _, sizes in ranked[_MOST_ROWS:]):
+        rows.append([str(rest), "others", "", "", "", ""])
+    uncounted = any(map(_uncounted, plan.plans))
+    totals = [
+        ["traffic", _traffic(plan)],
+        ["sent", _UNCOUNTED if uncounted else f"{format_bytes(plan.sent_bytes)} a device"],
+        ["peak tile", format_bytes(plan.peak_tile_bytes)],
+        ["temporaries", f"at most {format_bytes(plan.temp_bytes)}"],
+        ["optimal", _MEETS if plan.optimal else "not proved"],
+    ]
+    old, new = (
+        (textwrap.shorten(" and ".join(map(str, dict.fromkeys(e.layout.mesh for e in ends))), 200))
+        for ends in (plan.sources, plan.results)
+    )
+    heading = f"{len(plan.sources)} -> {len(plan.results)} arrays  on {old}" + f" -> {new}" * (
+        old != new
+    )
+    return "\n".join([heading, "", *table(rows, "><<<<>"), "", *table(totals, "<<")])
+
+
 def stages(plan: AnyPlan) -> list[Captioned]:
     """What a picture shows: the source, and the layout after each step."""
     titled = [("source", plan.src)] + [
@@ -65,17 +107,21 @@ def stages(plan: AnyPlan) -> list[Captioned]:
     return found
 
 
-def _traffic(plan: AnyPlan) -> str:
+def _traffic(plan: AnyPlan | ViaPlan) -> str:
     traffic, bound = plan.traffic_bytes, plan.lower_bound_bytes
     ratio = f" ({traffic / bound:.2f}x)" if bound else ""
     return f"{format_bytes(traffic)} a device, lower bound {format_bytes(bound)}{ratio}"
 
 
-def _sent(plan: AnyPlan) -> str:
+def _uncounted(plan: AnyPlan) -> bool:
     ends = plan.src, plan.dst
     custom = not all(isinstance(end, Layout) for end in ends)
-    if custom and max(end.mesh.size for end in ends) > _MOST_LISTED:
-        return "not counted: read sent_bytes"
+    return custom and max(end.mesh.size for end in ends) > _MOST_LISTED
+
+
+def _sent(plan: AnyPlan) -> str:
+    if _uncounted(plan):
+        return _UNCOUNTED
     words = f"{format_bytes(plan.sent_bytes)} a device"
     if plan.src.mesh.same_devices(plan.dst.mesh):
         return words
@@ -95,6 +141,6 @@ def _optimality(plan: AnyPlan, optimal: bool) -> str:
     if plan.traffic_bytes == plan.lower_bound_bytes:
         least = dtypes.nbytes(bounds.least_sent(plan.src, plan.dst), plan.dtype)
         both = not plan.traffic_bytes or (least and plan.sent_bytes == least)
-        return "yes: it meets the lower bound on bytes received" + (" and sent" if both else "")
+        return _MEETS + (" and sent" if both else "")
     refuted = "yes: Z3 refutes every normal-form plan with fewer bytes received"
     return refuted if optimal else "not proved"
