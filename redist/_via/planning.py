@@ -9,10 +9,11 @@ import jax
 
 from redist._via import tracing
 from redist.synthesis import Options, synthesize
+from redist.synthesis.plan import ViaPlan
 from redist.typesys import dtypes
 from redist.typesys.via import moves
 from redist.typesys.via.moves import Typed
-from redist.typesys.via.plan import Part, ViaPlan
+from redist.typesys.via.plan import Part
 
 
 def plan(src: Any, dst: Any, dtype: Any, via: Any, options: Options) -> ViaPlan:
