@@ -66,7 +66,8 @@ def verify(arguments: Namespace) -> int:
         return 1
     print(found, end="\n\n")
     print(f"proved ({claims} claims): every element arrives, and no tile breaks the bound")
-    print(f"tables of transfers checked: {tables} of {len(found.steps)}")
+    steps = sum(len(each.steps) for each in getattr(found, "plans", [found]))
+    print(f"tables of transfers checked: {tables} of {steps}")
     return 0
 
 

@@ -2,7 +2,7 @@
 
 `meaning` says what a layout is. The claims about a whole plan are here, and `steps` and `unreduce`
 have the rest. `terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims
-to Z3. `transfers` checks each step's table of transfers.
+to Z3. `transfers` checks each step's table of transfers, and `parts` a plan for `via=`.
 """
 
 import math
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from redist._verify import lookups, meaning
+from redist._verify.parts import check_parts
 from redist._verify.prover import Prover, Refuted, Slot, Undecided, inside
 from redist._verify.steps import prove_same, prove_step
 from redist._verify.terms import Claim, every, known
@@ -19,18 +20,20 @@ from redist.typesys.chunks import Chunks
 from redist.typesys.errors import show
 from redist.typesys.layout import Shape
 from redist.typesys.steps import on_meshes, regular
+from redist.typesys.via.plan import ViaPlan
 
 __all__ = ["verify"]
 
 _MOST_SWEEPS = 64
 
 
-def verify(plan: AnyPlan) -> None:
+def verify(plan: AnyPlan | ViaPlan) -> None:
     """Prove with Z3 that `plan` puts every element in its place and keeps the bound on tiles.
 
     The proof is about the index maps that the back ends run, for any device and any index, and
     does not rely on the typing rules. Each step's table of transfers is checked too, where it is
-    small enough to list. With a custom layout there is only that check.
+    small enough to list. With a custom layout there is only that check. A plan for `via=` is
+    proved to copy what its pieces say, but not that they are what the function computes.
     docs/internals/proofs.md lists the claims.
 
     Raises:
@@ -49,8 +52,10 @@ class Proof(NamedTuple):
     tables: int  # steps whose tables of transfers were checked too
 
 
-def prove(plan: AnyPlan) -> Proof:
+def prove(plan: AnyPlan | ViaPlan) -> Proof:
     """`verify`, which also counts what it did."""
+    if isinstance(plan, ViaPlan):
+        return _prove_parts(plan)
     if not isinstance(plan, Plan):
         raise RedistError(
             f"plan must be a redist.Plan, got {show(plan)}; redist.plan and Plan.from_json make one"
@@ -78,6 +83,17 @@ def prove(plan: AnyPlan) -> Proof:
             _embeds(prover, steps[-1].after, plan.steps[-1].after, plan.chunks, sweep.extent)
             _chain(prover, steps[0].before, steps, steps[-1].after, " of a chunk")
     return Proof(prover.proved, tables)
+
+
+def _prove_parts(plan: ViaPlan) -> Proof:
+    check_parts(plan)
+    proofs: dict[AnyPlan, Proof] = {}
+    for number, (_, _, move) in enumerate(plan.parts):
+        try:
+            proofs[move.plan] = proofs.get(move.plan) or prove(move.plan)
+        except (Refuted, Undecided) as error:
+            raise type(error)(f"in the plan of part {number}, {error}") from None
+    return Proof(sum(p.claims for p in proofs.values()), sum(p.tables for p in proofs.values()))
 
 
 def _chain(
