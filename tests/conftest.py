@@ -39,6 +39,7 @@ ONLY_IN_FULL = [
     "test_pass_spectra::test_a_dealiased",
     "test_pass_suggest::test_(the_least|a_large|explicit.*False|random_keys.*(PRNG|lambda))",
     r"test_verify::test_large_meshes.*\[mesh[12]",
+    r"test_via_p(ieces|lans)::.*\[[2-9]\d\]",  # seeds
 ]
 
 
