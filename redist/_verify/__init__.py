@@ -86,13 +86,13 @@ def prove(plan: AnyPlan | ViaPlan) -> Proof:
 
 
 def _prove_parts(plan: ViaPlan) -> Proof:
-    check_parts(plan)
     proofs: dict[AnyPlan, Proof] = {}
     for number, (_, _, move) in enumerate(plan.parts):
         try:
             proofs[move.plan] = proofs.get(move.plan) or prove(move.plan)
         except (Refuted, Undecided) as error:
             raise type(error)(f"in the plan of part {number}, {error}") from None
+    check_parts(plan)  # last, as a custom layout that is too large to list is undecided by now
     return Proof(sum(p.claims for p in proofs.values()), sum(p.tables for p in proofs.values()))
 
 

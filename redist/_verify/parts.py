@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from redist._verify import meaning
-from redist._verify.prover import Refuted, Undecided
-from redist.typesys import Layout, Mesh, overlaps
+from redist._verify.prover import Refuted
+from redist.typesys import AnyLayout, Layout, Mesh, overlaps
 from redist.typesys.mesh import Ints
 from redist.typesys.subaxes import Number
 from redist.typesys.via import footprints
@@ -42,8 +42,8 @@ def check_parts(plan: ViaPlan) -> None:
             both = " and ".join(f"part {k}" for k in sorted({*pair}, key=int))
             raise Refuted(f"result {number} is wrong: an element is written twice, by {both}")
         targets = Counter(plan.parts[int(k)].move.target.trips for k in pieces_of)
-        size = _boxes(layout, layout.mesh)[1].prod(axis=0)
-        got = sum(n * _boxes(each, layout.mesh)[1].prod(axis=0) for each, n in targets.items())
+        size = _sizes(layout, layout.mesh)
+        got = sum(n * _sizes(each, layout.mesh) for each, n in targets.items())
         for at in np.flatnonzero(size != got)[:1]:
             raise Refuted(
                 f"result {number} is wrong: device {layout.mesh.order[at]} holds {size[at]} "
@@ -67,26 +67,25 @@ def _faults(
         yield first, "its plan adds elements"
     for end, name in enumerate(("source", "result")):
         view, layout = (move.source, move.target)[end], ends[end].layout
-        if not isinstance(layout, Layout):
-            # Such a view has no box to compare, and needs `meaning.elements`.
-            raise Undecided(f"part {first} has a custom layout, whose views are not checked")
         seen = [(k, each if end else each.reverse) for k, each in pieces]
-        for k, fault in _view_faults(view, layout, seen):
+        way, shape = (move.plan.src, move.plan.dst)[end], view.trips.shape
+        if (view.array, shape) != (layout, piece.shape + (1,) * (len(shape) - len(piece.loops))):
+            yield first, f"its view of the {name} is of another array, or has other loops"
+        if not view.trips.mesh.same_devices(layout.mesh):
+            yield first, f"its view of the {name} is on other devices"
+        plain = isinstance(layout, Layout)
+        for k, fault in (
+            _view_faults(view, seen) if plain else _custom_faults(view, seen, bool(end))
+        ):
             yield k, f"its view of the {name} {fault}"
-        if not _travels_as(view, (move.plan.src, move.plan.dst)[end], copies, bool(end)):
+        if not (_travels_as(view, way, copies, bool(end)) if plain else way == view.trips):
             yield first, f"the tiles of its plan are not those of its view of the {name}"
 
 
-def _view_faults(
-    view: View, layout: Layout, pieces: list[tuple[int, Piece]]
-) -> Iterator[tuple[int, str]]:
+def _view_faults(view: View, pieces: list[tuple[int, Piece]]) -> Iterator[tuple[int, str]]:
     """At the end that the pieces write."""
-    (k, piece), mesh, shape, trips = pieces[0], layout.mesh, layout.shape, view.trips
-    spare = len(trips.shape) - len(piece.loops)
-    if (view.array, trips.shape) != (layout, piece.shape + (1,) * spare):
-        yield k, "is of another array, or has other loops"
-    if not trips.mesh.same_devices(mesh):
-        yield k, "is on other devices"
+    (k, piece), layout, trips = pieces[0], view.array, view.trips
+    mesh, shape, spare = layout.mesh, layout.shape, len(trips.shape) - len(piece.loops)
     runs = list(itertools.pairwise([*view.edges, len(shape)]))
     if [d for begin, end in runs for d in range(begin, end)] != [*range(len(shape))]:
         yield k, "leaves dimensions out"
@@ -115,6 +114,43 @@ def _view_faults(
             yield k, f"leaves the tile of device {mesh.order[at]}"
         for at in busy[shift + units @ origin != piece.write][:1]:
             yield k, f"starts at the wrong element on device {mesh.order[at]}"
+
+
+def _custom_faults(
+    view: View, pieces: list[tuple[int, Piece]], ghosts: bool
+) -> Iterator[tuple[int, str]]:
+    """The same for a custom layout, index by index. One loop runs along each dimension."""
+    shape, loops = view.array.shape, list(zip(view.dims, view.strides, strict=True))
+    if not sorted(d for d, stride in loops if stride) == [*view.edges] == [*range(len(shape))]:
+        yield pieces[0][0], "does not have one loop for each dimension"
+    for (k, piece), device in itertools.product(pieces, view.array.mesh.order):
+        sides, trips = (
+            meaning.elements(e, device, ghosts=ghosts) for e in (view.array, view.trips)
+        )
+        places = [np.flatnonzero(each != meaning.NONE) for each in trips]
+        if not all(map(len, places)):
+            continue
+        starts = np.add(view.origin(piece.write), np.ravel(view.offsets(np.array([device]))))
+        steps = itertools.chain((loop.write for loop in piece.loops), itertools.repeat(0))
+        excess = []  # of the view's addresses over the piece's, which no trip may change
+        for (d, stride), own, trip, step in zip(loops, places, trips, steps, strict=False):
+            at = starts[d] + own * stride
+            if stride and (
+                at.min() < 0 or at.max() >= len(sides[d]) or meaning.NONE in sides[d][at]
+            ):
+                yield k, f"leaves the tile of device {device}"
+            found = sides[d][at] * math.prod(shape[d + 1 :]) if stride else 0
+            excess += np.unique(found - trip[own] * step).tolist()
+        if (len(excess), sum(excess)) != (len(loops), piece.write):
+            yield k, f"has the wrong elements on device {device}"
+
+
+def _sizes(layout: AnyLayout, mesh: Mesh) -> Ints:
+    """The elements that each device of `mesh` must get."""
+    if isinstance(layout, Layout):
+        return np.asarray(_boxes(layout, mesh)[1].prod(axis=0))
+    tiles = (meaning.elements(layout, device, ghosts=True) for device in mesh.order)
+    return np.array([math.prod(np.sum(side != meaning.NONE) for side in tile) for tile in tiles])
 
 
 def _travels_as(view: View, way: Layout, copies: tuple[int, ...], receives: bool) -> bool:
