@@ -51,7 +51,7 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
             routing = pieces.routed(trees.sources, trees.wanted, chosen)
             leaves = pieces.unchanged(trees.sources, trees.wanted)
         else:
-            routing, leaves = pieces.routed((), (), chosen), trees.leaves
+            routing, leaves = pieces.Routing({}, {}, {}, 0), trees.leaves
         checked, ways = eager.routed(leaves, None, chosen)
     except RedistError as error:
         raise trees.named(error) from None

@@ -64,10 +64,10 @@ def joining(random, x, y):
     return lambda xp, x, y: [(xp.stack if stacks else xp.concatenate)([x, y.astype(x.dtype)], d)]
 
 
-def conversion(seed, dtype="float32", length=5, most=4096):
+def conversion(seed, dtype="float32", length=5, most=4096, sizes=SIZES):
     """A list of NumPy arrays, and a function from such a list to another."""
     random = np.random.default_rng(seed)
-    shape = tuple(int(random.choice(SIZES)) for _ in range(random.integers(1, 4)))
+    shape = tuple(int(random.choice(sizes)) for _ in range(random.integers(1, 4)))
     count = int(random.integers(1, 3))
     # Every dtype holds these exactly, and no two that are near each other are equal.
     numbers = random.permutation(count * math.prod(shape)) % 251

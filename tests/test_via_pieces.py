@@ -15,7 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 from random_conversions import conversion, namespace
 
 from redist import RedistError
-from redist._via import arithmetic, tracing
+from redist._via import tracing
+from redist.backends.jax.conversion import apply
 from redist.typesys.shifts import Run
 from redist.typesys.via import footprints
 from redist.typesys.via.arrays import Pieced
@@ -59,7 +60,7 @@ def built(array, xs):
             for stage in piece.chain:
                 values = values.astype(stage.dtype)
         else:
-            values = arithmetic.run(piece.chain, values)
+            values = apply(piece.chain, jnp.asarray(values))
         assert values.dtype == array.dtype
         made[addresses(piece)] = values
     return made.reshape(array.shape)

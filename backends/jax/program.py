@@ -202,7 +202,7 @@ def spec_on(mesh: Any, side: NamedSharding, rank: int) -> Any:
 
 def entering(x: jax.Array, side: NamedSharding, mesh: Any, platform: str) -> jax.Array:
     """`x`, which lies as `side`, in whole tiles that lie as `spec_on` says."""
-    with jax.sharding.use_abstract_mesh(side.mesh):
+    with jax.sharding.use_abstract_mesh(side.mesh.abstract_mesh):
         x = _resize(platform, x, Layout.from_jax(side, x.shape).padded_shape, side)
         if side.mesh == mesh:
             return x
@@ -212,7 +212,7 @@ def entering(x: jax.Array, side: NamedSharding, mesh: Any, platform: str) -> jax
 
 def leaving(y: jax.Array, shape: Shape, side: NamedSharding, mesh: Any, platform: str) -> jax.Array:
     """The opposite, for an array of `shape`."""
-    with jax.sharding.use_abstract_mesh(side.mesh):
+    with jax.sharding.use_abstract_mesh(side.mesh.abstract_mesh):
         if side.mesh != mesh:
             stacked = Spec(*[side.mesh.axis_names][: y.ndim])
             y = on_tiles(lambda t: t, side.mesh, stacked, side.spec)(_retyped(y, side.mesh))

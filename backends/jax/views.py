@@ -51,7 +51,7 @@ class Window(NamedTuple):
         return tuple(map(_span, self.dims))
 
     @property
-    def _loops(self) -> list[_Loop]:
+    def loops(self) -> list[_Loop]:
         return [loop for loops in self.dims for loop in loops]
 
     def box(self, x: jax.Array) -> jax.Array:
@@ -61,7 +61,7 @@ class Window(NamedTuple):
                 x = _resized(x, k, trips * abs(stride))
                 x = x.reshape(*x.shape[:k], trips, abs(stride), *x.shape[k + 1 :])
                 x = _resized(x, k + 1, _span(loops[k - d + 1 :]))
-        loops, lengths = self._loops, [1] * len(self.extent)
+        loops, lengths = self.loops, [1] * len(self.extent)
         for k, trips, _ in loops:
             lengths[k] = trips
         x = self._mirrored(x.reshape([loop.trips for loop in loops]))
@@ -69,7 +69,7 @@ class Window(NamedTuple):
 
     def framed(self, box: jax.Array) -> jax.Array:
         """The window that has `box`, and zeros between its elements."""
-        numbers = [loop.number for loop in self._loops]
+        numbers = [loop.number for loop in self.loops]
         x = jnp.broadcast_to(box, self.extent).reshape([self.extent[k] for k in sorted(numbers)])
         x = self._mirrored(x.transpose(np.argsort(np.argsort(numbers))))
         x = x.reshape([n for loops in self.dims for n in (*(each.trips for each in loops), 1)])
@@ -81,7 +81,7 @@ class Window(NamedTuple):
         return x
 
     def _mirrored(self, x: jax.Array) -> jax.Array:
-        backwards = [k for k, loop in enumerate(self._loops) if loop.stride < 0]
+        backwards = [k for k, loop in enumerate(self.loops) if loop.stride < 0]
         return lax.rev(x, backwards) if backwards else x
 
 
@@ -146,33 +146,29 @@ class ViewTile(Tile):
         view, (held, sent), chain, platform, *_ = self.access
         stored, lowering = (platforms.lowering_for(platform, dtype) for dtype in (held, sent))
 
-        def move(window: Window, at: Start, source: Self, part: Tile | None) -> Any:
-            first, lags = source._located(window, _plus(start, at))
+        def box(window: Window, at: Start, source: Self) -> jax.Array:
+            first, lags = source._located(window, at)
             x = stored.pinned(source._own.read(first, window.shape))
             for d, lag in lags.items():
                 x = jnp.take(x, jnp.arange(x.shape[d]) + lag, axis=d, mode="clip")
-            x = window.box(x)
-            if chain or view.copies:
-                x = conversion.apply(chain, stored.decode(x, held))
-                if view.copies:
-                    x = _summed(x, source._real(window, _plus(start, at)), view.copies)
-                x = lowering.encode(x)
-            if part is None:
-                return x
-            at = self._collapsed(at, 0)
+            if not (chain or view.copies):
+                return window.box(x)
+            x = conversion.apply(chain, stored.decode(window.box(x), held))
+            return lowering.encode(
+                _summed(x, self._real(window, at), view.copies) if view.copies else x
+            )
+
+        def move(window: Window, at: Start, source: Self, part: Tile) -> Tile:
+            x, at = box(window, _plus(start, at), source), self._collapsed(at, 0)
             if view.copies:
-                x = lowering.encode(
-                    sum(lowering.decode(y, sent) for y in (x, part.read(at, x.shape)))
-                )
+                earlier = lowering.decode(part.read(at, x.shape), sent)
+                x = lowering.encode(earlier + lowering.decode(x, sent))
             return part.write(at, x)
 
-        windows = self._windows(extent)
-        if windows.count == 1:
-            return jnp.broadcast_to(
-                move(Window.of(view, windows.block), [0] * len(extent), self, None), extent
-            )
+        if (windows := self._windows(extent)).count == 1:
+            return jnp.broadcast_to(box(Window.of(view, windows.block), start, self), extent)
         shape = self._collapsed(windows.block, 1)
-        part = Tile(jnp.zeros(shape, lowering.encode(jnp.zeros((), sent)).dtype), shape)
+        part = Tile(lowering.encode(jnp.zeros(shape, sent)), shape)
         return jnp.broadcast_to(self._each(windows, self, part, move).array, extent)
 
     def write(self, start: Start, box: jax.Array, wanted: Any = True) -> Self:
@@ -226,7 +222,7 @@ class ViewTile(Tile):
         view = self.access.view
         whole, room = with_copies(view, extent), max(self.access.room, math.prod(extent))
         chunk = list(whole)
-        for k, _, _ in sum(Window.of(view, whole).dims, []):
+        for k, _, _ in Window.of(view, whole).loops:
             while chunk[k] > 1 and math.prod(Window.of(view, chunk).shape) > room:
                 chunk[k] = -(-chunk[k] // 2)
         return Chunks(whole, tuple(chunk))

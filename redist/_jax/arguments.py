@@ -235,8 +235,8 @@ def per_leaf(
     if subtrees is None or (not spreads and _mismatch(name, prefix, x, of, "", spreads)):
         tops = " or like its top levels, with None for what is to stay as it is" * spreads
         raise RedistError(
-            f"{name} does not match {of}: {_mismatch(name, prefix, x, of, '', spreads)}. Pass a tree "
-            f"shaped like {of}{tops}"
+            f"{name} does not match {of}: {_mismatch(name, prefix, x, of, '', spreads)}. Pass a "
+            f"tree shaped like {of}{tops}"
         )
     return [
         entry
@@ -282,7 +282,8 @@ def _mismatch(name: str, prefix: Any, x: Any, of: str, path: str, spreads: bool)
         return None if fits else f"{name}{path} is one leaf, but {of}{path} is a {type(x).__name__}"
     if jax.tree_util.all_leaves([x]):
         return (
-            f"{of}{path} is one array, but {name}{path} is the {type(prefix).__name__} {prefix!r:.80}"
+            f"{of}{path} is one array, but {name}{path} is the {type(prefix).__name__} "
+            + f"{prefix!r:.80}"
             + ", not a NamedSharding, a PartitionSpec or a Layout" * spreads
         )
     (entries, outline), (children, shape) = _one_level(prefix), _one_level(x)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives
 
+from redist.backends.jax import conversion
 from redist.typesys.dtypes import DType
-from redist.typesys.via.pieces import Cast, Chain
+from redist.typesys.via.pieces import Cast, Chain, Stage
 
 NAMES = frozenset(
     """abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
@@ -45,11 +46,18 @@ class Arithmetic:
         operands = (
             jnp.full_like(x, each.scalar, each.dtype)
             if isinstance(each, Constant)
-            else run(each, x)
+            else conversion.apply(each, x)
             for each in self.operands
         )
         result: jax.Array = self.primitive.bind(*operands, **dict(self.params))
         return result
+
+    @property
+    def is_scale(self) -> bool:
+        match self.primitive.name, self.operands:
+            case ("neg", [()]) | ("mul" | "div", [(), Constant()]) | ("mul", [Constant(), ()]):
+                return True
+        return False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.primitive.name, self.params, self.operands, self.dtype)
@@ -61,15 +69,18 @@ def _named(name: str, *fields: Any) -> Arithmetic:
 
 
 def operations(chain: Chain) -> int:
-    """How many `run` does."""
+    """How many it takes to apply it."""
     operands = (each for stage in chain if isinstance(stage, Arithmetic) for each in stage.operands)
     return len(chain) + sum(operations(each) for each in operands if not isinstance(each, Constant))
 
 
-def run(chain: Chain, x: Any) -> Any:
+def transposed(chain: Chain, dtype: DType) -> Chain | None:
+    """The way back to `dtype` for a gradient, if the chain only casts floats and scales them."""
+    back: list[Stage] = []
     for stage in chain:
-        if isinstance(stage, Arithmetic):
-            x = stage(x)
-        elif isinstance(stage, Cast):
-            x = jax.lax.convert_element_type(x, stage.dtype)
-    return x
+        scales = isinstance(stage, Arithmetic) and stage.dtype == dtype and stage.is_scale
+        if not (scales or (isinstance(stage, Cast) and jnp.issubdtype(stage.dtype, jnp.inexact))):
+            return None
+        back.insert(0, stage if scales else Cast(dtype))
+        dtype = stage.dtype
+    return tuple(back)

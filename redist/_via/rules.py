@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from redist._via import arithmetic
 from redist._via.arithmetic import Arithmetic, Constant
+from redist.backends.jax import compat, conversion
 from redist.typesys import limits
 from redist.typesys.dtypes import DType, bits
 from redist.typesys.errors import RedistError
@@ -48,7 +50,8 @@ def _then(piece: Piece, dtype: DType, chain: Chain, stage: Stage) -> Piece:
         count = arithmetic.operations((*chain, stage))
         limits.check(count, limits.OPERATIONS, "the number of operations on one element")
         return piece._replace(chain=(*chain, stage))
-    value = arithmetic.run((stage,), Constant(piece.source, dtype).scalar)
+    with compat.no_context():
+        value = conversion.apply((stage,), jnp.asarray(Constant(piece.source, dtype).scalar))
     return piece._replace(source=np.asarray(value).tobytes())
 
 

@@ -28,6 +28,11 @@ class Pieced(NamedTuple):
         return cls(shape, dtype, Piece.whole(source, math.prod(shape)))
 
     @property
+    def sources(self) -> list[int]:
+        """The leaves that it reads."""
+        return sorted({piece.source for piece in self.pieces if isinstance(piece.source, int)})
+
+    @property
     def unchanged(self) -> int | None:
         """The source that it reads in order from the start, at most with one cast. Their shapes
         may still differ."""

@@ -8,7 +8,7 @@ is written. For the other end, cut the piece's `reverse`.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 
 
-class Stage(Protocol):
+class Stage(Hashable, Protocol):
     """What is done to each element: a `Cast`, or else arithmetic, which JAX arrays can call."""
 
     @property

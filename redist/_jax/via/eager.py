@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+from jax.core import ShapedArray
 
 from redist._jax import across, agreement, arguments, eager, groups, outputs, placed
 from redist._jax.agreement import Share
@@ -32,6 +33,13 @@ from redist.typesys.via.moves import PieceMove
 _MOST_PIECES = 32  # compile time grows with them
 
 Path = Literal["program", "crossing", "host"]
+
+
+class Sources(NamedTuple):
+    """Of `size` leaves, the places and the descriptions of the arrays."""
+
+    size: int
+    leaves: tuple[tuple[int, Leaf], ...]
 
 
 class Wanted(NamedTuple):
@@ -78,11 +86,7 @@ class Routing(NamedTuple):
 
 
 def prepare(
-    sources: tuple[Leaf | None, ...],
-    wanted: tuple[Wanted, ...],
-    options: Options,
-    donate: bool,
-    adds: bool = False,
+    sources: Sources, wanted: tuple[Wanted, ...], options: Options, donate: bool, adds: bool = False
 ) -> Call:
     """A call on a list of the sources, and after them a place for each result."""
     context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
@@ -91,111 +95,97 @@ def prepare(
 
 @functools.lru_cache(maxsize=64)
 def _prepare(
-    sources: tuple[Leaf | None, ...],
-    wanted: tuple[Wanted, ...],
+    sources: Sources,
+    wanted: Sequence[Wanted],
     options: Options,
     donate: bool,
     adds: bool,
     _: object,
 ) -> Call:
-    places = {j: each.made for j, each in enumerate(wanted, len(sources))}
-    routing = routed(sources, wanted, options, adds)
+    routing, made = routed(sources, wanted, options, adds), dict(enumerate(wanted, sources.size))
+    whole = {j: i for j, (i, _) in made.items() if isinstance(i, int)}
     # A source may go into several results, so none may take over its buffers.
     checked, plain = eager.jobs(unchanged(sources, wanted), None, options, donate=False)
     jobs = [
-        job._replace(leaves=tuple(places[j] for j in job.leaves), makes=job.leaves) for job in plain
-    ]  # type: ignore[misc]
+        job._replace(leaves=(*(whole[j] for j in job.leaves),), makes=job.leaves) for job in plain
+    ]
     jobs += (_job(group, routing) for group in dealt(routing, donate))
     terms = None
     if jax.distributed.is_initialized():
-        shares = {i: placed.share(*each) for i, each in routing.sources.items()}
-        for j, each in checked.items():
-            share = placed.share(*each)
-            shares[j] = share._replace(words=f"{share.words} of leaf {places[j]}", on_host=False)
-            shares |= {places[j]: share} if share.on_host else {}  # type: ignore[dict-item]
-        for j, (leaf, request) in routing.results.items():
-            legs = [each.leg for each in routing.deliveries[j]]
-            sides = {request.dst, *(leg.src.sharding for leg in legs)}
-            words = f"{placed.share(leaf, request).words} of pieces #{store.digest(places[j])[:12]}"
-            shares[j] = Share(words, [d for side in sides for d in compat.device_order(side)])
+        read = routing.sources | {whole[j]: each for j, each in checked.items()}
+        shares = {i: placed.share(*each) for i, each in read.items()}
+        for j, (leaf, request) in (checked | routing.results).items():
+            words, devices, _ = placed.share(leaf, request)
+            if j in routing.results:
+                sides = {request.dst, *(each.leg.src.sharding for each in routing.deliveries[j])}
+                devices = [device for side in sides for device in compat.device_order(side)]
+            shares[j] = Share(f"{words} by via (#{store.digest(made[j].made)[:12]})", devices)
         terms = agreement.Terms([], options, shares)
     return Call(jobs, options.max_temp_bytes is not None, terms)
 
 
-def unchanged(sources: Sequence[Leaf | None], wanted: Sequence[Wanted]) -> tuple[Leaf | None, ...]:
+def unchanged(sources: Sources, wanted: Sequence[Wanted]) -> tuple[Leaf | None, ...]:
     """The leaves of the results that are whole sources, in their places."""
-    return (*[None] * len(sources), *(w.leaf if isinstance(w.made, int) else None for w in wanted))
+    return (*[None] * sources.size, *(w.leaf if isinstance(w.made, int) else None for w in wanted))
 
 
 def routed(
-    sources: Sequence[Leaf | None], wanted: Sequence[Wanted], options: Options, adds: bool = False
+    sources: Sources, wanted: Sequence[Wanted], options: Options, adds: bool = False
 ) -> Routing:
     """It compiles nothing."""
-    results, read, parts = {}, {}, {}
+    routing, described = Routing({}, {}, {}, 0), dict(sources.leaves)
     checked = functools.cache(functools.partial(placed.checked, plan=None, options=options))
 
-    def source(i: int, dst: Side) -> tuple[Side, Path]:
+    def source(i: int | bytes, dst: Side) -> tuple[Side, Path]:
+        if isinstance(i, bytes):
+            return dst.constant, "program"
         with arguments.at_leaf(i):
-            leaf = sources[i]._replace(dst=dst.constant.sharding)  # type: ignore[union-attr]
-            read[i] = leaf, (request := checked(leaf))
-            routes.check("x", request.src, options)
-            aval = leaf.aval.update(weak_type=False)
-            if placed.on_host(leaf, request):
-                return Side(aval, request.dst), "host"
-            across.check_platforms(request)
-            return Side(
-                aval, request.src
-            ), "program" if request.src.device_set == request.dst.device_set else "crossing"
+            leaf = described[i]._replace(dst=dst.constant.sharding)
+            routing.sources[i] = leaf, checked(leaf)
+            return _path(*routing.sources[i])
 
-    for j, (made, leaf) in enumerate(wanted, len(sources)):
+    parts = defaultdict(list)
+    for j, (made, leaf) in enumerate(wanted, sources.size):
         if isinstance(made, int) or leaf is None:
             continue
         with arguments.at_leaf(j):
-            request = checked(leaf)
+            routing.results[j] = leaf, (request := checked(leaf))
             routes.check("dst", request.dst, options)
-        results[j], parts[j], dst = (
-            (leaf, request),
-            [],
-            Side(request.result(leaf.aval), request.dst),
-        )
+        dst = Side(request.result(leaf.aval), request.dst)
         for piece in made.pieces:
-            src, path = (
-                source(piece.source, dst)
-                if isinstance(piece.source, int)
-                else (dst.constant, "program")
-            )
+            src, path = source(piece.source, dst)
             with arguments.at_leaf(j):
-                each = routes.planned(piece, src, dst, options, _platform(src))
-                parts[j] += [
-                    (piece.source, origins, (move, src, dst, path)) for move, origins in each
-                ]
+                for move, origins in routes.planned(piece, src, dst, options, _platform(src)):
+                    parts[move, src, dst, path].append((j, piece.source, origins))
 
-    kinds = {kind: j for j, found in parts.items() for _, _, kind in found}
-    budget, legs = options.max_temp_bytes, {}
-    usual = max(
-        (max(routes.usual_bytes(move), src.tile_bytes) for move, src, *_ in kinds), default=0
-    )
-    room = max(usual, across.LEAST_BYTES) if budget is None else budget
-    for kind, j in kinds.items():
-        legs[kind] = _leg(
-            *kind,
-            room if budget is not None or kind[3] != "crossing" else min(room, across.MOST_BYTES),
-            adds,
-        )
-    needs = [
-        (legs[kind].temp_bytes, j, f"{kind[0].plan.src} -> {kind[0].plan.dst}, a piece of it")
-        for kind, j in kinds.items()
-    ]
-    needs += [
-        (outputs.rearranging_bytes(*each), j, outputs.REARRANGING) for j, each in results.items()
-    ]
-    least, j, task = max(needs, default=(0, 0, ""))
+    budget = options.max_temp_bytes
+    usual = (max(routes.usual_bytes(move), src.tile_bytes) for move, src, _, _ in parts)
+    room = max([across.LEAST_BYTES, *usual]) if budget is None else budget
+    needs = [(0, 0, "")]
+    for j, each in routing.results.items():
+        routing.deliveries[j] = []
+        needs.append((outputs.rearranging_bytes(*each), j, outputs.REARRANGING))
+    for (move, src, dst, path), found in parts.items():
+        limit = min(room, across.MOST_BYTES) if path == "crossing" and budget is None else room
+        leg = _leg(move, src, dst, path, limit, adds)
+        needs.append((leg.temp_bytes, found[0][0], f"its piece {move.plan.src} -> {move.plan.dst}"))
+        for j, i, origins in found:
+            routing.deliveries[j].append(Delivery(i, origins, leg))
+    least, j, task = max(needs)
     if budget is not None and budget < least:
         raise arguments.AtLeaf(j, OverBudget(budget, task, least))
-    deliveries = {
-        j: [Delivery(*where, legs[kind]) for *where, kind in found] for j, found in parts.items()
-    }
-    return Routing(results, read, deliveries, room)
+    return routing._replace(room=room)
+
+
+def _path(leaf: Leaf, request: Request) -> tuple[Side, Path]:
+    """How a source gets to the mesh of a result, on which `request` would replicate it."""
+    routes.check("x", request.src, request.options)
+    aval = ShapedArray(leaf.aval.shape, leaf.aval.dtype)
+    if placed.on_host(leaf, request):
+        return Side(aval, request.dst), "host"
+    across.check_platforms(request)
+    stays = request.src.device_set == request.dst.device_set
+    return Side(aval, request.src), "program" if stays else "crossing"
 
 
 def _platform(side: Side) -> str:

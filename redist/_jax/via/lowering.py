@@ -66,17 +66,16 @@ def lower(platform: str, ctx: Any, *operands: Any, assembly: Assembly, devices: 
     targets, sources = plain[: len(assembly.targets)], plain[len(assembly.targets) :]
     if assembly.unknown:
         exporting = ctx.module_context.lowering_parameters.for_export
-        ends = assembly.sources if assembly.unknown == "src" else assembly.targets
-        typed = ctx.avals_in[: len(ends)] if assembly.unknown == "src" else ctx.avals_in[count:]
-        asked = (Request(side, first, assembly.options, unknown="src") for side in ends)
-        if any(
-            [lowering.asks(r, a, platform, exporting) for r, a in zip(asked, typed, strict=True)]
-        ):
+        sides = assembly.sources if assembly.unknown == "src" else assembly.targets
+        typed = ctx.avals_in if assembly.unknown == "src" else ctx.avals_in[count:]
+        requests = (Request(side, first, assembly.options, unknown="src") for side in sides)
+        asks = functools.partial(lowering.asks, platform=platform, exporting=exporting)
+        if any(map(asks, requests, typed)):
             return _lower_unknown(platform, ctx, operands, assembly, targets)
 
     old = list(map(Side, avals, assembly.sources))
     on_tiles = _on_tiles(assembly, old, list(map(Side, assembly.avals, assembly.targets)), platform)
-    mesh = targets[0].mesh
+    mesh = targets[0].mesh.abstract_mesh
     move = functools.partial(on_tiles, interop.mesh_from_jax(first.mesh), mesh.axis_names)
 
     @jax.named_scope(lowering.SCOPE)

@@ -6,21 +6,25 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from redist._jax import primitive
 from redist._jax.via import lowering
 from redist._jax.via.lowering import Assembly
+from redist._via import arithmetic
 from redist.backends.jax import compat, conversion
+from redist.typesys import RedistError
 from redist.typesys.via.arrays import Pieced
-from redist.typesys.via.pieces import Cast, Loop, Piece
+from redist.typesys.via.pieces import Loop, Piece
+
+Operands = Mapping[int, tuple[Any, NamedSharding]]  # by the number that pieces know them by
 
 assemble_p = compat.Primitive("redistribute_via")
 assemble_p.multiple_results = True
@@ -37,75 +41,61 @@ def _types(*operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
     return list(map(compat.array_type, assembly.avals, assembly.targets))
 
 
-def reading(
-    assembly: Assembly, operands: Sequence[Any], like: Sequence[Any], **changes: Any
+def bind_read(
+    assembly: Assembly, operands: Operands, like: Mapping[int, Any] | None = None
 ) -> list[jax.Array]:
-    """The results of a changed `assembly`, from only those `operands` that its pieces read."""
-    assembly = replace(assembly, **changes)
-    read = {piece.source for made in assembly.results for piece in made.pieces}
-    used = {i: k for k, i in enumerate(i for i in range(len(operands)) if i in read)}
-    results = tuple(
-        made._replace(
-            pieces=tuple(p._replace(source=used.get(p.source, p.source)) for p in made.pieces)
-        )  # type: ignore[arg-type]
-        for made in assembly.results
-    )
-    assembly = replace(assembly, sources=tuple(assembly.sources[i] for i in used), results=results)
-    like = [like[i] for i in used] if like and assembly.unknown == "src" else like
-    return bind(assembly, *(operands[i] for i in used), *like)
+    """Bind `assembly` to those `operands` that its pieces read, with what is `like` them or, if
+    those are unknown, like its results."""
+    read = sorted({i for made in assembly.results for i in made.sources})
+    numbers: dict[int | bytes, int] = {i: k for k, i in enumerate(read)}
 
+    def renumbered(made: Pieced) -> Pieced:
+        pieces = (p._replace(source=numbers.get(p.source, p.source)) for p in made.pieces)
+        return made._replace(pieces=tuple(pieces))
 
-def _inexact(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.inexact))
+    sources, results = tuple(operands[i][1] for i in read), tuple(map(renumbered, assembly.results))
+    models = [like[i] for i in (like if assembly.unknown == "dst" else read)] if like else []
+    assembly = replace(assembly, sources=sources, results=results)
+    return bind(assembly, *(operands[i][0] for i in read), *models)
 
 
 def _jvp(primals: Any, tangents: Any, *, assembly: Assembly, devices: Any) -> tuple[Any, Any]:
-    """A piece with more than a cast is no longer linear. Its elements and their tangents then go
-    as they are, and JAX differentiates the arithmetic where they arrive."""
+    """Casts and scales are linear. Through other arithmetic, elements and their tangents go as
+    they are, and JAX differentiates it where they arrive."""
     results, count = bind(assembly, *primals), len(assembly.sources)
-    like = list(primals[:count] if assembly.unknown == "src" else primals[count:])
-    operands, sources, linear = list(tangents[:count]), list(assembly.sources), {}
+    like = dict(enumerate(primals[:count] if assembly.unknown == "src" else primals[count:]))
+    given, changes = (
+        dict(enumerate(zip(x, assembly.sources, strict=False))) for x in (primals, tangents)
+    )
+    linear = {}
     for j, (made, dst) in enumerate(zip(assembly.results, assembly.targets, strict=True)):
-        plain, computed = [], defaultdict(list)
-        for piece in made.pieces if _inexact(made.dtype) else ():
-            if isinstance(piece.source, bytes) or type(operands[piece.source]) is ad.Zero:
+        pieces, computed = [], defaultdict(list)
+        for piece in made.pieces if jnp.issubdtype(made.dtype, jnp.inexact) else ():
+            if isinstance(i := piece.source, bytes) or type(tangents[i]) is ad.Zero:
                 continue
-            if piece.chain in ((), (Cast(made.dtype),)):
-                plain.append(piece)
+            if arithmetic.transposed(piece.chain, primals[i].dtype) is None:
+                computed[piece.chain, primals[i].dtype].append(piece._replace(chain=()))
             else:
-                computed[piece.chain, primals[piece.source].dtype].append(piece._replace(chain=()))
+                pieces.append(piece)
         for (chain, dtype), some in computed.items():
-            raw = {
-                "results": (Pieced(made.shape, dtype, tuple(some)),),
-                "targets": (dst,),
-                "adds": True,
-            }
-            ends = [reading(assembly, x[:count], like, **raw) for x in (primals, tangents)]
-            _, tangent = jax.jvp(functools.partial(conversion.apply, chain), *ends)
-            if type(tangent) is not ad.Zero:
-                plain += [_in_place(piece, len(operands)) for piece in some]
-                operands, sources, like = (
-                    [*operands, tangent],
-                    [*sources, dst],
-                    like and like + ends[0],
-                )
-        if plain or assembly.unknown == "dst":
-            linear[j] = made._replace(pieces=tuple(plain))
+            raw = (Pieced(made.shape, dtype, tuple(some)),)
+            arrival = replace(assembly, results=raw, targets=(dst,), adds=True)
+            x, dx = (bind_read(arrival, each, like) for each in (given, changes))
+            _, tangent = jax.jvp(functools.partial(conversion.apply, chain), x, dx)
+            pieces += [_in_place(piece, len(changes)) for piece in some]
+            like |= {len(changes): x[0]} if like else {}
+            changes[len(changes)] = tangent, dst
+        if pieces or assembly.unknown == "dst":
+            linear[j] = made._replace(pieces=tuple(pieces))
 
-    found = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    moved = {}
     if linear:
-        whole = all(_size(made) == math.prod(made.shape) for made in linear.values())
-        moved = reading(
-            assembly,
-            operands,
-            like,
-            sources=tuple(sources),
-            targets=tuple(assembly.targets[j] for j in linear),
-            results=tuple(linear.values()),
-            adds=assembly.adds or not whole,
-        )
-        found = [dict(zip(linear, moved, strict=True)).get(j, zero) for j, zero in enumerate(found)]
-    return results, found
+        gaps = any(_size(made) < math.prod(made.shape) for made in linear.values())
+        targets, adds = tuple(assembly.targets[j] for j in linear), assembly.adds or gaps
+        assembly = replace(assembly, targets=targets, results=(*linear.values(),), adds=adds)
+        moved = dict(zip(linear, bind_read(assembly, changes, like), strict=True))
+    zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results)
+    return results, [moved.get(j, zero) for j, zero in enumerate(zeros)]
 
 
 def _size(made: Pieced) -> int:
@@ -119,31 +109,29 @@ def _in_place(piece: Piece, source: int) -> Piece:
 
 
 def _transpose(cotangents: Any, *operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
-    count = len(assembly.sources)
-    back: list[list[Piece]] = [[] for _ in range(count)]
-    types = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands[:count]]
+    back, count = defaultdict(list), len(assembly.sources)
     for j, made in enumerate(assembly.results):
         for piece in made.pieces if type(cotangents[j]) is not ad.Zero else ():
-            if isinstance(piece.source, int) and ad.is_undefined_primal(operands[piece.source]):
-                chain = (Cast(types[piece.source].dtype),) if piece.chain else ()
-                back[piece.source].append(piece.reverse._replace(source=j, chain=chain))
-    wanted = [i for i in range(count) if back[i]]
-    like = (
-        [operands[count + i] for i in wanted]
-        if assembly.unknown == "src" and operands[count:]
-        else []
-    )
-    found = wanted and reading(
+            if isinstance(i := piece.source, int) and ad.is_undefined_primal(operands[i]):
+                chain = arithmetic.transposed(piece.chain, operands[i].aval.dtype)
+                if chain is None:
+                    raise RedistError("via has arithmetic that is not linear, and so no transpose")
+                back[i].append(piece.reverse._replace(source=j, chain=chain))
+    if not back:
+        return [None] * len(operands)
+    # `linear_transpose` has no primals to go by, so its results are laid out as their types say.
+    told = assembly.unknown == "src" and operands[count:]
+    like = {i: operands[count + i] for i in back} if told else {}
+    types = {i: operands[i].aval for i in back}
+    reverse = replace(
         assembly,
-        cotangents,
-        like,
-        sources=assembly.targets,
-        targets=tuple(assembly.sources[i] for i in wanted),
-        results=tuple(Pieced(types[i].shape, types[i].dtype, tuple(back[i])) for i in wanted),
+        targets=tuple(assembly.sources[i] for i in back),
+        results=tuple(Pieced(a.shape, a.dtype, tuple(back[i])) for i, a in types.items()),
         unknown="dst" if like else assembly.unknown and "src",
         adds=True,
     )
-    gradients = dict(zip(wanted, found, strict=True))
+    given = dict(enumerate(zip(cotangents, assembly.targets, strict=True)))
+    gradients = dict(zip(back, bind_read(reverse, given, like), strict=True))
     return [gradients.get(i) for i in range(len(operands))]
 
 
@@ -151,26 +139,24 @@ def _batch(axis: Any, operands: Any, dims: Any, *, assembly: Assembly, devices: 
     """The batch is one more loop around every piece."""
     if all(d is None for d in dims):
         return bind(assembly, *operands), [None] * len(assembly.results)
-    names = tuple(axis.explicit_mesh_axis or axis.spmd_name or ())
-    batched = [
-        batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
-        if d is None
-        else jnp.moveaxis(x, d, 0)
-        for x, d in zip(operands, dims, strict=True)
-    ]
+
+    def leading(x: Any, d: int | None) -> Any:
+        if d is None:
+            return batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
+        return jnp.moveaxis(x, d, 0)
+
+    batched = list(map(leading, operands, dims))
+    sizes: dict[int | bytes, int] = {i: math.prod(x.shape[1:]) for i, x in enumerate(batched)}
 
     def stacked(made: Pieced) -> Pieced:
-        def around(piece: Piece) -> Piece:
-            read = (
-                math.prod(batched[piece.source].shape[1:]) if isinstance(piece.source, int) else 0
-            )
-            loop = Loop(axis.size, read, math.prod(made.shape))
-            return piece._replace(loops=(loop, *piece.loops)).merged()
-
-        return Pieced(
-            (axis.size, *made.shape), made.dtype, tuple(map(around, made.pieces * bool(axis.size)))
+        loops = (
+            Loop(axis.size, sizes.get(p.source, 0), math.prod(made.shape)) for p in made.pieces
         )
+        each = zip(made.pieces * bool(axis.size), loops, strict=False)
+        pieces = tuple(p._replace(loops=(loop, *p.loops)).merged() for p, loop in each)
+        return Pieced((axis.size, *made.shape), made.dtype, pieces)
 
+    names = tuple(axis.explicit_mesh_axis or axis.spmd_name or ())
     sources, targets = (
         tuple(primitive.with_batch(side, 0, 0, names) for side in sides)
         for sides in (assembly.sources, assembly.targets)
