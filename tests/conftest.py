@@ -21,7 +21,8 @@ ONLY_IN_FULL = [
     "test_cli_explain::test_the_tests_see_warnings",
     r"test_docs::test_a_pages_code_runs\[docs/",
     r"test_jax_bits::.*\[(?!bfloat16|float4|.*other devices)",  # two dtypes go every way
-    "test_jax_examples::test_weight_sync",
+    "test_jax_examples::test_(weight_sync|fused_sampler)",
+    r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune|any_views:direct)",
     "test_package::test_the_source_distribution",

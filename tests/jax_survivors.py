@@ -51,6 +51,8 @@ assert_holds(redistribute(tree[0], Layout.from_jax(both, value.shape)), value, b
 with jax.set_mesh(both.mesh):
     assert_holds(redistribute(tree[0], both.spec), value, both)
 
+assert_holds(redistribute(tree[0], both, via=lambda x: x.T), value.T, both)
+
 # Each survivor by itself, and in its own time.
 own = NamedSharding(Mesh(jax.local_devices(), ("z",)), P(None, "z"))
 for _ in range(1 + number):

@@ -33,6 +33,10 @@ def test_weight_sync():
     assert len(sizes) == 3 and sizes[2] < sizes[1] < sizes[0]
 
 
+def test_fused_sampler():
+    assert run("fused_sampler.py").count("the sampler has 21 new leaves, exact") == 3
+
+
 @pytest.mark.network
 def test_gpt2():
     assert "28 arrays moved exactly" in run("gpt2_fsdp_to_tp.py", "--layers", "2")

@@ -2,11 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import NamedSharding, P
 from jax.sharding import Mesh
 
 import redist
+from benchmarks.conversions import Problem
+from benchmarks.conversions_catalogue import LLAMA_8B, conversions
 from redist._jax import across
 from redist._jax.request import Request
 from redist._xla import hlo
@@ -38,7 +41,7 @@ def test_between_meshes_the_result_is_written_in_place(budget):
     (src, dst), dtype = ends(4), jnp.dtype("bfloat16")
     request = Request(src, dst, Options(max_temp_bytes=budget), dtype=dtype)
     [(_, run)] = across.gather({0: (jax.core.ShapedArray(SHAPE, jnp.float32), request)})
-    start, programs = list(run._turns[0][0]), run._programs[run._turns[0][1]]
+    start, programs = (list(run._turns[0][0]), None), run._programs[run._turns[0][1]]
     send = programs._send.lower([jax.ShapeDtypeStruct(SHAPE, "float32", sharding=src)], start)
     [slots] = send.out_info
     shape, where = (4, *slots[0].shape[1:]), carrier.stacked(dst.mesh)
@@ -50,6 +53,18 @@ def test_between_meshes_the_result_is_written_in_place(budget):
     arrived = joining.argument_size_in_bytes - joining.alias_size_in_bytes
     assert cutting.output_size_in_bytes + cutting.temp_size_in_bytes <= (budget or 2**26)
     assert arrived + joining.temp_size_in_bytes <= (budget or 2**26)
+
+
+@pytest.mark.parametrize("name", conversions(LLAMA_8B))
+def test_via_meets_the_bound_within_a_budget(name):
+    mesh = Mesh(np.reshape(redist.target_devices("h100:2x8"), (8, 2)), ("a", "b"))
+    via, sources, targets = conversions(LLAMA_8B)[name]
+    x = [
+        jax.ShapeDtypeStruct(shape, "float32", sharding=NamedSharding(mesh, P(*spec)))
+        for shape, spec in sources
+    ]
+    traffic, temp = Problem(via, x, [NamedSharding(mesh, P(*s)) for s in targets]).ours(1 / 8)
+    assert 1 <= traffic <= 1.05 and temp <= 1 / 8
 
 
 def test_an_estimate_knows_the_hosts_of_absent_devices():

@@ -159,7 +159,7 @@ def routed(
                     parts[move, src, dst, path].append((j, piece.source, origins))
 
     budget = options.max_temp_bytes
-    usual = (max(routes.usual_bytes(move), src.tile_bytes) for move, src, _, _ in parts)
+    usual = (routes.usual_bytes(move) for move, *_ in parts)
     room = max([across.LEAST_BYTES, *usual]) if budget is None else budget
     needs = [(0, 0, "")]
     for j, each in routing.results.items():
