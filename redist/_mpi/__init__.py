@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from redist._mpi.trees import Tree, TreeLeaf
+from redist._mpi.programs import cached, options_on
 from redist.backends.host.copy import Array
+from redist.backends.host.trees import Tree, TreeLeaf
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
     check_meshes,
@@ -31,10 +32,6 @@ from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 
 __all__ = ["redistribute"]
-
-
-# For each communicator. A program holds handles but no buffers, and MPICH has 2,048 communicators.
-CACHED_PROGRAMS = 64
 
 
 @dataclass(slots=True)
@@ -100,12 +97,6 @@ def _tell_donated(error: BaseException, paths: list[str]) -> None:
         error.args = (f"{error}\n{told}",)
     else:
         error.add_note(told)
-
-
-def options_on(options: Options, src: Mesh, dst: Mesh, context: Context) -> Options:
-    """`options` with the topology that follows from which ranks share a node."""
-    hosts, beyond = ([context.hosts[rank] for rank in mesh.order] for mesh in (src, dst))
-    return options.on("mpi", src, hosts, beyond=[] if src.same_devices(dst) else beyond)
 
 
 def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
@@ -197,9 +188,9 @@ def _share_dtypes(tasks: list[_Task], agreement: Agreement) -> None:
 def _plan(task: _Task, options: Options, context: Context, agreement: Agreement) -> AnyPlan:
     if task.plan is not None:
         return task.plan
-    cached: RankProgram | None = context.cache.get(task.key(options))
-    if cached is not None:
-        return cached.plan
+    known: RankProgram | None = context.cache.get(task.key(options))
+    if known is not None:
+        return known.plan
     try:
         placed = options_on(options, task.src.mesh, task.dst.mesh, context)
         plan = synthesize(task.src, task.dst, task.dtype, placed)
@@ -213,15 +204,11 @@ def _plan(task: _Task, options: Options, context: Context, agreement: Agreement)
 def _move(
     task: _Task, plan: AnyPlan, options: Options, context: Context, agreement: Agreement
 ) -> Any:
-    """The leaf's new tile. The context's cache keeps the most recently used programs."""
-    key = task.key(options)
-    program: RankProgram | None = context.cache.pop(key, None)
-    if program is None:
-        if len(context.cache) >= CACHED_PROGRAMS:
-            context.cache.pop(next(iter(context.cache))).free()
-        program = RankProgram(plan, context, agreement, options.max_temp_bytes)
-    context.cache[key] = program
-
+    """The leaf's new tile."""
+    budget = options.max_temp_bytes
+    program = cached(
+        context, task.key(options), lambda: RankProgram(plan, context, agreement, budget)
+    )
     out = program.new_tile() if task.out is None else task.out
     scratch = np.empty(program.scratch_bytes, np.uint8)
     agreement.run(program, [task.tile], [out], scratch)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from redist._mpi import options_on
+from redist._mpi.programs import options_on
 from redist._tune.testbed import Run
 from redist.backends.mpi.checks import check_meshes, check_plan
 from redist.backends.mpi.comm import context_of

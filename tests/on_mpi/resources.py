@@ -15,7 +15,8 @@ import numpy as np
 from mpi4py import MPI
 
 import redist
-from redist import Layout, Mesh, _mpi
+from redist import Layout, Mesh
+from redist._mpi.programs import CACHED_PROGRAMS
 from redist.backends.mpi import prepare
 from redist.backends.mpi.comm import context_of
 from redist.backends.mpi.handles import free_dropped
@@ -84,12 +85,12 @@ def nothing_leaks(comm):
             prepare(plans[number % len(plans)], own)(tile)  # never closed
             rows, columns = transpose(comm, (2, 2 + number))
             redist.redistribute(np.ones((1, 2 + number)), columns, src=rows, comm=own)
-        assert len(context_of(own).cache) == min(rounds, _mpi.CACHED_PROGRAMS)
+        assert len(context_of(own).cache) == min(rounds, CACHED_PROGRAMS)
         own.Free()
 
     work(len(plans))
     before = _in_use()
-    work(2 * _mpi.CACHED_PROGRAMS)
+    work(2 * CACHED_PROGRAMS)
     assert _in_use() == before
 
     with prepare(plans[0], comm) as move:

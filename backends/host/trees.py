@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +44,9 @@ class Tree:
     on a rank that holds nothing, the spec gives the structure.
     """
 
-    def __init__(self, x: Any, **specs: Any) -> None:
+    def __init__(self, x: Any, name: str = "x", /, **specs: Any) -> None:
         self.leaves: list[TreeLeaf] = []
+        self._name = name
         self._root = self._walk(TreeLeaf("", x, specs), 0)
 
     def rebuild(self) -> Any:
@@ -59,8 +60,9 @@ class Tree:
         for name, spec in branching.items():
             if _keys(spec) != keys:
                 raise RedistError(
-                    f"{name}{at.path} is {_outline(spec)}, but x{at.path} is {_outline(like)}; "
-                    f"{name} must have the structure of x, or that of a prefix of it"
+                    f"{name}{at.path} is {_outline(spec)}, but {self._name}{at.path} is "
+                    f"{_outline(like)}; {name} must have the structure of {self._name}, or that of "
+                    "a prefix of it"
                 )
         if keys is None:
             self.leaves.append(at)
@@ -73,6 +75,30 @@ class Tree:
             child = TreeLeaf(f"{at.path}[{key!r}]", value, specs, at.value, key)
             children[key] = self._walk(child, depth + 1)
         return _Node(like, children)
+
+
+class Numbered(Tree):
+    """A tree whose leaves are numbers, as in a plan for `via=`. What a spec has there is a leaf."""
+
+    def _walk(self, at: TreeLeaf, depth: int) -> _Node | TreeLeaf:
+        if isinstance(at.value, _CONTAINERS):
+            return super()._walk(at, depth)
+        if isinstance(at.value, int):
+            self.leaves.append(at)
+        elif at.value is not None:
+            raise RedistError(
+                f"{self._name}{at.path} is a {type(at.value).__name__}, but off JAX a tree has "
+                "only dicts, lists and tuples"
+            )
+        return at
+
+
+def filled(numbers: Any, values: Sequence[Any]) -> Any:
+    """The tree `numbers`, with one of the `values` for each."""
+    tree = Numbered(numbers)
+    for leaf in tree.leaves:
+        leaf.value = values[leaf.value]
+    return tree.rebuild()
 
 
 def _keys(node: Any) -> list[Any] | range | None:
