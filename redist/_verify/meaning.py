@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from redist.typesys import AnyLayout, CustomLayout, Layout, Mesh, Partition, SubAxis
-from redist.typesys.custom.forms import BlockCyclic, Form, Haloed
+from redist.typesys.custom.forms import BlockCyclic, Excerpt, Form, Haloed
 from redist.typesys.mesh import Ints
 from redist.typesys.strided import StridedSlice
 from redist.typesys.subaxes import Number
@@ -100,6 +100,7 @@ def indices(cuts: tuple[StridedSlice, ...]) -> Ints:
 
 def elements(layout: AnyLayout | Form, device: int, *, ghosts: bool) -> list[Ints]:
     """For each dimension, the index in the array at each index of the device's tile."""
+    form: Layout | Form | Excerpt
     form = layout.form if isinstance(layout, CustomLayout) else layout
     if isinstance(form, Layout):
         held = holding(form, form.mesh.position(device))
@@ -108,6 +109,8 @@ def elements(layout: AnyLayout | Form, device: int, *, ghosts: bool) -> list[Int
         place = np.unravel_index(device, form.grid, "F" if form.order == "F" else "C")
         dims = zip(form.shape, form.blocks, form.grid, np.subtract(place, form.first), strict=True)
         return [_dealt(size, block, count, int(turn) % count) for size, block, count, turn in dims]
+    if isinstance(form, Excerpt):
+        return [_excerpted(form, k, device, ghosts) for k in range(len(form.shape))]
     if not isinstance(form, Haloed):
         sides = []
         for pairs in form.regions[form.mesh.position(device)]:
@@ -125,6 +128,21 @@ def elements(layout: AnyLayout | Form, device: int, *, ghosts: bool) -> list[Int
             around = around % size if wraps and size else around
             sides[d] = np.where((around >= 0) & (around < size), around, NONE)
     return sides
+
+
+def _excerpted(excerpt: Excerpt, k: int, device: int, ghosts: bool) -> Ints:
+    """From the first place of the inner tile that has an index of the excerpt, to the last."""
+    if not (step := excerpt.steps[k]):
+        return np.arange(excerpt.shape[k])
+
+    def seen(ghosts: bool) -> Ints:
+        side = elements(excerpt.inner, device, ghosts=ghosts)[excerpt.dims[k]]
+        index, rest = np.divmod(side - excerpt.starts[k], step)
+        inside = (side != NONE) & (rest == 0) & (index >= 0) & (index < excerpt.shape[k])
+        return np.where(inside, index, NONE)
+
+    places = np.flatnonzero(seen(True) != NONE)
+    return seen(ghosts)[places[0] : places[-1] + 1] if len(places) else places
 
 
 def _dealt(size: int, block: int, count: int, turn: int) -> Ints:

@@ -10,7 +10,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from redist.typesys.custom import slices
 from redist.typesys.errors import RedistError, integer, sequence, show
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.mesh import Ints, Mesh, device_id
-from redist.typesys.strided import SlicePairs
+from redist.typesys.strided import SlicePair, SlicePairs, StridedSlice
 from redist.typesys.tiling import Dimension, Region, Tiling
 
 _SHOWN_TILES = 8
@@ -231,7 +231,74 @@ class Haloed(_Fields):
         return f"CustomLayout.with_halo({self.inner!r}, {self.widths}, periodic={self.periodic})"
 
 
-Form = ListedTiles | BlockCyclic | Haloed
+@dataclass(frozen=True)
+class Excerpt(_Fields):
+    """Evenly spaced indices of `inner`, as an array of their own: the trips of a piece of `via`.
+
+    Its dimension k has the indices `starts[k] + i * steps[k]` of dimension `dims[k]`, or with a
+    step of 0 is whole on every device. A tile is the least box of the inner tile that holds its
+    elements, so it may have gaps.
+    """
+
+    inner: Form
+    shape: Shape
+    dims: Shape
+    starts: Shape
+    steps: Shape
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.inner.mesh
+
+    @cached_property
+    def corners(self) -> list[Ints]:
+        """For each dimension, where the tile at each position begins in the inner one."""
+        return [self._through(self.inner.held, k)[1] for k in range(len(self.shape))]
+
+    @cached_property
+    def held(self) -> Tiling:
+        dims = tuple(self._through(self.inner.held, k)[0] for k in range(len(self.shape)))
+        return Tiling(self.mesh, dims, self.inner.held.exact)
+
+    @cached_property
+    def read(self) -> Tiling:
+        dims = tuple(self._through(self.inner.read, k)[0] for k in range(len(self.shape)))
+        return Tiling(self.mesh, dims, self.inner.read.exact)
+
+    def _through(self, tiling: Tiling, k: int) -> tuple[Dimension, Ints]:
+        size, d, step = self.shape[k], self.dims[k], self.steps[k]
+        if not step:
+            part = np.zeros(self.mesh.size, np.int64)
+            return Dimension(part, np.array([size]), (0, 0, size, 1, 0, 0, 0)), part
+        return _seen(tiling.dims[d], self.inner.held.dims[d], size, self.starts[k], step)
+
+    def __str__(self) -> str:
+        return f"{list(self.shape)}{{from {list(self.starts)} of {self.inner}}}"
+
+
+@lru_cache(maxsize=256)
+def _seen(
+    dim: Dimension, held: Dimension, size: int, start: int, step: int
+) -> tuple[Dimension, Ints]:
+    """`size` indices of `dim`, and where each position's begin in its tile, which has `held`."""
+    pair = SlicePair(StridedSlice(start, 1, size, step), StridedSlice(0, 1, size, 1))
+    if step == 1 or size == 1:
+        pair = SlicePair(StridedSlice(start, size), StridedSlice(0, size))
+    excerpt = (strided.reverse(pair) if step < 0 else pair,)
+    rows, bounds = [], []
+    for part in range(len(dim.lengths)):
+        spans = (each.target for each in strided.common(excerpt, held.pairs(part)))
+        edges = [(s.start, s.stop, s.start + s.length, s.stop - s.length) for s in spans]
+        bounds.append((low := min(map(min, edges), default=0), max(map(max, edges), default=0)))
+        rows.append((part, 0, 0, 1, 0, 0, 0))
+        if pairs := strided.common(excerpt, dim.pairs(part)):
+            ascending = (strided.reverse(p) if p.source.stride < 0 else p for p in pairs)
+            rows[-1:] = [(part, *old, new.start - low, new.stride) for old, new in ascending]
+    lows, highs = np.array(bounds).T
+    return Dimension(dim.part, highs - lows, list(np.array(rows).T)), lows[dim.part]
+
+
+Form = ListedTiles | BlockCyclic | Haloed  # those that users make, and that files hold
 
 
 def checked_order(order: object) -> str:
