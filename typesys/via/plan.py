@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from redist.typesys import interop
 from redist.typesys.errors import RedistError, show
 from redist.typesys.plan import Plan
-from redist.typesys.via import bound, footprints, moves
+from redist.typesys.via import bound, footprints, memory, moves
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 
@@ -103,7 +103,10 @@ class ViaPlan:
         counts = len(self.sources), len(self.results), len(self.parts)
         return "<Plan via: sources {}, results {}, parts {}>".format(*counts)
 
-    temp_bytes = property(lambda self: max((plan.temp_bytes for plan in self.plans), default=0))
+    @property
+    def temp_bytes(self) -> int:
+        """An upper bound on the memory needed besides the tiles of the sources and the results."""
+        return memory.most(self.parts)
 
 
 def source_of(piece: Piece, sources: Sequence[Typed], result: Typed) -> Typed:
