@@ -10,19 +10,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redist.backends.host import strided
+from redist.backends.host.pieces import DevicePart
+from redist.backends.host.trees import Numbered, filled
 from redist.typesys import AnyLayout, AnyPlan, AnyStep, Plan, RedistError, chunks
 from redist.typesys.chunks import Box
 from redist.typesys.errors import show
 from redist.typesys.steps import regular
 from redist.typesys.transfers import Transfers
+from redist.typesys.via.plan import ViaPlan
 
 __all__ = ["run"]
 
 Tiles = dict[int, NDArray[Any]]
 
 
-def run(plan: AnyPlan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
+def run(plan: AnyPlan | ViaPlan, tiles: Any) -> Any:
     """Run `plan` on the source's tiles, by device id, and return fresh tiles of the target.
+
+    For a plan with `via=`, both are trees of such mappings.
 
     >>> import redist
     >>> from redist import Layout
@@ -31,8 +36,39 @@ def run(plan: AnyPlan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
     >>> run(plan, {0: np.array([1, 2]), 1: np.array([3, 4])})
     {0: array([1, 2, 3, 4]), 1: array([1, 2, 3, 4])}
     """
-    source = {d: tile.view(_opaque(plan.dtype)) for d, tile in _checked(plan, tiles).items()}
+    if isinstance(plan, ViaPlan):
+        return _run_parts(plan, tiles)
+    if not isinstance(plan, Plan):
+        raise RedistError(f"plan must be a redist.Plan, got {show(plan)}")
+    checked = _checked(tiles, plan.src, plan.dtype)
+    source = {d: tile.view(_opaque(plan.dtype)) for d, tile in checked.items()}
     return {device: tile.view(plan.dtype) for device, tile in _run(plan, source).items()}
+
+
+def _run_parts(plan: ViaPlan, tiles: Any) -> Any:
+    sources: dict[int | bytes, Tiles] = {
+        leaf.value: _checked(leaf.specs["tiles"], *plan.sources[leaf.value], path=leaf.path)
+        for leaf in Numbered(plan.trees[0], "src", tiles=tiles).leaves
+    }
+    results = [
+        {d: t.view(dtype) for d, t in _empty(end, dtype).items()} for end, dtype in plan.results
+    ]
+    for part in plan.parts:
+        given, result = sources.get(part.piece.source, {}), results[part.result]
+        ends = {device: DevicePart(part, device) for device in {*given, *result}}
+        moving, arrived = part.move.plan, {}
+        if not any(end.local for end in ends.values()):
+            sent = {d: np.zeros(moving.src.local_shape(d), moving.dtype) for d in given}
+            for device, tile in given.items():
+                ends[device].before.run(np.asarray(ends[device].source(tile)), sent[device])
+            arrived = run(moving, sent)
+        for device, tile in result.items():
+            with ends[device].target(tile) as target:
+                if arrived:
+                    ends[device].after.run(arrived[device], np.asarray(target))
+                else:
+                    ends[device].run_locally(given.get(device), target)
+    return filled(plan.trees[1], results)
 
 
 def _run(plan: AnyPlan, source: Tiles) -> Tiles:
@@ -57,21 +93,19 @@ def _run(plan: AnyPlan, source: Tiles) -> Tiles:
     return result
 
 
-def _checked(plan: AnyPlan, tiles: Mapping[int, NDArray[Any]]) -> Tiles:
-    if not isinstance(plan, Plan):
-        raise RedistError(f"plan must be a redist.Plan, got {show(plan)}")
-    if not isinstance(tiles, Mapping) or set(tiles) != set(plan.src.mesh.devices):
+def _checked(tiles: Any, layout: AnyLayout, dtype: np.dtype[Any], *, path: str = "") -> Tiles:
+    if not isinstance(tiles, Mapping) or set(tiles) != set(layout.mesh.devices):
         raise RedistError(
-            f"tiles must map each of the devices {show(plan.src.mesh.devices)} to its array, got "
-            f"{show(list(tiles) if isinstance(tiles, Mapping) else tiles)}"
+            f"tiles{path} must map each of the devices {show(layout.mesh.devices)} to its array, "
+            f"got {show(list(tiles) if isinstance(tiles, Mapping) else tiles)}"
         )
     arrays = {device: np.asarray(tile) for device, tile in tiles.items()}
     for device, tile in arrays.items():
-        shape = plan.src.local_shape(device)
-        if (tile.shape, tile.dtype) != (shape, plan.dtype):
+        shape = layout.local_shape(device)
+        if (tile.shape, tile.dtype) != (shape, dtype):
             raise RedistError(
-                f"the tile of device {device} is {tile.dtype} of shape {tile.shape}, but the plan "
-                f"takes {plan.dtype} of shape {shape} there"
+                f"the tile of device {device}{path and f' in tiles{path}'} is {tile.dtype} of "
+                f"shape {tile.shape}, but the plan takes {dtype} of shape {shape} there"
             )
     return arrays
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import primitives
 
-from redist.backends.jax import conversion
+from redist.backends.jax import compat, conversion
+
 from redist.typesys.dtypes import DType
 from redist.typesys.via.pieces import Cast, Chain, Stage
 
@@ -58,6 +59,11 @@ class Arithmetic:
             case ("neg", [()]) | ("mul" | "div", [(), Constant()]) | ("mul", [Constant(), ()]):
                 return True
         return False
+
+    def on_host(self, x: Any) -> Any:
+        """From a NumPy array to another. Nothing is fused, so XLA rounds as NumPy would."""
+        with compat.no_context(), jax.enable_x64(), jax.default_device("cpu"):
+            return np.asarray(self(jnp.asarray(x)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.primitive.name, self.params, self.operands, self.dtype)
