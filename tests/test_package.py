@@ -119,7 +119,7 @@ MAY_IMPORT = {
     "_xla": ["typesys", "jax"],
     "_via": ["synthesis", "_xla", "backends.jax"],
     "_jax": ["_via", "backends", "_version"],
-    "_mpi": ["synthesis", "backends.mpi"],
+    "_mpi": ["synthesis", "backends.mpi", "_via"],
     "_pass": ["_jax", "_xla"],
     "_pass.ops": ["_pass"],
     "_pass.search": ["_pass.ops"],

@@ -22,16 +22,20 @@ def check_plan(plan: object, agreement: Agreement) -> AnyPlan:
     """`plan`, if this back end can run it. All ranks must have the same."""
     if not isinstance(plan, Plan):
         raise RedistError(f"plan must be a redist.Plan, got {show(plan)}; redist.plan makes one")
-    if plan.schedule.method not in (None, *METHODS):
-        raise RedistError(
-            f"the plan's method is {show(plan.schedule.method)}, but on MPI it must be None or "
-            f"one of {', '.join(map(repr, METHODS))}"
-        )
+    check_method(plan)
     agreement.state("src", plan.src)
     agreement.state("dst", plan.dst)
     agreement.state("the dtype", plan.dtype)
     agreement.state("the plan", _identify(plan))
     return plan
+
+
+def check_method(plan: AnyPlan) -> None:
+    if plan.schedule.method not in (None, *METHODS):
+        raise RedistError(
+            f"the plan's method is {show(plan.schedule.method)}, but on MPI it must be None or "
+            f"one of {', '.join(map(repr, METHODS))}"
+        )
 
 
 @lru_cache(maxsize=128)

@@ -13,6 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 from redist.backends.host.copy import Array
+from redist.backends.host.trees import filled
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
     check_meshes,
@@ -27,9 +28,11 @@ from redist.backends.mpi.methods.binding import Binding
 from redist.backends.mpi.program import Fields, Order, RankProgram, abandon
 from redist.backends.mpi.recent import Known, RecentCalls
 from redist.backends.mpi.request import MoveRequest, StagedRequest
+from redist.backends.mpi.via import ViaProgram, identify
 from redist.typesys import AnyPlan, RedistError
 from redist.typesys.custom.forms import checked_order
 from redist.typesys.errors import show
+from redist.typesys.via.plan import ViaPlan
 
 _LISTS = (list, tuple)
 _UNKNOWN: Known = (), None, None
@@ -38,13 +41,15 @@ _UNKNOWN: Known = (), None, None
 _Arguments = tuple[Fields, Fields, Binding | None, Any]
 
 
-def prepare(plan: AnyPlan, comm: MPI.Intracomm, check: bool = True, order: Order = "C") -> Move:
+def prepare(
+    plan: AnyPlan | ViaPlan, comm: MPI.Intracomm, check: bool = True, order: Order = "C"
+) -> Move:
     """Set `plan` up on `comm` once, to run it many times. A device id is a rank.
 
     All ranks of `comm` call this, with the same arguments, and then call the result together.
 
     Args:
-        plan: from `redist.plan` or `redist.tune`.
+        plan: from `redist.plan` or `redist.tune`. With `via=`, the move takes and gives trees.
         comm: an mpi4py communicator.
         check: whether each call shares bad input with all ranks, which synchronises them. If not,
             a rank with bad input raises alone, and its peers may wait for it.
@@ -61,23 +66,29 @@ def prepare(plan: AnyPlan, comm: MPI.Intracomm, check: bool = True, order: Order
     """
     context = context_of(comm)
     with context.call("prepare") as agreement:
-        check_plan(plan, agreement)
-        check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
+        if isinstance(plan, ViaPlan):
+            agreement.state("the plan", identify(plan))
+        else:
+            check_plan(plan, agreement)
+            check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
         if not isinstance(check, bool):
             raise RedistError(f"check must be True or False, got {show(check)}")
         agreement.state("check", check)
         agreement.state("order", checked_order(order))
-        return Move(plan, context.duplicate(agreement), agreement, check, order)
+        kind = _ViaMove if isinstance(plan, ViaPlan) else Move
+        return kind(plan, context.duplicate(agreement), agreement, check, order)
 
 
 class Move:
     """A prepared plan. It has its own communicator and buffers, and frees them on `close()`."""
 
+    _compile: Callable[..., Any] = RankProgram
+
     def __init__(
-        self, plan: AnyPlan, context: Context, agreement: Agreement, check: bool, order: Order
+        self, plan: Any, context: Context, agreement: Agreement, check: bool, order: Order
     ) -> None:
         self._plan, self._context, self._check, self._closed = plan, context, check, False
-        self._program = RankProgram(plan, context, agreement, order=order)
+        self._program = type(self)._compile(plan, context, agreement, order=order)
         self._scratch = np.empty(self._program.scratch_bytes, np.uint8)
         self._recent, self._wait = RecentCalls(watches=not check), context.wait
         self._posting = self._recent.known if self._program.run_posts and not check else {}
@@ -221,6 +232,20 @@ class Move:
 
     def __repr__(self) -> str:
         return f"<{'Closed move' if self._closed else 'Move'} of {self._plan!r}>"
+
+
+class _ViaMove(Move):
+    """Its lists are parts of a tree, and no fields."""
+
+    _compile = ViaProgram
+
+    def _arguments(self, tile: Any, out: Any, at_once: bool) -> _Arguments:
+        plan, program = self._plan, self._program
+        tiles, outs, results = program.checked(plan.trees, tile, "tile", out)
+        for number, result in enumerate(plan.results):
+            if results[number] is None:
+                results[number] = outs[number] = program.new_tile(result)
+        return tiles, outs, None, filled(plan.trees[1], results)
 
 
 def _fields(tile: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any]]:

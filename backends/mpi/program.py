@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Literal, cast
@@ -26,8 +27,9 @@ from redist.typesys.layout import Shape
 
 Order = Literal["C", "F"]
 Fields = Sequence[Array | None]  # None where the rank has no tile
+Convert = Callable[[Array, Array], None]  # from one array into another
 
-_BOOKKEEPING_BYTES = 96 * 1024
+BOOKKEEPING_BYTES = 96 * 1024
 
 # Peers may still write to the arrays of a call that was interrupted, so those are never freed.
 _INTERRUPTED: list[object] = []
@@ -46,6 +48,10 @@ class RankProgram:
     `plan.temp_bytes`, and within the `budget` that the plan was made for.
 
     Tiles may have any strides, but those in `order` are what it expects, and what it makes.
+
+    A tile may have another dtype than the plan, if that end `converts` its chunks to or from a
+    buffer of its own. Those are beyond the budget, and the plan's chunks must allow for them.
+    `most_room` limits what it takes besides its buffers.
     """
 
     def __init__(
@@ -55,15 +61,18 @@ class RankProgram:
         agreement: Agreement,
         budget: int | None = None,
         order: Order = "C",
+        converts: tuple[Convert | None, Convert | None] = (None, None),
+        most_room: int | None = None,
     ) -> None:
         self.plan, self._handles, rank = plan, Handles(), context.rank
         agreement.on_failure(self.free)
-        self._context, self._order = context, order
+        self._context, self._order, self._converts = context, order, converts
         self._allocate = np.zeros if has_blanks(plan.dst) else np.empty
         self.source_shape, self.target_shape = shape_on(plan.src, rank), shape_on(plan.dst, rank)
         bound = plan.temp_bytes if budget is None else min(plan.temp_bytes, budget)
         buffers = memory.MPI._replace(column_major=order == "F")
-        self._chunks = chunks = plan.fitted(buffers, bound // 2).chunks  # the rest is for packing
+        fitted = plan if any(converts) else plan.fitted(buffers, bound // 2)  # the rest packs
+        self._chunks = chunks = fitted.chunks
         self._shapes = [view_on(end, rank, chunks) for end in (plan.src, plan.dst)]
 
         even, odd = memory.mpi_buffers(plan.steps, chunks)
@@ -72,11 +81,19 @@ class RankProgram:
             for number, step in enumerate(memory.between_steps(plan.steps))
         ]
         self._buffer_bytes = even + odd
+        bound = bound if most_room is None else min(bound, even + odd + most_room)
         room, self._spare = _room(plan, bound, self._buffer_bytes)
+        dense = [self._shapes[0], *(shape for shape, _ in self._between), self._shapes[1]]
+        for side, end in (0, plan.src), (-1, plan.dst):
+            if converts[side]:
+                dense[side] = view_on(end, rank, chunks, chunks.chunk)
+                place = len(self._between) if side else 0
+                self._between.insert(place, (dense[side], self._buffer_bytes))
+                self._buffer_bytes += -(-math.prod(dense[side]) * plan.dtype.itemsize // 64) * 64
 
         loaded: list[Loaded] = []
         slices: list[list[StridedBoxes]] = [[]]  # before each stage
-        arrays = pairwise([self._shapes[0], *(s for s, _ in self._between), self._shapes[1]])
+        arrays = pairwise(dense)
         for number, step in enumerate(plan.steps, 1):
             part = RankStep(step, chunks, rank, order)
             if step.kind == "slice" and number < len(plan.steps):
@@ -129,11 +146,19 @@ class RankProgram:
         if not buffers:
             yield from self._run(sources, [targets], packing, at_once)
             return
+        before, after = self._converts
         for start, extent in chunks:
             chunk, filled = chunks.index(start, extent), chunks.index((0,) * len(start), extent)
             results = [[buffer[filled] for buffer in each] for each in buffers]
-            results.append([target[chunk] for target in targets])
-            yield from self._run([source[chunk] for source in sources], results, packing, at_once)
+            old, new = ([array[chunk] for array in side] for side in (sources, targets))
+            if before:
+                for pair in zip(old, results[0], strict=True):
+                    before(*pair)
+                old = results.pop(0)
+            yield from self._run(old, results if after else [*results, new], packing, at_once)
+            if after:
+                for pair in zip(results[-1], new, strict=True):
+                    after(*pair)
 
     def _run(
         self, sources: list[Array], results: list[list[Array]], scratch: Array, at_once: bool
@@ -182,6 +207,6 @@ def _sliced(arrays: list[Array], slices: list[StridedBoxes]) -> list[Array]:
 
 def _room(plan: AnyPlan, bound: int, taken: int) -> tuple[int, int]:
     """What is left when `taken` bytes hold tiles: a part for packing, and one for Python."""
-    left = max(min(bound, 2 * plan.peak_tile_bytes + _BOOKKEEPING_BYTES) - taken, 0)
-    spare = max(left // 4, min(left // 2, _BOOKKEEPING_BYTES))
+    left = max(min(bound, 2 * plan.peak_tile_bytes + BOOKKEEPING_BYTES) - taken, 0)
+    spare = max(left // 4, min(left // 2, BOOKKEEPING_BYTES))
     return left - spare, spare

@@ -1,4 +1,4 @@
-"""The MPI front end: `redist.redistribute` with `comm=`. It never imports JAX."""
+"""The MPI front end: `redist.redistribute` with `comm=`. Only `via` imports JAX."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from redist._mpi import via as converting
 from redist._mpi.programs import cached, options_on
 from redist.backends.host.copy import Array
 from redist.backends.host.trees import Tree, TreeLeaf
@@ -30,6 +31,7 @@ from redist.synthesis.options import checked_options
 from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, RedistError, bounds
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
+from redist.typesys.via.plan import ViaPlan
 
 __all__ = ["redistribute"]
 
@@ -57,12 +59,15 @@ def redistribute(
     *,
     src: Any = None,
     comm: Any,
+    via: Any = None,
     plan: Any = None,
     donate: bool = False,
     out: Any = None,
     **options: Any,
 ) -> Any:
     """`redist.redistribute` on the ranks of `comm`. What it refuses, it refuses on all."""
+    if via is not None or isinstance(plan, ViaPlan):
+        return converting.redistribute(x, dst, src, comm, via, plan, donate, out, options)
     context = context_of(comm)
     donated: list[str] = []
     try:

@@ -1,0 +1,130 @@
+"""`redist.redistribute` with `comm=`, and with `via=` or its plan. Only tracing imports JAX."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from redist._mpi.programs import cached, options_on
+from redist.backends.host.trees import Numbered, Tree, TreeLeaf, filled
+from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.checks import check_meshes, check_tile
+from redist.backends.mpi.comm import Context, context_of
+from redist.backends.mpi.messages import shape_on
+from redist.backends.mpi.via import ViaProgram, digest, identify
+from redist.synthesis import Options
+from redist.synthesis.options import checked_options
+from redist.typesys import AnyLayout, RedistError, bounds
+from redist.typesys.errors import show
+
+_describe: Callable[[Any], str] = functools.lru_cache(maxsize=32)(digest)
+
+
+def redistribute(
+    x: Any,
+    dst: Any,
+    src: Any,
+    comm: Any,
+    via: Any,
+    plan: Any,
+    donate: bool,
+    out: Any,
+    options: dict[str, Any],
+) -> Any:
+    context, partial = context_of(comm), None
+    try:
+        with context.call("redistribute with via") as agreement:
+            chosen = checked_options(plan, donate, options)
+            agreement.state("the options", chosen)
+            agreement.state("whether there is a plan", plan is not None)
+            if plan is None:
+                program, trees = _traced(x, dst, src, via, chosen, context, agreement)
+            else:
+                program, trees = _given(plan, dst, src, via, context, agreement), plan.trees
+            tiles, outs, given = program.checked(trees, x, "x", out, chosen.max_temp_bytes)
+            sources = Tree(x, number=trees[0])
+            last = {part.leaf: part.result for parts in program.parts for part, _ in parts}
+            gone = defaultdict[int | None, list[TreeLeaf]](list)
+            for leaf in sources.leaves if donate else ():
+                gone[last.get(leaf.specs["number"])].append(leaf)
+
+            results, scratch = [None] * len(outs), np.empty(program.scratch_bytes, np.uint8)
+            for number, result in enumerate(program.plan.results):
+                partial = sources, trees[1], results
+                outs[number] = program.new_tile(result) if given[number] is None else outs[number]
+                agreement.run(program, tiles, outs, scratch, number)
+                results[number] = outs[number] if given[number] is None else given[number]
+                for leaf in gone[number]:
+                    leaf.value = tiles[leaf.specs["number"]] = None
+                    leaf.write_back()
+            return filled(trees[1], results)
+    except BaseException as error:
+        if partial and (donate or out is not None):
+            vars(error).update(partial=(partial[0].rebuild(), filled(*partial[1:])))
+        raise
+
+
+def _traced(
+    x: Any, dst: Any, src: Any, via: Any, options: Options, context: Context, agreement: Agreement
+) -> tuple[ViaProgram, tuple[Any, Any]]:
+    from redist._via import planning
+
+    tree = Tree(x, src=src)
+    layouts = [
+        planning.checked_layout(leaf.specs["src"], "src" + leaf.path) for leaf in tree.leaves
+    ]
+    agreement.state("the leaves of x", tuple("x" + leaf.path for leaf in tree.leaves))
+    check_meshes((layout.mesh for layout in layouts), context.size)
+    types = []
+    for number, (leaf, layout) in enumerate(zip(tree.leaves, layouts, strict=True)):
+        agreement.state("src" + leaf.path, layout)
+        tile = check_tile(leaf.value, "x" + leaf.path, layout, shape_on(layout, context.rank), None)
+        types.append(None if tile is None else tile.dtype)
+        leaf.value = number
+    # A rank outside a source is told its dtype.
+    roots = sorted({each.mesh.order[0] for each in layouts if each.mesh.size < context.size})
+    told = {root: agreement.broadcast(types, root) for root in roots}
+    for number, (leaf, layout) in enumerate(zip(tree.leaves, layouts, strict=True)):
+        if types[number] is None:
+            types[number] = told[layout.mesh.order[0]][number]
+        agreement.state(f"the dtype of x{leaf.path}", types[number])
+
+    numbers = tree.rebuild()
+    request, trees = planning.read(filled(numbers, layouts), dst, filled(numbers, types), via)
+    agreement.state("what via and dst make of x", key := _describe(request))
+    placed = functools.partial(options_on, options, context=context)
+
+    def make() -> ViaProgram:
+        plan = planning.planned(request, trees, replace(options, platform="mpi"), placed)
+        agreement.state("the plan", identify(plan))  # other versions of Z3 might plan apart
+        return ViaProgram(plan, context, agreement, options.max_temp_bytes)
+
+    return cached(context, (key, options), make), trees
+
+
+def _given(
+    plan: Any, dst: Any, src: Any, via: Any, context: Context, agreement: Agreement
+) -> ViaProgram:
+    if via is not None:
+        raise RedistError(
+            "plan= runs a plan as it is, so it excludes via=; pass that to redist.plan instead"
+        )
+    sides = zip(("src", "dst"), (src, dst), plan.trees, (plan.sources, plan.results), strict=True)
+    for name, given, numbers, ends in sides:
+        for leaf in Numbered(numbers, f"plan.{name}", **{name: given}).leaves:
+            layout, own = leaf.specs[name], ends[leaf.value].layout
+            same = isinstance(layout, AnyLayout) and (
+                layout == own or bounds.same_tiles(layout, own)
+            )
+            if layout is not None and not same:
+                raise RedistError(
+                    f"{name}{leaf.path} is {show(layout)}, but the plan is for {own} on "
+                    f"{own.mesh}; plan again for these layouts"
+                )
+    agreement.state("the plan", key := identify(plan))
+    return cached(context, key, lambda: ViaProgram(plan, context, agreement))
