@@ -84,7 +84,7 @@ def redistribute(
         from redist import _mpi
 
         return _mpi.redistribute(
-            x, dst, src=src, comm=comm, plan=plan, donate=donate, out=out, **options
+            x, dst, src=src, comm=comm, via=via, plan=plan, donate=donate, out=out, **options
         )
 
     try:
