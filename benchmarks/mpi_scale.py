@@ -8,6 +8,7 @@ new process, whose peak resident set is compared with that after the imports.
 """
 
 import argparse
+import importlib
 import math
 import random
 import resource
@@ -23,12 +24,16 @@ import mpi4py
 mpi4py.rc.initialize = False
 
 import redist  # noqa: E402
+from examples import dealiased_fft_mpi  # noqa: E402
 from redist import CustomLayout, Layout, Mesh  # noqa: E402
 from redist.backends.mpi.checks import check_meshes, check_plan  # noqa: E402
 from redist.backends.mpi.program import RankProgram  # noqa: E402
+from redist.backends.mpi.via import ViaProgram, identify  # noqa: E402
 from redist.typesys import limits  # noqa: E402
+from redist.typesys.via.plan import ViaPlan  # noqa: E402
 
 PROBLEMS = ("z to y pencils", "y to x pencils", "z to x pencils", "halo", "block-cyclic", "boxes")
+DEALIASED = ("dealiased pencils", "dealiased slabs")  # all six moves of the example
 _NODE = 128
 
 
@@ -59,22 +64,39 @@ def ends(name: str, ranks: int, side: int) -> tuple[Any, Any]:
     return pencils[name[0]], pencils[name[5]]
 
 
-def set_up(plan: Any, ranks: int, rank: int) -> RankProgram:
+def set_up(plan: Any, ranks: int, rank: int) -> Any:
     hosts = tuple(other // _NODE for other in range(ranks))
     context = mock.Mock(rank=rank, size=ranks, hosts=hosts, pids=hosts, oversubscribed=False)
     agreement = mock.Mock(largest=lambda *figures: figures)
+    if isinstance(plan, ViaPlan):
+        return identify(plan), ViaProgram(plan, context, agreement)
     check_plan(plan, agreement)
     check_meshes((plan.src.mesh, plan.dst.mesh), ranks)
     return RankProgram(plan, context, agreement)
 
 
+def plans(name: str, ranks: int, side: int) -> list[Any]:
+    if name not in DEALIASED:
+        return [redist.plan(*ends(name, ranks, side), "complex128", topology="mpi")]
+    pencil, _ = ends("z to y pencils", ranks, side)
+    mesh = pencil.mesh if "pencils" in name else Mesh({"p": ranks, "q": 1})
+    each = dealiased_fft_mpi.layouts(mesh, pencil.shape)
+    pairs = [(each[d], each[d + 1], d) for d in range(3)]
+    return [dealiased_fft_mpi.turn(*p) for a, b, d in pairs for p in ((a, b, d), (b, a, d))]
+
+
 def measure(name: str, ranks: int, side: int) -> str:
+    if name in DEALIASED:
+        importlib.import_module("redist._via.planning")  # and so JAX
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    plan = redist.plan(*ends(name, ranks, side), "complex128", topology="mpi")
+    found = plans(name, ranks, side)
     planned = time.perf_counter()
-    set_up(plan, ranks, plan.src.mesh.size // 3)
+    for plan in found:
+        set_up(plan, ranks, (ranks if name in DEALIASED else plan.src.mesh.size) // 3)
     done, after = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    kinds, grown = ", ".join(step.kind for step in plan.steps), (after - before) / 1024
+    moves = [part.move.plan for plan in found for part in plan.parts] if found[1:] else found
+    kinds = ", ".join(dict.fromkeys(step.kind for plan in moves for step in plan.steps))
+    grown = (after - before) / 1024
     return (
         f"| {name} | {kinds} | {planned - start:.2f} s | {done - planned:.2f} s | {grown:.0f} MiB |"
     )
@@ -84,9 +106,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=65536)
     parser.add_argument("--side", type=int, default=5000, help="of the cube")
+    parser.add_argument(
+        "--only", nargs="+", choices=PROBLEMS + DEALIASED, default=PROBLEMS + DEALIASED
+    )
     args = parser.parse_args()
     print("| problem | plan | planning | set-up | memory |\n|---|---|--:|--:|--:|")
-    for name in PROBLEMS:
+    for name in args.only:
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             print(fresh.submit(measure, name, args.ranks, args.side).result(), flush=True)
 
