@@ -25,6 +25,7 @@ ONLY_IN_FULL = [
     r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune|any_views:direct)",
+    r"test_mpi::.*(\[4-via\.|dealiased)",
     "test_package::test_the_source_distribution",
     r"test_pass_advice::test_(the_first.*\[(?!missing)|two_faults|it_outlives)",
     r"test_pass_edits::test_an_edit.*\[(?!scanned-jax.checkpoint)",
@@ -40,6 +41,7 @@ ONLY_IN_FULL = [
     "test_pass_spectra::test_a_dealiased",
     "test_pass_suggest::test_(the_least|a_large|explicit.*False|random_keys.*(PRNG|lambda))",
     r"test_verify::test_large_meshes.*\[mesh[12]",
+    r"test_via_host::test_random_chains.*\[(?!0-)",
     r"test_via_p(ieces|lans)::.*\[[2-9]\d\]",  # seeds
 ]
 

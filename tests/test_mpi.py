@@ -6,11 +6,13 @@ one launch runs all of those for its number of ranks, and each test looks up its
 
 import functools
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.mpirun import mpirun
+from tests.mpirun import ROOT, mpirun
 
 ALONE = ["values.random_problems", "values.one_shot_calls"]
 CUSTOM = ["custom.custom_layouts", "custom.halos_in_place"]
@@ -86,6 +88,12 @@ CHECKS = {
         "systems.one_rank_cannot_yield",
         "systems.as_on_windows",
         "systems.the_collector_makes_no_mpi_call",
+        # These import JAX, so they come after the check that nothing else does.
+        "via.a_donated_source_goes_after_its_last_use",
+        "via.random_chains",
+        "via.repeated_calls_are_cached",
+        "via.refusals_reach_every_rank",
+        "via.a_reshape_copies_a_tile_only_without_a_budget",
     ],
     3: [
         *ANYWHERE,
@@ -112,6 +120,10 @@ CHECKS = {
         "resources.a_call_keeps_a_budget_that_xla_could_not",
         "resources.a_plans_chunks_are_the_ones_that_run",
         "resources.traffic_is_the_plans",
+        "via.real_conversions_are_exact_and_at_the_bound",
+        "via.conversions_go_chunk_by_chunk",
+        "via.many_random_chains",
+        "via.temporaries_keep_the_budget",
     ],
     6: [*ANYWHERE, "custom.custom_layouts", "values.sums_are_added_in_the_order_of_their_axis"],
     8: ANYWHERE,
@@ -186,6 +198,19 @@ def test_the_fft_example_equals_numpys():
     result = mpirun(4, "examples/fft_mpi.py", "--shape", 9, 7, 10)
     assert result.returncode == 0, result.stdout
     assert "FFT of (9, 7, 10) on p=2, q=2 equals numpy.fft.fftn" in result.stdout
+
+
+def test_the_dealiased_example_equals_numpys():
+    result = mpirun(4, "examples/dealiased_fft_mpi.py", "--shape", 9, 7, 10)
+    assert result.returncode == 0, result.stdout
+    assert "square of (9, 7, 10) on p=2, q=2 equals NumPy's" in result.stdout
+
+
+def test_a_rank_sets_up_dealiased_pencils_among_32768_alone():
+    """A list of all ranks' messages would be past the limit, and refused."""
+    command = "-m", "benchmarks.mpi_scale", "--ranks", "32768", "--only", "dealiased pencils"
+    output = subprocess.check_output([sys.executable, *command], cwd=ROOT, text=True)
+    assert "| dealiased pencils | all_to_all |" in output
 
 
 def test_the_heat_example_equals_the_same_steps_on_one_rank():

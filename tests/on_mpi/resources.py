@@ -203,4 +203,11 @@ def an_interrupted_call_keeps_its_arrays(comm):
 def jax_is_not_imported(comm):
     src, dst = transpose(comm)
     redist.redistribute({"a": tiles(src, dst, "f4", comm.rank)[0]}, dst, src=src, comm=comm)
+    # Nor by a plan for `via=` from a file, which has casts.
+    plan = redist.Plan.from_json(
+        (Path(__file__).parents[1] / "data/transposed.v4.json").read_text()
+    )
+    whole = np.arange(288.0).reshape(12, 24) / 3
+    got = redist.redistribute(whole[src.index(comm.rank)], None, comm=comm, plan=plan)
+    assert_same(got, whole.T.astype("f2").astype("i4")[plan.dst.index(comm.rank)])
     assert "mpi4py" in sys.modules and "jax" not in sys.modules
