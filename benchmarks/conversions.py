@@ -26,11 +26,11 @@ from jax.sharding import Mesh
 
 import redist
 from benchmarks import conversions_catalogue as catalogue
+from benchmarks import conversions_random
 from benchmarks.model import header, rise, row
 from examples import fused_sampler
 from examples.fused_sampler import Model, sampler_shardings, to_sampler, trainer_shardings
 from redist._xla import hlo
-from tests import random_conversions
 
 LLAMA_70B = Model(80, 8192, 28672, 64, 8, 128256)
 
@@ -92,11 +92,11 @@ def random(target: str | None, seed: int, count: int) -> None:
     mesh, rows, draw = _mesh(target), [], np.random.default_rng(seed)
 
     def placed(a: Any) -> NamedSharding:
-        return NamedSharding(mesh, P(*random_conversions.spec(draw, a.shape, mesh.shape)))
+        return NamedSharding(mesh, P(*conversions_random.spec(draw, a.shape, mesh.shape)))
 
     while len(rows) < count:
         chain = int(draw.integers(2**31))
-        x, via = random_conversions.conversion(chain, sizes=(24, 64, 96, 128, 256), most=2**24)
+        x, via = conversions_random.conversion(chain, sizes=(24, 64, 96, 128, 256), most=2**24)
         if x[0].size >= 2**18:
             typed = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placed(a)) for a in x]
             each = Problem(via, typed, list(map(placed, via(x))))

@@ -51,7 +51,7 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
             routing = pieces.routed(trees.sources, trees.wanted, chosen)
             leaves = pieces.unchanged(trees.sources, trees.wanted)
         else:
-            routing, leaves = pieces.Routing({}, {}, {}, 0), trees.leaves
+            routing, leaves = pieces.Itinerary({}, {}, {}, 0), trees.leaves
         checked, ways = eager.routed(leaves, None, chosen)
     except RedistError as error:
         raise trees.named(error) from None
@@ -77,7 +77,7 @@ def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
     return hosts
 
 
-def _of_pieces(routing: pieces.Routing) -> Iterator[Move]:
+def _of_pieces(routing: pieces.Itinerary) -> Iterator[Move]:
     for group in pieces.dealt(routing, donate=False):
         for batch in pieces.batches(routing, group):
             legs = [delivery.leg for _, delivery in batch]

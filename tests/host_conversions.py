@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.conversions_catalogue import conversions
+from benchmarks.conversions_random import conversion, spec
 from redist import CustomLayout, Layout, Mesh
 from redist.testing._oracle import scatter
-from tests.random_conversions import conversion, spec
 
 
 class Case(NamedTuple):

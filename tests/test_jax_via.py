@@ -11,10 +11,10 @@ from jax import NamedSharding, P
 from jax.experimental.layout import Format, Layout
 
 from benchmarks.conversions_catalogue import MEDIUM, SMALL, conversions
+from benchmarks.conversions_random import conversion, spec
 from redist import RedistError, estimate, redistribute
 from redist._jax.via import eager
 from tests.jax_helpers import assert_holds, grid, noise, numbers, put, traffic
-from tests.random_conversions import conversion, spec
 
 MESH = grid()
 ROWS, COLUMNS = NamedSharding(MESH, P(("x", "y"))), NamedSharding(MESH, P(None, ("x", "y")))

@@ -2,12 +2,12 @@
 
 import jax.numpy as jnp
 import pytest
-from tests.host_conversions import random_case
 
 import redist
 from redist import CustomLayout, Layout, Mesh, Plan
 from redist._verify.prover import Refuted
 from redist.typesys.via.pieces import Cast
+from tests.host_conversions import random_case
 from tests.test_via_plans import forged, with_piece, with_view
 
 MESHES = [Mesh({"x": 2, "y": 2}), Mesh({"a": 3})]

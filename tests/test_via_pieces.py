@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from random_conversions import conversion, namespace
 
+from benchmarks.conversions_random import conversion, namespace
 from redist import RedistError
 from redist._via import tracing
 from redist.backends.jax.conversion import apply

@@ -15,10 +15,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from random_conversions import conversion, spec
 
 import redist
 from benchmarks.conversions_catalogue import SMALL, conversions
+from benchmarks.conversions_random import conversion, spec
 from redist import Layout, Mesh, Plan, RedistError
 from redist._verify.parts import check_parts
 from redist._verify.prover import Refuted

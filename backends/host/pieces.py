@@ -18,8 +18,8 @@ from redist.typesys.layout import Shape
 from redist.typesys.via import memory
 from redist.typesys.via.moves import PieceMove
 from redist.typesys.via.pieces import Cast, Chain
-from redist.typesys.via.plan import Part
-from redist.typesys.via.views import View
+from redist.typesys.via.plan import PlanPart
+from redist.typesys.via.views import PieceView
 
 
 class Converter(NamedTuple):
@@ -58,12 +58,12 @@ class Converter(NamedTuple):
 class _ViewAt(NamedTuple):
     """Where a view of `shape` starts in one device's tile."""
 
-    view: View
+    view: PieceView
     start: Shape
     shape: Shape
 
     @classmethod
-    def of(cls, view: View, origin: Shape, layout: AnyLayout, device: int) -> _ViewAt | None:
+    def of(cls, view: PieceView, origin: Shape, layout: AnyLayout, device: int) -> _ViewAt | None:
         if device not in layout.mesh:
             return None
         offsets = zip(origin, view.offsets(np.array([device])), strict=True)
@@ -92,7 +92,7 @@ class _ViewAt(NamedTuple):
 class DevicePart:
     """One device's two ends of a part. It has None for a tile outside that end's mesh."""
 
-    def __init__(self, part: Part, device: int) -> None:
+    def __init__(self, part: PlanPart, device: int) -> None:
         self.result, piece, move = part
         self.leaf, self._move, (read, write) = piece.source, move, move.origins(piece)
         self._source = _ViewAt.of(move.source, read, move.plan.src, device)

@@ -16,7 +16,7 @@ from redist.backends.jax import carrier, compat, conversion, pieces, program
 from redist.backends.jax.compilers import platforms
 from redist.backends.jax.cross_mesh import Tiles
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.pieces import PieceRun, Side
+from redist.backends.jax.pieces import PieceRun, Sharded
 from redist.backends.jax.program import Spec
 from redist.typesys import chunks, interop
 from redist.typesys.chunks import Chunks
@@ -25,7 +25,7 @@ from redist.typesys.chunks import Chunks
 class _Assembler:
     """Its program runs on the mesh of the results."""
 
-    def __init__(self, targets: Sequence[Side], specs: Any) -> None:
+    def __init__(self, targets: Sequence[Sharded], specs: Any) -> None:
         self._targets, self._mesh = targets, targets[0].sharding.mesh
         self._platform, self._own = (
             self._mesh.devices.flat[0].platform,
@@ -66,7 +66,7 @@ class FromDevices(_Assembler):
     """Sources on another mesh of the same devices enter as stacks of their tiles."""
 
     def __init__(
-        self, runs: Sequence[PieceRun], sources: Sequence[Side], targets: Sequence[Side]
+        self, runs: Sequence[PieceRun], sources: Sequence[Sharded], targets: Sequence[Sharded]
     ) -> None:
         mesh = targets[0].sharding.mesh
         self._runs, self._sources = runs, [_seen_on(mesh, side) for side in sources]
@@ -83,18 +83,18 @@ class FromDevices(_Assembler):
         return pieces.run(self._runs, given, tiles, self._targets, origins, devices, self._platform)
 
 
-def _seen_on(mesh: Any, side: Side) -> Side:
+def _seen_on(mesh: Any, side: Sharded) -> Sharded:
     if side.sharding.mesh == mesh:
         return side
     tile, spec = side.tile_shape, program.spec_on(mesh, side.sharding, side.aval.ndim)
     shape = (*(mesh.size * n for n in tile[:1]), *tile[1:])
-    return Side(side.aval.update(shape=shape), NamedSharding(mesh, spec))
+    return Sharded(side.aval.update(shape=shape), NamedSharding(mesh, spec))
 
 
 class FromHost(_Assembler):
     """Each device is given its part of one piece, chunk by chunk."""
 
-    def __init__(self, run: PieceRun, target: Side) -> None:
+    def __init__(self, run: PieceRun, target: Sharded) -> None:
         self._piece, self._stacked = run, carrier.stacked(target.sharding.mesh)
         super().__init__([target], self._stacked.spec)
 

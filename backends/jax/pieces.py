@@ -24,7 +24,7 @@ from redist.typesys.via.moves import PieceMove
 Origins = tuple[Start, Start]  # of a piece, in its source's view and in its result's
 
 
-class Side(NamedTuple):
+class Sharded(NamedTuple):
     """A source or a result."""
 
     aval: ShapedArray
@@ -39,10 +39,10 @@ class Side(NamedTuple):
         return int(math.prod(self.tile_shape) * self.aval.dtype.itemsize)
 
     @property
-    def constant(self) -> "Side":
+    def constant(self) -> "Sharded":
         """The source of the pieces of this result that are constants."""
         whole = NamedSharding(self.sharding.mesh, program.Spec())
-        return Side(ShapedArray((), self.aval.dtype), whole)
+        return Sharded(ShapedArray((), self.aval.dtype), whole)
 
 
 class PieceRun(NamedTuple):
@@ -112,7 +112,7 @@ def run(
     runs: Sequence[PieceRun],
     sources: Sequence[jax.Array],
     old: Sequence[jax.Array | None],
-    targets: Sequence[Side],
+    targets: Sequence[Sharded],
     origins: Sequence[Origins],
     devices: Devices,
     platform: str,

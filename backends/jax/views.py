@@ -23,27 +23,27 @@ from redist.typesys.chunks import Chunks
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.via.pieces import Chain
-from redist.typesys.via.views import View
+from redist.typesys.via.views import PieceView
 
 
-class _Loop(NamedTuple):
+class _Stride(NamedTuple):
     number: int
     trips: int
     stride: int
 
 
-class Window(NamedTuple):
+class TileWindow(NamedTuple):
     """For each dimension of a tile, the loops of a box of `extent` there, from major to minor."""
 
     extent: Shape
-    dims: list[list[_Loop]]
+    dims: list[list[_Stride]]
 
     @classmethod
-    def of(cls, view: View, extent: Sequence[int]) -> "Window":
-        dims: list[list[_Loop]] = [[] for _ in view.edges]
+    def of(cls, view: PieceView, extent: Sequence[int]) -> "TileWindow":
+        dims: list[list[_Stride]] = [[] for _ in view.edges]
         for k in sorted(range(len(extent)), key=lambda k: -abs(view.strides[k])):
             if view.strides[k] and extent[k] > 1:
-                dims[view.dims[k]].append(_Loop(k, extent[k], view.strides[k]))
+                dims[view.dims[k]].append(_Stride(k, extent[k], view.strides[k]))
         return cls(tuple(extent), dims)
 
     @property
@@ -51,7 +51,7 @@ class Window(NamedTuple):
         return tuple(map(_span, self.dims))
 
     @property
-    def loops(self) -> list[_Loop]:
+    def loops(self) -> list[_Stride]:
         return [loop for loops in self.dims for loop in loops]
 
     def box(self, x: jax.Array) -> jax.Array:
@@ -85,7 +85,7 @@ class Window(NamedTuple):
         return lax.rev(x, backwards) if backwards else x
 
 
-def _span(loops: Sequence[_Loop]) -> int:
+def _span(loops: Sequence[_Stride]) -> int:
     return 1 + sum((trips - 1) * abs(stride) for _, trips, stride in loops)
 
 
@@ -93,7 +93,7 @@ def _resized(x: jax.Array, d: int, size: int) -> jax.Array:
     return slices.resize(x, (*x.shape[:d], size, *x.shape[d + 1 :]))
 
 
-def with_copies(view: View, extent: Shape) -> Shape:
+def with_copies(view: PieceView, extent: Shape) -> Shape:
     """The trips at this end behind a box that travels: all copies, and one of the other end's."""
     dims = enumerate(zip(extent, view.strides, view.trips.tile_shape, strict=True))
     return tuple(own if k in view.copies else n if stride else 1 for k, (n, stride, own) in dims)
@@ -108,7 +108,7 @@ class Access(NamedTuple):
         adds: whether a write adds to what is there.
     """
 
-    view: View
+    view: PieceView
     types: tuple[DType, DType]
     chain: Chain
     platform: str
@@ -146,7 +146,7 @@ class ViewTile(Tile):
         view, (held, sent), chain, platform, *_ = self.access
         stored, lowering = (platforms.lowering_for(platform, dtype) for dtype in (held, sent))
 
-        def box(window: Window, at: Start, source: Self) -> jax.Array:
+        def box(window: TileWindow, at: Start, source: Self) -> jax.Array:
             first, lags = source._located(window, at)
             x = stored.pinned(source._own.read(first, window.shape))
             for d, lag in lags.items():
@@ -158,7 +158,7 @@ class ViewTile(Tile):
                 _summed(x, self._real(window, at), view.copies) if view.copies else x
             )
 
-        def move(window: Window, at: Start, source: Self, part: Tile) -> Tile:
+        def move(window: TileWindow, at: Start, source: Self, part: Tile) -> Tile:
             x, at = box(window, _plus(start, at), source), self._collapsed(at, 0)
             if view.copies:
                 earlier = lowering.decode(part.read(at, x.shape), sent)
@@ -166,7 +166,7 @@ class ViewTile(Tile):
             return part.write(at, x)
 
         if (windows := self._windows(extent)).count == 1:
-            return jnp.broadcast_to(box(Window.of(view, windows.block), start, self), extent)
+            return jnp.broadcast_to(box(TileWindow.of(view, windows.block), start, self), extent)
         shape = self._collapsed(windows.block, 1)
         part = Tile(lowering.encode(jnp.zeros(shape, sent)), shape)
         return jnp.broadcast_to(self._each(windows, self, part, move).array, extent)
@@ -182,7 +182,7 @@ class ViewTile(Tile):
         elif chain:
             box = stored.encode(conversion.apply(chain, lowering.decode(box, sent)))
 
-        def move(window: Window, at: Start, source: Tile, target: Self) -> Self:
+        def move(window: TileWindow, at: Start, source: Tile, target: Self) -> Self:
             inner = self._collapsed(at, 0), self._collapsed(window.extent, 1)
             mask = self._real(window, _plus(start, at))
             if wanted is not True:
@@ -192,7 +192,7 @@ class ViewTile(Tile):
         written: Self = self._each(windows, Tile(box, box.shape), self, move)
         return written
 
-    def _written(self, window: Window, start: Start, box: jax.Array, mask: Any) -> Self:
+    def _written(self, window: TileWindow, start: Start, box: jax.Array, mask: Any) -> Self:
         first, lags = self._located(window, start)
         new, held = window.framed(box), self.access.types[0]
         if mask is not True or new.size > math.prod(window.extent):
@@ -222,14 +222,14 @@ class ViewTile(Tile):
         view = self.access.view
         whole, room = with_copies(view, extent), max(self.access.room, math.prod(extent))
         chunk = list(whole)
-        for k, _, _ in Window.of(view, whole).loops:
-            while chunk[k] > 1 and math.prod(Window.of(view, chunk).shape) > room:
+        for k, _, _ in TileWindow.of(view, whole).loops:
+            while chunk[k] > 1 and math.prod(TileWindow.of(view, chunk).shape) > room:
                 chunk[k] = -(-chunk[k] // 2)
         return Chunks(whole, tuple(chunk))
 
     def _each(self, windows: Chunks, source: Tile, target: Tile, move: Callable[..., Any]) -> Any:
         for sweep in reversed(windows.sweeps()):
-            each = functools.partial(move, Window.of(self.access.view, sweep.extent))
+            each = functools.partial(move, TileWindow.of(self.access.view, sweep.extent))
             target = slices.fill(source, target, sweep, each)
         return target
 
@@ -237,7 +237,7 @@ class ViewTile(Tile):
         """With `value` for the loops over copies, which have one trip on the way."""
         return tuple(value if k in self.access.view.copies else n for k, n in enumerate(index))
 
-    def _located(self, window: Window, start: Start) -> tuple[list[Any], dict[int, Any]]:
+    def _located(self, window: TileWindow, start: Start) -> tuple[list[Any], dict[int, Any]]:
         """Where a window starts, moved into the tile if padding would leave it, and by how much."""
         view, first, ragged = self.access.view, list(self.corner), set()
         for k, (d, stride) in enumerate(zip(view.dims, view.strides, strict=True)):
@@ -251,7 +251,7 @@ class ViewTile(Tile):
             first[d], lags[d] = inside, first[d] - inside
         return first, lags
 
-    def _real(self, window: Window, start: Start) -> Any:
+    def _real(self, window: TileWindow, start: Start) -> Any:
         """Which trips of a window's box are this device's, and not padding."""
         real: Any = True
         for k, partition in enumerate(self.access.view.trips.partitions):

@@ -21,7 +21,7 @@ from redist.typesys.via import footprints
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 from redist.typesys.via.plan import ViaPlan, source_of
-from redist.typesys.via.views import View
+from redist.typesys.via.views import PieceView
 
 
 def check_parts(plan: ViaPlan) -> None:
@@ -82,7 +82,7 @@ def _faults(
             yield first, f"the tiles of its plan are not those of its view of the {name}"
 
 
-def _view_faults(view: View, pieces: list[tuple[int, Piece]]) -> Iterator[tuple[int, str]]:
+def _view_faults(view: PieceView, pieces: list[tuple[int, Piece]]) -> Iterator[tuple[int, str]]:
     """At the end that the pieces write."""
     (k, piece), layout, trips = pieces[0], view.array, view.trips
     mesh, shape, spare = layout.mesh, layout.shape, len(trips.shape) - len(piece.loops)
@@ -117,7 +117,7 @@ def _view_faults(view: View, pieces: list[tuple[int, Piece]]) -> Iterator[tuple[
 
 
 def _custom_faults(
-    view: View, pieces: list[tuple[int, Piece]], ghosts: bool
+    view: PieceView, pieces: list[tuple[int, Piece]], ghosts: bool
 ) -> Iterator[tuple[int, str]]:
     """The same for a custom layout, index by index. One loop runs along each dimension."""
     shape, loops = view.array.shape, list(zip(view.dims, view.strides, strict=True))
@@ -153,7 +153,7 @@ def _sizes(layout: AnyLayout, mesh: Mesh) -> Ints:
     return np.array([math.prod(np.sum(side != meaning.NONE) for side in tile) for tile in tiles])
 
 
-def _travels_as(view: View, way: Layout, copies: tuple[int, ...], receives: bool) -> bool:
+def _travels_as(view: PieceView, way: Layout, copies: tuple[int, ...], receives: bool) -> bool:
     """Whether each tile of `way` has the view's trips, or of a loop that makes copies, any one."""
     mesh = view.array.mesh
     if not way.mesh.same_devices(mesh) or len(way.shape) != len(view.trips.shape):

@@ -11,9 +11,8 @@ import numpy as np
 from jax.extend.core import primitives
 
 from redist.backends.jax import compat, conversion
-
 from redist.typesys.dtypes import DType
-from redist.typesys.via.pieces import Cast, Chain, Stage
+from redist.typesys.via.pieces import Cast, Chain, ElementOp
 
 NAMES = frozenset(
     """abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
@@ -82,7 +81,7 @@ def operations(chain: Chain) -> int:
 
 def transposed(chain: Chain, dtype: DType) -> Chain | None:
     """The way back to `dtype` for a gradient, if the chain only casts floats and scales them."""
-    back: list[Stage] = []
+    back: list[ElementOp] = []
     for stage in chain:
         scales = isinstance(stage, Arithmetic) and stage.dtype == dtype and stage.is_scale
         if not (scales or (isinstance(stage, Cast) and jnp.issubdtype(stage.dtype, jnp.inexact))):

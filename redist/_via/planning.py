@@ -20,7 +20,7 @@ from redist.typesys.errors import OverBudget, RedistError, show
 from redist.typesys.via import memory, moves, views
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
-from redist.typesys.via.plan import Part, source_of
+from redist.typesys.via.plan import PlanPart, source_of
 
 _HALVINGS = 6
 
@@ -96,12 +96,12 @@ def planned(
 ) -> ViaPlan:
     """`placed` gives the options for a move between two meshes, if their hosts are known."""
     splitter = _Splitter(options, placed or (lambda *_: options))
-    parts: list[Part] = []
+    parts: list[PlanPart] = []
     for number, (result, pieces) in enumerate(zip(request.results, request.pieces, strict=True)):
         for piece in pieces:
             source = source_of(piece, request.sources, result)
             try:
-                parts += (Part(number, *each) for each in splitter.parts(piece, source, result))
+                parts += (PlanPart(number, *each) for each in splitter.parts(piece, source, result))
             except RedistError as error:
                 [path] = (each.path for each in Tree(trees[1]).leaves if each.value == number)
                 raise RedistError(f"via(x){path} cannot be moved: {error}") from None
@@ -137,7 +137,7 @@ class _Splitter:
             yield from cut if gains else [(part, move)]
 
     def _plan(self, src: Layout, dst: Layout, dtype: DType, budget: int | None = None) -> Plan:
-        options = replace(self._placed(src.mesh, dst.mesh), max_temp_bytes=budget)
+        options = replace(self._placed(src.mesh, dst.mesh), max_temp_bytes=budget, frugal=True)
         return synthesize(src, dst, dtype, options)
 
     def _excess(self, move: PieceMove) -> int:

@@ -18,7 +18,7 @@ from redist.typesys.errors import RedistError
 from redist.typesys.layout import Shape
 from redist.typesys.shifts import Run
 from redist.typesys.via.arrays import Pieced, concatenated
-from redist.typesys.via.pieces import Cast, Chain, Piece, Stage
+from redist.typesys.via.pieces import Cast, Chain, ElementOp, Piece
 
 Params = dict[str, Any]
 
@@ -44,7 +44,7 @@ def cast(x: Pieced, dtype: DType) -> Pieced:
     return Pieced(x.shape, dtype, tuple(_then(p, x.dtype, p.chain, Cast(dtype)) for p in x.pieces))
 
 
-def _then(piece: Piece, dtype: DType, chain: Chain, stage: Stage) -> Piece:
+def _then(piece: Piece, dtype: DType, chain: Chain, stage: ElementOp) -> Piece:
     """With `stage` after `chain`. A constant, of `dtype`, goes through it at once."""
     if isinstance(piece.source, int):
         count = arithmetic.operations((*chain, stage))

@@ -14,11 +14,11 @@ from redist.typesys.text import planfile
 from redist.typesys.text.jsonfile import Entry
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Cast, Loop, Piece
-from redist.typesys.via.plan import Part, ViaPlan, check_pieces, source_of
+from redist.typesys.via.plan import PlanPart, ViaPlan, check_pieces, source_of
 
 VERSION = 4
 
-Fields = tuple[tuple[Typed, ...], tuple[Typed, ...], tuple[Part, ...], tuple[Any, Any]]
+Fields = tuple[tuple[Typed, ...], tuple[Typed, ...], tuple[PlanPart, ...], tuple[Any, Any]]
 
 _MOST = planfile.FORMAT.most_marks  # entries of a list
 _PART_KEYS = ("result", "source", "read", "write", "loops", "casts", "plan")
@@ -86,7 +86,7 @@ def read(file: Entry, make: type[Plan[Any]]) -> Fields:
         number = planfile.numbered(entry.fields(*_PART_KEYS)[-1], range(len(ways)), "plan")
         both = source_of(piece, sources, results[result]), results[result]
         move = entry.build(PieceMove.of, piece, *both, functools.partial(planner, number))
-        parts.append(Part(result, piece, distinct.setdefault(move, move)))
+        parts.append(PlanPart(result, piece, distinct.setdefault(move, move)))
     return sources, results, tuple(parts), trees
 
 

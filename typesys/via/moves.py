@@ -12,7 +12,7 @@ from redist.typesys.layout import Layout, Shape
 from redist.typesys.plan import Plan
 from redist.typesys.via import views
 from redist.typesys.via.pieces import Chain, Piece
-from redist.typesys.via.views import View
+from redist.typesys.via.views import PieceView
 
 Planner = Callable[[Layout, Layout, DType], Plan]
 
@@ -32,8 +32,8 @@ class PieceMove(NamedTuple):
         before, after: the stages that the sender runs, and those that the receiver does.
     """
 
-    source: View
-    target: View
+    source: PieceView
+    target: PieceView
     plan: Plan
     dtypes: tuple[DType, DType]
     before: Chain

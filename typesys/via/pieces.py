@@ -16,7 +16,7 @@ from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 
 
-class Stage(Hashable, Protocol):
+class ElementOp(Hashable, Protocol):
     """What is done to each element: a `Cast`, or else arithmetic, which JAX arrays can call."""
 
     @property
@@ -28,7 +28,7 @@ class Cast:
     dtype: DType
 
 
-Chain = tuple[Stage, ...]
+Chain = tuple[ElementOp, ...]
 
 
 class Loop(NamedTuple):

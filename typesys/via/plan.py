@@ -17,7 +17,7 @@ from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 
 
-class Part(NamedTuple):
+class PlanPart(NamedTuple):
     """A fitted piece of the result with this number, and its move."""
 
     result: int
@@ -38,7 +38,7 @@ class ViaPlan:
 
     sources: tuple[Typed, ...]
     results: tuple[Typed, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[PlanPart, ...]
     trees: tuple[Any, Any] = field(hash=False)
 
     def __post_init__(self) -> None:

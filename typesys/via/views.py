@@ -29,7 +29,7 @@ from redist.typesys.via.arrays import at_most
 from redist.typesys.via.pieces import Loop, Piece, clipped, separated
 
 
-class View(NamedTuple):
+class PieceView(NamedTuple):
     """One end of a piece, but for where it starts. So the layers of a stack have the same view.
 
     Attributes:
@@ -100,7 +100,7 @@ def fitted(piece: Piece, src: Layout, dst: Layout) -> list[Piece]:
     return list(map(_forwards, found))
 
 
-def of(piece: Piece, src: Layout, dst: Layout) -> tuple[View, View] | None:
+def of(piece: Piece, src: Layout, dst: Layout) -> tuple[PieceView, PieceView] | None:
     """Both ends of a piece, if it is `fitted`."""
     ends = (piece.reverse, src), (piece, dst)
     deals = [_deals(*end) for end in ends]
@@ -116,7 +116,7 @@ def of(piece: Piece, src: Layout, dst: Layout) -> tuple[View, View] | None:
     return source, target
 
 
-def on_the_way(source: View, target: View) -> tuple[Layout, Layout]:
+def on_the_way(source: PieceView, target: PieceView) -> tuple[Layout, Layout]:
     """The two layouts of what travels, which has one of each element's copies for each tile.
 
     Tiles that all want the same element are replicas. In a gradient they hold its addends.
@@ -292,7 +292,7 @@ def _deals(piece: Piece, layout: Layout) -> list[_Deal] | None:
     return found
 
 
-def _view(piece: Piece, layout: Layout, deals: dict[int, _Deal], rank: int) -> View:
+def _view(piece: Piece, layout: Layout, deals: dict[int, _Deal], rank: int) -> PieceView:
     """The end that `piece` writes."""
     loops, units = [*piece.loops, *[Loop(1, 0, 0)] * rank][:rank], row_major(layout.shape)
     if _is_custom(layout):
@@ -309,10 +309,10 @@ def _view(piece: Piece, layout: Layout, deals: dict[int, _Deal], rank: int) -> V
         mesh = _mirrored(mesh, axes) if write < 0 and axes else mesh
     trips_layout = Layout(mesh, [loop.trips for loop in loops], spec, split=split)
     copies = tuple(k for k, loop in enumerate(loops) if loop.write and not loop.read)
-    return View(layout, tuple(edges), tuple(dims), tuple(strides), trips_layout, copies)
+    return PieceView(layout, tuple(edges), tuple(dims), tuple(strides), trips_layout, copies)
 
 
-def _excerpted(piece: Piece, layout: Any, numbers: list[int], shape: list[int]) -> View:
+def _excerpted(piece: Piece, layout: Any, numbers: list[int], shape: list[int]) -> PieceView:
     """The same for a custom layout, whose dimensions have the loops with these `numbers`."""
     dims, starts, steps = ([0] * len(shape) for _ in range(3))
     for d, (first, loops) in enumerate(_by_dimension(piece, layout)):
@@ -321,7 +321,7 @@ def _excerpted(piece: Piece, layout: Any, numbers: list[int], shape: list[int]) 
     form: Any = Excerpt(layout.form, *map(tuple, (shape, dims, starts, steps)))
     trips: Any = CustomLayout.of(form)
     strides = tuple(int(step != 0) for step in steps)
-    return View(layout, tuple(range(len(numbers))), tuple(dims), strides, trips, ())
+    return PieceView(layout, tuple(range(len(numbers))), tuple(dims), strides, trips, ())
 
 
 def _mirrored(mesh: Mesh, axes: SubAxes) -> Mesh:

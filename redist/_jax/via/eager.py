@@ -24,7 +24,7 @@ from redist._jax.via import routes
 from redist.backends.jax import assembly, compat, pieces, program, store
 from redist.backends.jax.cross_mesh import CrossMesh
 from redist.backends.jax.crossing import Crossing
-from redist.backends.jax.pieces import Origins, PieceRun, Side
+from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.synthesis import Options
 from redist.typesys.errors import OverBudget
 from redist.typesys.via.arrays import Pieced
@@ -35,14 +35,14 @@ _MOST_PIECES = 32  # compile time grows with them
 Path = Literal["program", "crossing", "host"]
 
 
-class Sources(NamedTuple):
+class SourceLeaves(NamedTuple):
     """Of `size` leaves, the places and the descriptions of the arrays."""
 
     size: int
     leaves: tuple[tuple[int, Leaf], ...]
 
 
-class Wanted(NamedTuple):
+class ResultLeaf(NamedTuple):
     """A result: its pieces, or the place of the source that it is. Without a leaf, that stays."""
 
     made: Pieced | int
@@ -53,8 +53,8 @@ class Leg(NamedTuple):
     """All about a piece's part that its program depends on. Alone it takes `temp_bytes`."""
 
     run: PieceRun
-    src: Side
-    dst: Side
+    src: Sharded
+    dst: Sharded
     path: Path
     temp_bytes: int
 
@@ -70,7 +70,7 @@ class Delivery(NamedTuple):
     leg: Leg
 
 
-class Routing(NamedTuple):
+class Itinerary(NamedTuple):
     """The changed results, checked and planned.
 
     Attributes:
@@ -86,7 +86,11 @@ class Routing(NamedTuple):
 
 
 def prepare(
-    sources: Sources, wanted: tuple[Wanted, ...], options: Options, donate: bool, adds: bool = False
+    sources: SourceLeaves,
+    wanted: tuple[ResultLeaf, ...],
+    options: Options,
+    donate: bool,
+    adds: bool = False,
 ) -> Call:
     """A call on a list of the sources, and after them a place for each result."""
     context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
@@ -95,8 +99,8 @@ def prepare(
 
 @functools.lru_cache(maxsize=64)
 def _prepare(
-    sources: Sources,
-    wanted: Sequence[Wanted],
+    sources: SourceLeaves,
+    wanted: Sequence[ResultLeaf],
     options: Options,
     donate: bool,
     adds: bool,
@@ -124,19 +128,19 @@ def _prepare(
     return Call(jobs, options.max_temp_bytes is not None, terms)
 
 
-def unchanged(sources: Sources, wanted: Sequence[Wanted]) -> tuple[Leaf | None, ...]:
+def unchanged(sources: SourceLeaves, wanted: Sequence[ResultLeaf]) -> tuple[Leaf | None, ...]:
     """The leaves of the results that are whole sources, in their places."""
     return (*[None] * sources.size, *(w.leaf if isinstance(w.made, int) else None for w in wanted))
 
 
 def routed(
-    sources: Sources, wanted: Sequence[Wanted], options: Options, adds: bool = False
-) -> Routing:
+    sources: SourceLeaves, wanted: Sequence[ResultLeaf], options: Options, adds: bool = False
+) -> Itinerary:
     """It compiles nothing."""
-    routing, described = Routing({}, {}, {}, 0), dict(sources.leaves)
+    routing, described = Itinerary({}, {}, {}, 0), dict(sources.leaves)
     checked = functools.cache(functools.partial(placed.checked, plan=None, options=options))
 
-    def source(i: int | bytes, dst: Side) -> tuple[Side, Path]:
+    def source(i: int | bytes, dst: Sharded) -> tuple[Sharded, Path]:
         if isinstance(i, bytes):
             return dst.constant, "program"
         with arguments.at_leaf(i):
@@ -151,7 +155,7 @@ def routed(
         with arguments.at_leaf(j):
             routing.results[j] = leaf, (request := checked(leaf))
             routes.check("dst", request.dst, options)
-        dst = Side(request.result(leaf.aval), request.dst)
+        dst = Sharded(request.result(leaf.aval), request.dst)
         for piece in made.pieces:
             src, path = source(piece.source, dst)
             with arguments.at_leaf(j):
@@ -177,22 +181,22 @@ def routed(
     return routing._replace(room=room)
 
 
-def _path(leaf: Leaf, request: Request) -> tuple[Side, Path]:
+def _path(leaf: Leaf, request: Request) -> tuple[Sharded, Path]:
     """How a source gets to the mesh of a result, on which `request` would replicate it."""
     routes.check("x", request.src, request.options)
     aval = ShapedArray(leaf.aval.shape, leaf.aval.dtype)
     if placed.on_host(leaf, request):
-        return Side(aval, request.dst), "host"
+        return Sharded(aval, request.dst), "host"
     across.check_platforms(request)
     stays = request.src.device_set == request.dst.device_set
-    return Side(aval, request.src), "program" if stays else "crossing"
+    return Sharded(aval, request.src), "program" if stays else "crossing"
 
 
-def _platform(side: Side) -> str:
+def _platform(side: Sharded) -> str:
     return str(compat.device_order(side.sharding)[0].platform)
 
 
-def _leg(move: PieceMove, src: Side, dst: Side, path: Path, limit: int, adds: bool) -> Leg:
+def _leg(move: PieceMove, src: Sharded, dst: Sharded, path: Path, limit: int, adds: bool) -> Leg:
     buffers, spare = (
         routes.in_a_program(move, _platform(dst)),
         routes.spare_bytes(dst, _platform(dst)),
@@ -211,7 +215,7 @@ def _share(leg: Leg, room: int) -> float:
     return math.inf if alone else leg.shared_bytes / max(room, 1)
 
 
-def dealt(routing: Routing, donate: bool) -> Iterator[groups.Group]:
+def dealt(routing: Itinerary, donate: bool) -> Iterator[groups.Group]:
     """The results that share a job. Donated sources go sooner if theirs follow each other."""
     reads = {j: _sources(deliveries) for j, deliveries in routing.deliveries.items()}
     uses = Counter(reads.values())
@@ -234,7 +238,7 @@ def _sources(deliveries: Sequence[Delivery]) -> tuple[int, ...]:
     return tuple(sorted({each.source for each in deliveries if isinstance(each.source, int)}))
 
 
-def batches(routing: Routing, group: groups.Group) -> Iterator[list[tuple[int, Delivery]]]:
+def batches(routing: Itinerary, group: groups.Group) -> Iterator[list[tuple[int, Delivery]]]:
     """The pieces of these results that each program has."""
     found = [(j, delivery) for j in group for delivery in routing.deliveries[j]]
     legs = {k: delivery.leg for k, (_, delivery) in enumerate(found)}
@@ -246,7 +250,7 @@ def batches(routing: Routing, group: groups.Group) -> Iterator[list[tuple[int, D
         yield [found[k] for k in batch]
 
 
-def _job(group: groups.Group, routing: Routing) -> Job:
+def _job(group: groups.Group, routing: Itinerary) -> Job:
     reads = _sources([each for j in group for each in routing.deliveries[j]])
     steps = []
     for batch in batches(routing, group):
@@ -261,7 +265,7 @@ def _job(group: groups.Group, routing: Routing) -> Job:
     for j in group:
         if not routing.deliveries[j]:
             leaf, request = routing.results[j]
-            steps.append((_zeros(Side(request.result(leaf.aval), request.dst)), [], [j], None))
+            steps.append((_zeros(Sharded(request.result(leaf.aval), request.dst)), [], [j], None))
 
     def assembled(values: Sequence[Any], old: Old) -> list[Any]:
         given: dict[Any, Any] = dict(zip(reads, values, strict=True))
@@ -292,5 +296,5 @@ def _runner(legs: tuple[Leg, ...]) -> Callable[..., list[Any]]:
 
 
 @program.cached
-def _zeros(dst: Side) -> Callable[..., list[Any]]:
+def _zeros(dst: Sharded) -> Callable[..., list[Any]]:
     return assembly.FromDevices([], [], [dst])

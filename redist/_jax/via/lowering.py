@@ -16,7 +16,7 @@ from redist._jax.request import Request, cache_key, shares
 from redist._jax.via import routes
 from redist.backends.jax import compat, pieces, program
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.pieces import Side
+from redist.backends.jax.pieces import Sharded
 from redist.synthesis import Options
 from redist.typesys import RedistError, interop
 from redist.typesys.errors import OverBudget
@@ -73,8 +73,10 @@ def lower(platform: str, ctx: Any, *operands: Any, assembly: Assembly, devices: 
         if any(map(asks, requests, typed)):
             return _lower_unknown(platform, ctx, operands, assembly, targets)
 
-    old = list(map(Side, avals, assembly.sources))
-    on_tiles = _on_tiles(assembly, old, list(map(Side, assembly.avals, assembly.targets)), platform)
+    old = list(map(Sharded, avals, assembly.sources))
+    on_tiles = _on_tiles(
+        assembly, old, list(map(Sharded, assembly.avals, assembly.targets)), platform
+    )
     mesh = targets[0].mesh.abstract_mesh
     move = functools.partial(on_tiles, interop.mesh_from_jax(first.mesh), mesh.axis_names)
 
@@ -98,7 +100,7 @@ def lower(platform: str, ctx: Any, *operands: Any, assembly: Assembly, devices: 
 
 
 def _on_tiles(
-    assembly: Assembly, sources: Sequence[Side], targets: Sequence[Side], platform: str
+    assembly: Assembly, sources: Sequence[Sharded], targets: Sequence[Sharded], platform: str
 ) -> Callable[..., list[jax.Array]]:
     """A compiler may run all pieces at once, so they share the budget."""
     found = []
@@ -144,9 +146,10 @@ def _lower_unknown(
     mesh = lowering.counted(targets[0].mesh, devices)
 
     def planned(old: Sequence[Any], new: Sequence[Any]) -> Callable[..., Any]:
-        def sides(types: Sequence[ShapedArray], told: Sequence[Any]) -> list[Side]:
+        def sides(types: Sequence[ShapedArray], told: Sequence[Any]) -> list[Sharded]:
             return [
-                Side(a, shardings.named(s, a.ndim, mesh)) for a, s in zip(types, told, strict=False)
+                Sharded(a, shardings.named(s, a.ndim, mesh))
+                for a, s in zip(types, told, strict=False)
             ]
 
         run = _on_tiles(assembly, sides(avals[:count], old), sides(assembly.avals, new), platform)

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from redist._jax import request, shardings
 from redist.backends.jax import exchange, pieces, views
-from redist.backends.jax.pieces import Origins, PieceRun, Side
+from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, memory
@@ -45,7 +45,7 @@ def check(name: str, sharding: NamedSharding, options: Options) -> None:
 
 
 def planned(
-    piece: Piece, src: Side, dst: Side, options: Options, platform: str
+    piece: Piece, src: Sharded, dst: Sharded, options: Options, platform: str
 ) -> Iterator[tuple[PieceMove, Origins]]:
     """The move of each part of a piece, with no budget, and where that part starts."""
     old, new, devices = _ends(src, dst)
@@ -69,7 +69,7 @@ def planned(
 
 
 @functools.lru_cache(maxsize=1024)
-def _ends(src: Side, dst: Side) -> tuple[Typed, Typed, list[shardings.Devices | None]]:
+def _ends(src: Sharded, dst: Sharded) -> tuple[Typed, Typed, list[shardings.Devices | None]]:
     here, there = src.sharding, dst.sharding
     old, _ = shardings.layouts(here, here, src.aval.shape)
     _, new = shardings.layouts(NamedSharding(here.mesh, Spec()), there, dst.aval.shape)
@@ -137,7 +137,7 @@ def across(move: PieceMove, between: Buffers) -> tuple[PieceMove, Buffers]:
     return move._replace(plan=whole), between._replace(temp_bytes=needed)
 
 
-def spare_bytes(dst: Side, platform: str) -> int:
+def spare_bytes(dst: Sharded, platform: str) -> int:
     """What a result takes besides its own tile, whatever the budget."""
     return dst.tile_bytes * pieces.is_recast(dst.aval.dtype, platform)
 
@@ -172,7 +172,7 @@ def _window_bytes(move: PieceMove, room: float = math.inf) -> int:
     """Those of windows of at most `room` elements, if copies or gaps make any exceed its box."""
     largest = 0
     for view, end in ((move.source, move.plan.src), (move.target, move.plan.dst)):
-        window = views.Window.of(view, views.with_copies(view, end.tile_shape))
+        window = views.TileWindow.of(view, views.with_copies(view, end.tile_shape))
         if (size := math.prod(window.shape)) > end.tile_size:
             largest = max(largest, size)
     return largest and int(min(largest, room)) * _WINDOWS * move.widest.itemsize + _WINDOW_SCALARS

@@ -12,7 +12,7 @@ from redist._jax import agreement, arguments, leaves, outputs, shardings, traced
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request
 from redist._jax.via import eager, primitive, routes
-from redist._jax.via.eager import Sources, Wanted
+from redist._jax.via.eager import ResultLeaf, SourceLeaves
 from redist._jax.via.lowering import Assembly
 from redist._via import rules
 from redist.backends.jax.program import Spec
@@ -22,7 +22,7 @@ from redist.typesys.via.arrays import Pieced
 
 
 def redistribute(
-    values: Sequence[Any], sources: Sources, wanted: Sequence[Wanted], options: Options
+    values: Sequence[Any], sources: SourceLeaves, wanted: Sequence[ResultLeaf], options: Options
 ) -> list[Any]:
     """`values`, with each result in its place after the sources."""
     if options.max_temp_bytes is not None and any(isinstance(w.made, Pieced) for w in wanted):
@@ -60,12 +60,12 @@ def redistribute(
     return found
 
 
-def _in_pieces(wanted: Wanted) -> Wanted:
+def _in_pieces(wanted: ResultLeaf) -> ResultLeaf:
     made, leaf = wanted
     if not isinstance(made, int) or leaf is None:
         return wanted
     whole = Pieced.whole(made, leaf.aval.shape, leaf.aval.dtype)
-    return Wanted(whole if leaf.dtype is None else rules.cast(whole, leaf.dtype), leaf)
+    return ResultLeaf(whole if leaf.dtype is None else rules.cast(whole, leaf.dtype), leaf)
 
 
 def _evaluate(*operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
@@ -87,9 +87,9 @@ def _evaluate(*operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
     if assembly.unknown == "dst":
         targets = [lies or typed for lies, typed in zip(own[count:], targets, strict=True)]
     described = (leaves.describe(x, Spec(), None)[1] for x in values)
-    sources = Sources(count, tuple((i, leaf) for i, leaf in enumerate(described) if leaf))
+    sources = SourceLeaves(count, tuple((i, leaf) for i, leaf in enumerate(described) if leaf))
     wanted = tuple(
-        Wanted(made, Leaf(aval, aval.shape, None, False, dst, None))
+        ResultLeaf(made, Leaf(aval, aval.shape, None, False, dst, None))
         for made, aval, dst in zip(assembly.results, assembly.avals, targets, strict=True)
     )
     call = eager.prepare(sources, wanted, assembly.options, False, assembly.adds)

@@ -12,7 +12,7 @@ from redist._jax import arguments, leaves, outputs
 from redist._jax.arguments import AtLeaf, Leaf
 from redist._jax.jobs import Call
 from redist._jax.via import eager, traced
-from redist._jax.via.eager import Wanted
+from redist._jax.via.eager import ResultLeaf
 from redist._via import rules, tracing
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
@@ -51,7 +51,7 @@ class ViaTrees(leaves.Trees):
                 self._keys[j] = self._given[i]
         self.wanted = tuple(wanted)
 
-    def _sources(self, src: Any, shapes: bool) -> tuple[eager.Sources, list[Any]]:
+    def _sources(self, src: Any, shapes: bool) -> tuple[eager.SourceLeaves, list[Any]]:
         """The arrays of `x`, and what `via` is to get for each leaf."""
         sources, types = [], list(self._given)
         for i, source in enumerate(arguments.per_leaf("src", src, self._x, self._tree)):
@@ -62,9 +62,9 @@ class ViaTrees(leaves.Trees):
                     types[i] = jax.ShapeDtypeStruct(leaf.shape, outputs.dtype_of(leaf, x))
                     sources.append((i, leaf))
         self._leaves = dict(sources)
-        return eager.Sources(self._count, tuple(sources)), types
+        return eager.SourceLeaves(self._count, tuple(sources)), types
 
-    def _wanted(self, made: Pieced, dst: Any, out: Any, shapes: bool) -> Wanted:
+    def _wanted(self, made: Pieced, dst: Any, out: Any, shapes: bool) -> ResultLeaf:
         for name, model in (("dst", dst), ("out", out)):
             shaped = isinstance(model, jax.Array | jax.ShapeDtypeStruct | Layout)
             if shaped and model.shape != made.shape:
@@ -73,7 +73,7 @@ class ViaTrees(leaves.Trees):
             cast = made.dtype if made.pieces[0].chain else None
             if cast is None or (dst is not None and getattr(dst, "dtype", cast) == cast):
                 x, src = self._given[i], self._leaves[i].src
-                return Wanted(i, leaves.describe(x, dst, src, out, cast, shapes=shapes)[1])
+                return ResultLeaf(i, leaves.describe(x, dst, src, out, cast, shapes=shapes)[1])
 
         read = [self._leaves[i] for i in made.sources]
         if any(leaf.shape != leaf.aval.shape for leaf in read):
@@ -86,7 +86,7 @@ class ViaTrees(leaves.Trees):
         near = next(filter(None, map(_whole, [*read, *self._leaves.values()])), None)
         leaf = Leaf(ShapedArray(made.shape, made.dtype), made.shape, near, bool(near), dst, None)
         leaf = leaves.modelled(leaf, None, out)
-        return Wanted(made if leaf.dtype is None else rules.cast(made, leaf.dtype), leaf)
+        return ResultLeaf(made if leaf.dtype is None else rules.cast(made, leaf.dtype), leaf)
 
     def prepared(self, plan: Plan | None, options: Options, donate: bool) -> Call:
         return eager.prepare(self.sources, self.wanted, options, donate)
