@@ -4,7 +4,7 @@
     python -m benchmarks.conversions random [--target h100:1x8]     # random chains of operations
     python -m benchmarks.conversions llama                          # needs the CUDA plugin
     python -m benchmarks.conversions layers                         # compilations, on CPU devices
-    python -m benchmarks.conversions sync                           # two processes; Linux only
+    python -m benchmarks.conversions sync [--memory]                # two processes; Linux only
 
 The peers compile the same function, with the same shardings at both ends.
 """
@@ -14,6 +14,7 @@ import functools
 import math
 import os
 import re
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -140,7 +141,7 @@ def layers() -> None:
         row(count, sum("backend_compile" in name for name in events))
 
 
-def sync(address: str, process: int, repeats: int) -> None:
+def sync(address: str, process: int, repeats: int, memory: bool) -> None:
     model = Model(8, 1024, 2816, 16, 4, 8020)
     training, sampling = fused_sampler.meshes(address, process)
     x = redist.redistribute(fused_sampler.weights(model, 0), trainer_shardings(model, training))
@@ -153,30 +154,28 @@ def sync(address: str, process: int, repeats: int) -> None:
         "convert, then redistribute": lambda old: redist.redistribute(convert(x), dst, out=old),
         "via": lambda old: redist.redistribute(x, dst, via=to_sampler, out=old),
     }
-    held = {name: [system(system(None))] for name, system in systems.items()}
+    held = {name: system(system(None)) for name, system in systems.items()}
 
-    def measured(name: str) -> tuple[float, float, float]:
-        def written() -> float:
-            multihost_utils.sync_global_devices("measuring")
-            return int(re.findall(r"wchar: (\d+)", Path("/proc/self/io").read_text())[0]) / 2**20
+    def written() -> float:
+        multihost_utils.sync_global_devices("measuring")
+        return int(re.findall(r"wchar: (\d+)", Path("/proc/self/io").read_text())[0]) / 2**20
 
+    def step(name: str) -> Any:
+        held[name] = jax.block_until_ready(systems[name](held[name]))
+
+    def measured(name: str) -> tuple[float, float]:
         before, start = written(), time.perf_counter()
-        memory = rise(lambda: held[name].append(systems[name](held[name].pop())) or held[name])
-        return written() - before, time.perf_counter() - start, memory
+        figure = rise(lambda: step(name)) if memory else step(name)
+        return written() - before, figure if memory else time.perf_counter() - start
 
     samples = np.median([list(map(measured, systems)) for _ in range(repeats)], axis=0)
     trainer, sampler = multihost_utils.process_allgather(samples)
-    if process == 0:
-        sizes = [math.prod(shape) * 4 / 2**20 for shape in model.shapes().values()]
-        print(
-            f"The sampler has {sum(sizes) / 2:.0f} MiB, and the trainer's largest leaf {max(sizes):.0f}."
-        )
-        header("", "written, MiB", "ms", "speed", "rise of the trainer, MiB", "of the sampler")
-        for name, (mib, seconds, memory), (*_, other) in zip(
-            systems, trainer, sampler, strict=True
-        ):
-            speed = f"{trainer[0, 1] / seconds:.2f}x"
-            row(name, f"{mib:.0f}", f"{seconds * 1e3:.0f}", speed, f"{memory:.0f}", f"{other:.0f}")
+    if process:
+        return
+    header("", "written, MiB", *(["trainer, MiB", "sampler, MiB"] if memory else ["ms", "speed"]))
+    for name, (mib, own), (_, other) in zip(systems, trainer, sampler, strict=True):
+        timed = f"{own * 1e3:.0f}", f"{trainer[0, 1] / own:.2f}x"
+        row(name, f"{mib:.0f}", *((f"{own:.0f}", f"{other:.0f}") if memory else timed))
 
 
 def main() -> None:
@@ -188,6 +187,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--memory", action="store_true", help="the rise of resident memory")
     parser.add_argument("--process", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     match arguments.what:
@@ -200,11 +200,13 @@ def main() -> None:
         case "layers":
             layers()
         case "sync" if arguments.process:
-            sync(arguments.process[0], int(arguments.process[1]), arguments.repeats)
+            sync(
+                arguments.process[0], int(arguments.process[1]), arguments.repeats, arguments.memory
+            )
         case "sync":
-            os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", "65536")  # freed memory is returned
-            command = "benchmarks.conversions", "sync", f"--repeats={arguments.repeats}"
-            fused_sampler.launch("-m", *command, "--process")
+            if arguments.memory:
+                os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed memory is returned
+            fused_sampler.launch("-m", "benchmarks.conversions", *sys.argv[1:], "--process")
 
 
 if __name__ == "__main__":

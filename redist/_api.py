@@ -14,6 +14,8 @@ def plan(src: Any, dst: Any, dtype: Any = None, *, via: Any = None, **options: A
         src: the `Layout` or `CustomLayout` that the array has.
         dst: the one that it should have.
         dtype: the element type, such as "float32", "bf16" or a NumPy dtype. It is required.
+        via: a function as for `redistribute`. `src` and `dtype` may then be trees like its
+            argument, and `dst` one like its result. Such a plan is for MPI and the reference.
         **options: `strategy` is "auto" (the quickest under the cost model), "collectives" (native
             collectives with the least traffic), "exchange" (every block straight to its receiver)
             or "direct" (an exchange as one copy, on CPU devices or MPI). `max_temp_bytes` bounds
@@ -54,15 +56,17 @@ def redistribute(
         x: an array or a pytree of arrays. With `comm`, this rank's tile on the host.
         dst: a `NamedSharding`, a `Layout`, or a `PartitionSpec` on `jax.set_mesh`'s mesh, else on
             that of `x`; or an array, a `ShapeDtypeStruct` or a `Format`, whose sharding, dtype and
-            device layout the result takes. For a pytree, also a tree of those shaped like `x` or
-            like its top levels; None leaves a leaf alone. With `comm`, a `Layout` or a
-            `CustomLayout`.
+            device layout the result takes; or a `Mesh`, on which `x` keeps its spec. For a pytree,
+            also a tree of those shaped like `x` or like its top levels; None leaves a leaf alone.
+            With `comm`, a `Layout`, a `CustomLayout` or a `redist.Mesh`.
         src: how `x` lies now, as a sharding, a spec or a layout. On JAX it is found if left out.
         comm: an mpi4py communicator, whose ranks are the device ids. All of them must call.
         plan: a plan to run as it is, from `redist.plan` or `redist.tune`. It excludes the options.
         donate: give up `x`. Eagerly on JAX, each source is deleted as soon as it has been moved.
         out: arrays like the results, in a tree like `x`. Eagerly on JAX the results take over their
             memory, and they are deleted. With `comm` they are filled, and are the results.
+        via: a function in `jax.numpy` that rearranges and casts the elements of whole arrays. The
+            result is `via(x)`, which is built nowhere else. `dst` and `out` are trees like that.
         **options: `strategy`, `max_temp_bytes` and `topology`, as for `redist.plan`. The topology
             is by default that of the devices or the communicator.
 
@@ -72,7 +76,7 @@ def redistribute(
     Raises:
         RedistError: for bad input, before anything is moved or deleted. Any other exception from
             an eager call on JAX with `donate` or `out` has the attribute `partial`: a tree like
-            `x`, with each leaf's result or else its source.
+            `x`, with each leaf's result or else its source; with `via`, `(sources, results)`.
 
     >>> import jax, redist
     >>> mesh = jax.make_mesh((4, 2), ("x", "y"))

@@ -55,7 +55,7 @@ class Converter(NamedTuple):
             yield from copy.typed(np.atleast_1d(box), self.segment * box.itemsize)
 
 
-class _ViewAt(NamedTuple):
+class ViewAt(NamedTuple):
     """Where a view of `shape` starts in one device's tile."""
 
     view: PieceView
@@ -63,7 +63,7 @@ class _ViewAt(NamedTuple):
     shape: Shape
 
     @classmethod
-    def of(cls, view: PieceView, origin: Shape, layout: AnyLayout, device: int) -> _ViewAt | None:
+    def of(cls, view: PieceView, origin: Shape, layout: AnyLayout, device: int) -> ViewAt | None:
         if device not in layout.mesh:
             return None
         offsets = zip(origin, view.offsets(np.array([device])), strict=True)
@@ -95,8 +95,8 @@ class DevicePart:
     def __init__(self, part: PlanPart, device: int) -> None:
         self.result, piece, move = part
         self.leaf, self._move, (read, write) = piece.source, move, move.origins(piece)
-        self._source = _ViewAt.of(move.source, read, move.plan.src, device)
-        self._target = _ViewAt.of(move.target, write, move.target.trips, device)
+        self._source = ViewAt.of(move.source, read, move.plan.src, device)
+        self._target = ViewAt.of(move.target, write, move.target.trips, device)
         self.before = Converter.of(move.before, move, device, target=False)
         self.after = Converter.of(move.after, move, device, target=True)
         self.local = isinstance(self.leaf, bytes) or not move.plan.steps

@@ -12,6 +12,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
+from redist.backends.host import pieces as host
 from redist.backends.jax import carrier, compat, conversion, pieces, program
 from redist.backends.jax.compilers import platforms
 from redist.backends.jax.cross_mesh import Tiles
@@ -100,20 +101,14 @@ class FromHost(_Assembler):
 
     def __call__(self, arrays: Sequence[Any], old: Tiles, origins: Any) -> list[jax.Array]:
         move, tiles = self._piece.move, list[Any](old)
-        view, dst, held = move.source, move.plan.dst, move.dtypes[0]
-        whole = np.asarray(arrays[0]).reshape(view.merged(view.array.shape))
-        first = whole[(*(slice(i, None) for i in origins[0, 0, : whole.ndim]), ...)]
-        strides = [
-            step and step * whole.strides[d]
-            for d, step in zip(view.dims, view.strides, strict=True)
-        ]
-        opaque = first.view((np.void, whole.itemsize))
-        box = np.lib.stride_tricks.as_strided(opaque, dst.shape, strides).view(whole.dtype)
+        dst, held = move.plan.dst, move.dtypes[0]
+        origin = tuple(origins[0, 0, : len(move.source.edges)].tolist())
+        box = host.ViewAt(move.source, origin, dst.shape).within(np.asarray(arrays[0]))
         for start, extent in Chunks(dst.tile_shape, move.plan.schedule.chunk or dst.tile_shape):
             rows = [np.zeros((1, *extent), held) for _ in self._own]
             for row, device in zip(rows, self._own, strict=True):
-                part = box[(*dst.index(device), ...)][(*chunks.box(start, extent), ...)]
-                row[(0, *map(slice, part.shape))] = part
+                part = box[dst.index(device) or ...][chunks.box(start, extent) or ...]
+                row[0, ...][tuple(map(slice, part.shape)) or ...] = part
             stack = compat.array_type(ShapedArray((self._mesh.size, *extent), held), self._stacked)
             given = rows and compat.from_host(stack, self._stacked, rows, self._own)
             tiles = self._run(given, tiles, origins, list(start))

@@ -6,10 +6,11 @@ import math
 from collections.abc import Hashable, Iterator
 
 from jax.core import ShapedArray
+from jax.sharding import NamedSharding
 
 from redist._jax import groups, shardings
 from redist._jax.request import Request
-from redist.backends.jax import compat, program
+from redist.backends.jax import compat, host_offload, program
 from redist.backends.jax.cross_mesh import CrossMesh
 from redist.backends.jax.crossing import Crossing
 from redist.typesys import RedistError, memory
@@ -69,11 +70,16 @@ def _crossing(aval: ShapedArray, request: Request, room: int) -> tuple[Crossing,
 
 
 def buffers_of(aval: ShapedArray, request: Request) -> Buffers:
-    devices = compat.device_order(request.src) + compat.device_order(request.dst)
+    itemsizes = aval.dtype.itemsize, request.result(aval).dtype.itemsize
+    return buffers_between(request.src, request.dst, itemsizes)
+
+
+def buffers_between(src: NamedSharding, dst: NamedSharding, itemsizes: tuple[int, int]) -> Buffers:
+    devices = compat.device_order(src) + compat.device_order(dst)
     return memory.across_meshes(
-        (aval.dtype.itemsize, request.result(aval).dtype.itemsize),
+        itemsizes,
         far=len(shardings.processes(devices)) > 1,
-        offloaded=request.host_kind is not None,
+        offloaded=any(map(host_offload.in_host_memory, (src, dst))),
         on_cpu=all(device.platform == "cpu" for device in devices),
     )
 

@@ -163,8 +163,7 @@ def routed(
                     parts[move, src, dst, path].append((j, piece.source, origins))
 
     budget = options.max_temp_bytes
-    usual = (routes.usual_bytes(move) for move, *_ in parts)
-    room = max([across.LEAST_BYTES, *usual]) if budget is None else budget
+    room = budget if budget is not None else max((_usual(m, p) for m, _, _, p in parts), default=0)
     needs = [(0, 0, "")]
     for j, each in routing.results.items():
         routing.deliveries[j] = []
@@ -179,6 +178,13 @@ def routed(
     if budget is not None and budget < least:
         raise arguments.AtLeaf(j, OverBudget(budget, task, least))
     return routing._replace(room=room)
+
+
+def _usual(move: PieceMove, path: Path) -> int:
+    """With no budget: two tiles; or to other devices, as for whole leaves, the size of the piece."""
+    whole = math.prod(move.plan.src.shape) * move.widest.itemsize
+    crossing = min(whole, across.MOST_BYTES) * (path == "crossing")
+    return max(across.LEAST_BYTES, routes.usual_bytes(move), crossing)
 
 
 def _path(leaf: Leaf, request: Request) -> tuple[Sharded, Path]:
@@ -197,15 +203,10 @@ def _platform(side: Sharded) -> str:
 
 
 def _leg(move: PieceMove, src: Sharded, dst: Sharded, path: Path, limit: int, adds: bool) -> Leg:
-    buffers, spare = (
-        routes.in_a_program(move, _platform(dst)),
-        routes.spare_bytes(dst, _platform(dst)),
-    )
+    platform = _platform(dst)
+    buffers, spare = routes.in_a_program(move, platform), routes.spare_bytes(dst, platform)
     if path == "crossing":
-        between = across.buffers_of(
-            src.aval.update(dtype=move.widest), Request(src.sharding, dst.sharding, Options())
-        )
-        move, buffers = routes.across(move, between)
+        move, buffers = routes.between_meshes(move, src, dst)
     run, taken = routes.fitted(move, buffers, limit - spare, adds)
     return Leg(run, src, dst, path, taken + spare)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from jax.sharding import NamedSharding
 
-from redist._jax import request, shardings
+from redist._jax import across, request, shardings
 from redist.backends.jax import exchange, pieces, views
 from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.backends.jax.program import Spec
@@ -121,20 +121,21 @@ def in_a_program(move: PieceMove, platform: str) -> Buffers:
     return plain._replace(temp_bytes=needed)
 
 
-def across(move: PieceMove, between: Buffers) -> tuple[PieceMove, Buffers]:
-    """To other devices, each size of message takes its part of `between`. A receiver joins them
-    in one more box."""
+def between_meshes(move: PieceMove, src: Sharded, dst: Sharded) -> tuple[PieceMove, Buffers]:
+    """Each size of message has buffers of its own, and a receiver joins them in one more box."""
+    ends = zip(move.dtypes, (move.before, move.after), strict=True)
+    widths = [max(each.itemsize for each in (end, *(s.dtype for s in own))) for end, own in ends]
+    plain = across.buffers_between(src.sharding, dst.sharding, (widths[0], widths[1]))
     _, step, _ = around_crossing(move.plan.steps)
     sizes = [int(table.size.max()) for table in Transfers.of(step, equal=True).by_size()]
 
     def needed(steps: Steps, schedule: Schedule) -> int:
         part = chunks.shrink(steps, schedule.chunk or chunks.block_shape(steps))
-        boxes = 2 * part[-1].after.tile_size * move.widest.itemsize
-        messages = between.temp_bytes(steps, schedule) * sum(sizes) // max(sizes)
-        return messages + boxes + _WINDOW_SCALARS
+        messages = plain.temp_bytes(steps, schedule) * sum(sizes) // max(sizes)
+        return messages + 2 * part[-1].after.tile_size * widths[1] + _WINDOW_SCALARS
 
     whole = replace(move.plan, schedule=Schedule())
-    return move._replace(plan=whole), between._replace(temp_bytes=needed)
+    return move._replace(plan=whole), plain._replace(temp_bytes=needed)
 
 
 def spare_bytes(dst: Sharded, platform: str) -> int:
@@ -153,7 +154,7 @@ def ample_bytes(move: PieceMove, buffers: Buffers) -> int:
 
 
 def usual_bytes(move: PieceMove) -> int:
-    """With no budget, temporaries keep to two of the larger tile, where chunks can see to that."""
+    """Two of the larger tile, of what it reads and of its result."""
     result = move.target.array.tile_size * move.dtypes[1].itemsize
     return 2 * max(move.plan.src.tile_size * move.dtypes[0].itemsize, result) + 2**16
 
