@@ -187,7 +187,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--memory", action="store_true", help="the rise of resident memory")
+    parser.add_argument("--memory", action="store_true", help="the rise of memory")
     parser.add_argument("--process", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     match arguments.what:

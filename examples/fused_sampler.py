@@ -46,6 +46,7 @@ def fused(*matrices: Any, shards: int) -> Any:
     return jnp.concatenate([m.reshape(rows, shards, -1) for m in matrices], 2).reshape(rows, -1).T
 
 
+@jax.jit(static_argnames="shards")  # so that it is traced only once
 def to_sampler(w: Tree, shards: int = SHARDS) -> Tree:
     layers = [
         {

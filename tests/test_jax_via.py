@@ -289,6 +289,16 @@ def test_an_array_as_dst_gives_its_dtype_and_its_device_layout():
     assert y.format.layout.major_to_minor == (1, 0)
 
 
+def test_a_function_sees_its_variables_as_they_are_now():
+    x, chosen = put(numbers(2, 8, 8), MESH, P(None, "x")), {}
+
+    def layer(x):
+        return x[chosen["layer"]]
+
+    for chosen["layer"] in range(2):
+        assert_holds(redistribute(x, ROWS, via=layer), numbers(2, 8, 8)[chosen["layer"]], ROWS)
+
+
 def unstacked(t):
     return {name: [layer.T for layer in stack] for name, stack in t.items()}
 

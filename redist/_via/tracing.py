@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jax.extend.core import Literal
 
 from redist._via import rules
-from redist._xla.frames import Frame, users_frame
+from redist._xla.frames import Frame, is_users, users_frame
 from redist.backends.jax import compat
 from redist.typesys.errors import RedistError, show
 from redist.typesys.via.arrays import Pieced
@@ -33,16 +33,14 @@ class Traced(NamedTuple):
 def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> Traced:
     """`via` on a `tree` of `ShapeDtypeStruct`s, and of other values, which it gets as they are.
 
-    Like `jit`, this takes a function to do the same whenever it meets the same shapes.
+    A function may read variables that have changed, so it is traced every time. A jitted one has
+    promised not to.
     """
     if not callable(via):
         raise RedistError(f"via must be a function from x to the result, got {show(via)}")
-    key = via, tree, tuple(leaves), x64 or jax.config.values["jax_enable_x64"]
-    try:
-        hash(key)
-    except TypeError:
-        return _trace.__wrapped__(*key)
-    return _trace(*key)
+    arrays = all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
+    traced = _trace if arrays and isinstance(via, jax.stages.Wrapped) else _trace.__wrapped__
+    return traced(via, tree, tuple(leaves), x64 or jax.config.values["jax_enable_x64"])
 
 
 @functools.lru_cache(maxsize=32)
@@ -81,8 +79,7 @@ def _follow(closed: Any, operands: Sequence[Value], calls: tuple[Any, ...]) -> l
     for eqn in jaxpr.eqns:
         given = list(map(value, eqn.invars))
         if eqn.primitive.name in _CALLS:
-            inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-            made = _follow(inner, given, (*calls, eqn))
+            made = _follow(_called(eqn), given, (*calls, eqn))
         else:
             made = _made(eqn, given, calls)
         values.update(zip(eqn.outvars, made, strict=True))
@@ -102,14 +99,20 @@ def _made(eqn: Any, given: Sequence[Value], calls: tuple[Any, ...]) -> list[Valu
 
 
 def _place(eqns: Sequence[Any]) -> str:
-    """The operation and its line. The body of a call may have been traced for another caller."""
-    stacks = [
-        [Frame(frame.file_name, frame.line_num) for frame in eqn.source_info.traceback.frames]
-        for eqn in eqns
-    ]
-    frame = users_frame(stacks[0])
-    called = "".join(f" in {eqn.params['name']}" for eqn in eqns[:1] if "name" in eqn.params)
-    return f"via cannot run {eqns[-1].primitive.name}{called * (len(eqns) > 1)}, at {frame}"
+    """The operation at the end of these calls, and its line in the innermost of the user's own."""
+    while eqns[1:] and is_users(Frame(_body(eqns[0]).debug_info.func_filename or "", 0)):
+        eqns = eqns[1:]
+    stack = [Frame(f.file_name, f.line_num) for f in eqns[0].source_info.traceback.frames]
+    called = f" in {eqns[0].params.get('name', 'a call')}" if eqns[1:] else ""
+    return f"via cannot run {eqns[-1].primitive.name}{called}, at {users_frame(stack)}"
+
+
+def _called(eqn: Any) -> Any:
+    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+
+
+def _body(eqn: Any) -> Any:
+    return getattr(_called(eqn), "jaxpr", _called(eqn))
 
 
 class _Varying(RedistError):

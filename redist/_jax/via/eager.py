@@ -181,7 +181,7 @@ def routed(
 
 
 def _usual(move: PieceMove, path: Path) -> int:
-    """With no budget: two tiles; or to other devices, as for whole leaves, the size of the piece."""
+    """With no budget: two tiles; or to other devices, as for a whole leaf, the piece's size."""
     whole = math.prod(move.plan.src.shape) * move.widest.itemsize
     crossing = min(whole, across.MOST_BYTES) * (path == "crossing")
     return max(across.LEAST_BYTES, routes.usual_bytes(move), crossing)
