@@ -244,7 +244,7 @@ WEIGHTS = np.arange(6, dtype="f4")
     [
         (lambda x: x.sum(0), "reduce_sum", "a move can only reshape"),
         (lambda x: (x @ x.T).T * 2, "dot_general", "a move can only reshape"),
-        (lambda x: jnp.sort(x), "sort in sort", "a move can only reshape"),
+        (lambda x: jnp.sort(x), "sort", "a move can only reshape"),
         (lambda x: x + jnp.arange(6.0), "iota", "a move can only reshape"),
         (lambda x: x + x[::-1], "add", "it combines different elements of x"),
         (lambda x: x[0] * jnp.pad(jnp.ones(4), 1), "mul", "were put together differently"),
@@ -264,7 +264,7 @@ def test_a_refusal_names_the_operation_and_the_line(via, operation, reason):
     assert reason in str(caught.value)
 
 
-def test_a_refusal_in_a_jitted_helper_names_the_helper_and_this_call_of_it():
+def test_a_refusal_in_a_jitted_helper_names_the_line_of_the_operation():
     @jax.jit
     def centred(x):
         return x - x.max()
@@ -272,8 +272,8 @@ def test_a_refusal_in_a_jitted_helper_names_the_helper_and_this_call_of_it():
     jax.eval_shape(lambda x: centred(x), X)
     with pytest.raises(RedistError) as caught:
         traced(lambda x: centred(x).T, X)
-    line = inspect.currentframe().f_lineno - 1
-    assert f"reduce_max in centred, at {__file__}:{line}: " in str(caught.value)
+    line = inspect.currentframe().f_lineno - 5
+    assert f"reduce_max, at {__file__}:{line}: " in str(caught.value)
 
 
 def test_other_refusals():

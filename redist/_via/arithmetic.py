@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import primitives
+from jax.extend.core import Primitive, primitives
 
 from redist.backends.jax import compat, conversion
 from redist.typesys.dtypes import DType
@@ -70,7 +70,8 @@ class Arithmetic:
 
 def _named(name: str, *fields: Any) -> Arithmetic:
     """A primitive cannot be pickled, and a copy of one would have no rules."""
-    return Arithmetic(getattr(primitives, f"{name}_p"), *fields)
+    named = {each.name: each for each in vars(primitives).values() if isinstance(each, Primitive)}
+    return Arithmetic(named[name], *fields)
 
 
 def operations(chain: Chain) -> int:

@@ -103,8 +103,8 @@ def _place(eqns: Sequence[Any]) -> str:
     while eqns[1:] and is_users(Frame(_body(eqns[0]).debug_info.func_filename or "", 0)):
         eqns = eqns[1:]
     stack = [Frame(f.file_name, f.line_num) for f in eqns[0].source_info.traceback.frames]
-    called = f" in {eqns[0].params.get('name', 'a call')}" if eqns[1:] else ""
-    return f"via cannot run {eqns[-1].primitive.name}{called}, at {users_frame(stack)}"
+    names = dict.fromkeys([eqns[-1].primitive.name, *(e.params.get("name") for e in eqns[:-1][:1])])
+    return f"via cannot run {' in '.join(filter(None, names))}, at {users_frame(stack)}"
 
 
 def _called(eqn: Any) -> Any:
