@@ -97,7 +97,7 @@ def random(target: str | None, seed: int, count: int) -> None:
 
     while len(rows) < count:
         chain = int(draw.integers(2**31))
-        x, via = conversions_random.conversion(chain, sizes=(24, 64, 96, 128, 256), most=2**24)
+        x, via = conversions_random.conversion(chain, sizes=(48, 64, 96, 128), most=2**23)
         if x[0].size >= 2**18:
             typed = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placed(a)) for a in x]
             each = Problem(via, typed, list(map(placed, via(x))))

@@ -133,6 +133,17 @@ def test_ten_conversions_meet_the_bound_within_their_memory(name):
     assert estimate(x, dst, via=via).traffic_bytes == bound
 
 
+@pytest.mark.parametrize("join", [jnp.stack, jnp.concatenate])
+def test_copies_in_one_result_travel_once(join):
+    x, dst = jax.device_put(numbers(8, 64), ROWS), NamedSharding(MESH, P())
+
+    def move(x):
+        return redistribute(x, dst, src=ROWS, via=lambda x: join([x, x, x]))
+
+    assert traffic(move, x) == 7 * 64 * 4
+    assert_holds(move(x), np.asarray(join([numbers(8, 64)] * 3)), dst)
+
+
 def least_budget(call):
     with pytest.raises(RedistError, match="max_temp_bytes=1 is too little") as refusal:
         call(1)

@@ -296,10 +296,10 @@ def test_the_limits_refuse_what_could_never_be_listed():
 
     def doubled(x):
         for _ in range(40):
-            x = jnp.concatenate([x, x])
+            x = jnp.concatenate([x, x + 1])
         return x
 
-    with pytest.raises(RedistError, match="pieces of one array is 8192, and redist's limit"):
+    with pytest.raises(RedistError, match="pieces of one array is 4408, and redist's limit"):
         traced(doubled, numbers(2), x64=True)
 
 

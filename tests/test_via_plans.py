@@ -107,7 +107,7 @@ def test_the_figures_are_of_the_busiest_device_over_all_parts():
     ("via", "results", "traffic", "bound"),
     [
         (lambda x: [x[0], x[0]], ["[4, 8]"] * 2, 256, 128),
-        (lambda x: [jnp.concatenate(x * 2)], ["[8, 8]"], 256, 128),
+        (lambda x: [jnp.concatenate(x * 2)], ["[8, 8]"], 128, 128),
         (lambda x: [jnp.repeat(x[0], 3, 0)], ["[12, 8]"], 128, 128),
         (lambda x: [x[0].astype("bfloat16").astype("float32")], ["[4, 8]"], 64, 64),
         (lambda x: [x[0].astype("bfloat16"), x[0].T], ["[4, 8]", "[8, 4]"], 192, 128),

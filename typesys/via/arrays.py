@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -115,7 +116,27 @@ class Pieced(NamedTuple):
 def concatenated(arrays: Sequence[Pieced], d: int) -> Pieced:
     *starts, size = itertools.accumulate((array.shape[d] for array in arrays), initial=0)
     each = zip(arrays, starts, strict=True)
-    return together([a.shifted(d, Run(a.shape[d], to=start), size) for a, start in each])
+    whole = together([a.shifted(d, Run(a.shape[d], to=start), size) for a, start in each])
+    return whole._replace(pieces=tuple(_as_repeats(whole.pieces)))
+
+
+def _as_repeats(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Evenly spaced copies of a piece become one more loop of it, so that they travel once."""
+    runs: dict[Piece, list[tuple[Piece, Loop]]] = defaultdict(list)
+    for piece in pieces:
+        own = runs[piece._replace(write=0)]
+        for first, (trips, _, step) in own[-1:]:
+            longer = Loop(trips + 1, 0, step or piece.write - first.write)
+            if piece.write == first.write + trips * longer.write and _around(first, longer).nests:
+                own[-1] = first, longer
+                break
+        else:
+            own.append((piece, Loop(1, 0, 0)))
+    return (_around(*run) for own in runs.values() for run in own)
+
+
+def _around(piece: Piece, loop: Loop) -> Piece:
+    return piece._replace(loops=(loop, *piece.loops)).merged()
 
 
 def together(arrays: Sequence[Pieced]) -> Pieced:

@@ -35,11 +35,10 @@ def of(piece: Piece) -> Array:
 
 def check_inside(piece: Piece, size: int, array: str) -> None:
     """Its loops must nest, and stay within `size` elements."""
-    piece, reach = piece.ascending(), 0
-    for trips, _, step in reversed(piece.loops):
-        if 0 < step <= reach:
-            raise RedistError(f"its loops do not nest in the {array}")
-        reach += (trips - 1) * step
+    if not piece.nests:
+        raise RedistError(f"its loops do not nest in the {array}")
+    piece = piece.ascending()
+    reach = sum((trips - 1) * step for trips, _, step in piece.loops)
     if not 0 <= piece.write < size - reach:
         span = f"{show(piece.write)} to {show(piece.write + reach)}"
         raise RedistError(f"its loops go from {span}, but the {array} has {size} elements")

@@ -69,6 +69,15 @@ class Piece(NamedTuple):
         loops = tuple(Loop(trips, write, read) for trips, read, write in self.loops)
         return self._replace(read=self.write, write=self.read, loops=loops)
 
+    @property
+    def nests(self) -> bool:
+        reach = 0
+        for trips, _, step in reversed(self.ascending().loops):
+            if 0 < step <= reach:
+                return False
+            reach += (trips - 1) * step
+        return True
+
     def part(self, k: int, begin: int, end: int) -> Piece:
         """Some trips of loop `k`."""
         _, read, write = self.loops[k]
