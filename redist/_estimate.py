@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from redist._jax import across, api, eager, outputs, packing, shardings, targets
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, host
-from redist._jax.via import eager as pieces
+from redist._jax.via import itinerary
 from redist._jax.via.trees import ViaTrees
 from redist._xla.hlo import HloCollective
 from redist.backends.jax.program import Spec
@@ -48,10 +48,10 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
     try:
         trees.describe(dst, None, None, shapes=True)
         if isinstance(trees, ViaTrees):
-            routing = pieces.routed(trees.sources, trees.wanted, chosen)
-            leaves = pieces.unchanged(trees.sources, trees.wanted)
+            routing = itinerary.routed(trees.sources, trees.wanted, chosen)
+            leaves = itinerary.unchanged(trees.sources, trees.wanted)
         else:
-            routing, leaves = pieces.Itinerary({}, {}, {}, 0), trees.leaves
+            routing, leaves = itinerary.Itinerary({}, {}, {}, 0), trees.leaves
         checked, ways = eager.routed(leaves, None, chosen)
     except RedistError as error:
         raise trees.named(error) from None
@@ -77,9 +77,9 @@ def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
     return hosts
 
 
-def _of_pieces(routing: pieces.Itinerary) -> Iterator[Move]:
-    for group in pieces.dealt(routing, donate=False):
-        for batch in pieces.batches(routing, group):
+def _of_pieces(routing: itinerary.Itinerary) -> Iterator[Move]:
+    for group in itinerary.dealt(routing, donate=False):
+        for batch in itinerary.batches(routing, group):
             legs = [delivery.leg for _, delivery in batch]
             temp = sum(leg.shared_bytes for leg in legs) if legs[1:] else legs[0].temp_bytes
             yield from ((leg.run.move.plan, temp) for leg in legs)

@@ -1,88 +1,23 @@
-"""`via` outside any transformation: a job for each result, or for a few that are small.
-
-A piece's origins are arguments of its program, and a program has at most one piece of each kind.
-So however many layers a model has, it needs the programs of one.
-"""
+"""`via` outside any transformation: a job for each result, or for a few that are small."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-from jax.core import ShapedArray
 
-from redist._jax import across, agreement, arguments, eager, groups, outputs, placed
+from redist._jax import agreement, eager, groups, placed
 from redist._jax.agreement import Share
-from redist._jax.arguments import Leaf
 from redist._jax.jobs import Call, Job, Old
-from redist._jax.request import Request
-from redist._jax.via import routes
+from redist._jax.via import itinerary
+from redist._jax.via.itinerary import Itinerary, Leg, ResultLeaf, SourceLeaves
 from redist.backends.jax import assembly, compat, pieces, program, store
 from redist.backends.jax.cross_mesh import CrossMesh
 from redist.backends.jax.crossing import Crossing
-from redist.backends.jax.pieces import Origins, PieceRun, Sharded
+from redist.backends.jax.pieces import Sharded
 from redist.synthesis import Options
-from redist.typesys.errors import OverBudget
-from redist.typesys.via.arrays import Pieced
-from redist.typesys.via.moves import PieceMove
-
-_MOST_PIECES = 32  # compile time grows with them
-
-Path = Literal["program", "crossing", "host"]
-
-
-class SourceLeaves(NamedTuple):
-    """Of `size` leaves, the places and the descriptions of the arrays."""
-
-    size: int
-    leaves: tuple[tuple[int, Leaf], ...]
-
-
-class ResultLeaf(NamedTuple):
-    """A result: its pieces, or the place of the source that it is. Without a leaf, that stays."""
-
-    made: Pieced | int
-    leaf: Leaf | None
-
-
-class Leg(NamedTuple):
-    """All about a piece's part that its program depends on. Alone it takes `temp_bytes`."""
-
-    run: PieceRun
-    src: Sharded
-    dst: Sharded
-    path: Path
-    temp_bytes: int
-
-    @property
-    def shared_bytes(self) -> int:
-        """What it takes among others. Their messages to other devices exist apart and joined."""
-        return self.temp_bytes * (2 if self.path == "crossing" else 1)
-
-
-class Delivery(NamedTuple):
-    source: int | bytes
-    origins: Origins
-    leg: Leg
-
-
-class Itinerary(NamedTuple):
-    """The changed results, checked and planned.
-
-    Attributes:
-        results: each one's leaf and request, by its place after the sources.
-        sources: those of the sources that they read.
-        room: the temporaries that pieces may take together.
-    """
-
-    results: eager.Checked
-    sources: eager.Checked
-    deliveries: dict[int, list[Delivery]]
-    room: int
 
 
 def prepare(
@@ -106,14 +41,17 @@ def _prepare(
     adds: bool,
     _: object,
 ) -> Call:
-    routing, made = routed(sources, wanted, options, adds), dict(enumerate(wanted, sources.size))
+    routing, made = (
+        itinerary.routed(sources, wanted, options, adds),
+        dict(enumerate(wanted, sources.size)),
+    )
     whole = {j: i for j, (i, _) in made.items() if isinstance(i, int)}
     # A source may go into several results, so none may take over its buffers.
-    checked, plain = eager.jobs(unchanged(sources, wanted), None, options, donate=False)
+    checked, plain = eager.jobs(itinerary.unchanged(sources, wanted), None, options, donate=False)
     jobs = [
         job._replace(leaves=(*(whole[j] for j in job.leaves),), makes=job.leaves) for job in plain
     ]
-    jobs += (_job(group, routing) for group in dealt(routing, donate))
+    jobs += (_job(group, routing) for group in itinerary.dealt(routing, donate))
     terms = None
     if jax.distributed.is_initialized():
         read = routing.sources | {whole[j]: each for j, each in checked.items()}
@@ -128,133 +66,10 @@ def _prepare(
     return Call(jobs, options.max_temp_bytes is not None, terms)
 
 
-def unchanged(sources: SourceLeaves, wanted: Sequence[ResultLeaf]) -> tuple[Leaf | None, ...]:
-    """The leaves of the results that are whole sources, in their places."""
-    return (*[None] * sources.size, *(w.leaf if isinstance(w.made, int) else None for w in wanted))
-
-
-def routed(
-    sources: SourceLeaves, wanted: Sequence[ResultLeaf], options: Options, adds: bool = False
-) -> Itinerary:
-    """It compiles nothing."""
-    routing, described = Itinerary({}, {}, {}, 0), dict(sources.leaves)
-    checked = functools.cache(functools.partial(placed.checked, plan=None, options=options))
-
-    def source(i: int | bytes, dst: Sharded) -> tuple[Sharded, Path]:
-        if isinstance(i, bytes):
-            return dst.constant, "program"
-        with arguments.at_leaf(i):
-            leaf = described[i]._replace(dst=dst.constant.sharding)
-            routing.sources[i] = leaf, checked(leaf)
-            return _path(*routing.sources[i])
-
-    parts = defaultdict(list)
-    for j, (made, leaf) in enumerate(wanted, sources.size):
-        if isinstance(made, int) or leaf is None:
-            continue
-        with arguments.at_leaf(j):
-            routing.results[j] = leaf, (request := checked(leaf))
-            routes.check("dst", request.dst, options)
-        dst = Sharded(request.result(leaf.aval), request.dst)
-        for piece in made.pieces:
-            src, path = source(piece.source, dst)
-            with arguments.at_leaf(j):
-                for move, origins in routes.planned(piece, src, dst, options, _platform(src)):
-                    parts[move, src, dst, path].append((j, piece.source, origins))
-
-    budget = options.max_temp_bytes
-    room = budget if budget is not None else max((_usual(m, p) for m, _, _, p in parts), default=0)
-    needs = [(0, 0, "")]
-    for j, each in routing.results.items():
-        routing.deliveries[j] = []
-        needs.append((outputs.rearranging_bytes(*each), j, outputs.REARRANGING))
-    for (move, src, dst, path), found in parts.items():
-        limit = min(room, across.MOST_BYTES) if path == "crossing" and budget is None else room
-        leg = _leg(move, src, dst, path, limit, adds)
-        needs.append((leg.temp_bytes, found[0][0], f"its piece {move.plan.src} -> {move.plan.dst}"))
-        for j, i, origins in found:
-            routing.deliveries[j].append(Delivery(i, origins, leg))
-    least, j, task = max(needs)
-    if budget is not None and budget < least:
-        raise arguments.AtLeaf(j, OverBudget(budget, task, least))
-    return routing._replace(room=room)
-
-
-def _usual(move: PieceMove, path: Path) -> int:
-    """With no budget: two tiles; or to other devices, as for a whole leaf, the piece's size."""
-    whole = math.prod(move.plan.src.shape) * move.widest.itemsize
-    crossing = min(whole, across.MOST_BYTES) * (path == "crossing")
-    return max(across.LEAST_BYTES, routes.usual_bytes(move), crossing)
-
-
-def _path(leaf: Leaf, request: Request) -> tuple[Sharded, Path]:
-    """How a source gets to the mesh of a result, on which `request` would replicate it."""
-    routes.check("x", request.src, request.options)
-    aval = ShapedArray(leaf.aval.shape, leaf.aval.dtype)
-    if placed.on_host(leaf, request):
-        return Sharded(aval, request.dst), "host"
-    across.check_platforms(request)
-    stays = request.src.device_set == request.dst.device_set
-    return Sharded(aval, request.src), "program" if stays else "crossing"
-
-
-def _platform(side: Sharded) -> str:
-    return str(compat.device_order(side.sharding)[0].platform)
-
-
-def _leg(move: PieceMove, src: Sharded, dst: Sharded, path: Path, limit: int, adds: bool) -> Leg:
-    platform = _platform(dst)
-    buffers, spare = routes.in_a_program(move, platform), routes.spare_bytes(dst, platform)
-    if path == "crossing":
-        move, buffers = routes.between_meshes(move, src, dst)
-    run, taken = routes.fitted(move, buffers, limit - spare, adds)
-    return Leg(run, src, dst, path, taken + spare)
-
-
-def _share(leg: Leg, room: int) -> float:
-    alone = leg.path == "host" or (leg.path == "crossing" and leg.run.move.plan.schedule.chunk)
-    return math.inf if alone else leg.shared_bytes / max(room, 1)
-
-
-def dealt(routing: Itinerary, donate: bool) -> Iterator[groups.Group]:
-    """The results that share a job. Donated sources go sooner if theirs follow each other."""
-    reads = {j: _sources(deliveries) for j, deliveries in routing.deliveries.items()}
-    uses = Counter(reads.values())
-    kinds = {
-        j: (
-            reads[j] if donate or uses[reads[j]] > 1 else (),
-            routing.results[j][1].dst.mesh,
-            tuple(delivery.leg for delivery in deliveries),
-        )
-        for j, deliveries in routing.deliveries.items()
-    }
-
-    def share(kind: tuple[Any, Any, tuple[Leg, ...]]) -> float:
-        return sum(_share(leg, routing.room) for leg in kind[2])
-
-    return groups.dealt(kinds, lambda kind: (donate and kind[0], kind[1]), share, _MOST_PIECES, 1)
-
-
-def _sources(deliveries: Sequence[Delivery]) -> tuple[int, ...]:
-    return tuple(sorted({each.source for each in deliveries if isinstance(each.source, int)}))
-
-
-def batches(routing: Itinerary, group: groups.Group) -> Iterator[list[tuple[int, Delivery]]]:
-    """The pieces of these results that each program has."""
-    found = [(j, delivery) for j in group for delivery in routing.deliveries[j]]
-    legs = {k: delivery.leg for k, (_, delivery) in enumerate(found)}
-
-    def route(leg: Leg) -> Hashable:
-        return leg.path, leg.path == "crossing" and leg.src.sharding.mesh
-
-    for batch in groups.dealt(legs, route, lambda leg: _share(leg, routing.room), _MOST_PIECES, 1):
-        yield [found[k] for k in batch]
-
-
 def _job(group: groups.Group, routing: Itinerary) -> Job:
-    reads = _sources([each for j in group for each in routing.deliveries[j]])
+    reads = itinerary.sources_of([each for j in group for each in routing.deliveries[j]])
     steps = []
-    for batch in batches(routing, group):
+    for batch in itinerary.batches(routing, group):
         written, legs = list(dict.fromkeys(j for j, _ in batch)), []
         for k, (j, (source, _, leg)) in enumerate(batch):
             run = leg.run._replace(

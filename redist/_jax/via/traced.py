@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding
 from redist._jax import agreement, arguments, leaves, outputs, shardings, traced
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request
-from redist._jax.via import eager, primitive, routes
-from redist._jax.via.eager import ResultLeaf, SourceLeaves
+from redist._jax.via import eager, itinerary, primitive, routes
+from redist._jax.via.itinerary import ResultLeaf, SourceLeaves
 from redist._jax.via.lowering import Assembly
 from redist._via import rules
 from redist.backends.jax.program import Spec
@@ -28,7 +28,7 @@ def redistribute(
     if options.max_temp_bytes is not None and any(isinstance(w.made, Pieced) for w in wanted):
         wanted = list(map(_in_pieces, wanted))  # so that all share one budget
     given = [values[w.made] if isinstance(w.made, int) else None for w in wanted]
-    plain = eager.unchanged(sources, wanted)
+    plain = itinerary.unchanged(sources, wanted)
     found = traced.redistribute([*values[: sources.size], *given], plain, None, options)
 
     results, targets, described = {}, [], dict(sources.leaves)

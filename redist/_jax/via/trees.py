@@ -12,7 +12,7 @@ from redist._jax import arguments, leaves, outputs
 from redist._jax.arguments import AtLeaf, Leaf
 from redist._jax.jobs import Call
 from redist._jax.via import eager, traced
-from redist._jax.via.eager import ResultLeaf
+from redist._jax.via.itinerary import ResultLeaf, SourceLeaves
 from redist._via import rules, tracing
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
@@ -51,7 +51,7 @@ class ViaTrees(leaves.Trees):
                 self._keys[j] = self._given[i]
         self.wanted = tuple(wanted)
 
-    def _sources(self, src: Any, shapes: bool) -> tuple[eager.SourceLeaves, list[Any]]:
+    def _sources(self, src: Any, shapes: bool) -> tuple[SourceLeaves, list[Any]]:
         """The arrays of `x`, and what `via` is to get for each leaf."""
         sources, types = [], list(self._given)
         for i, source in enumerate(arguments.per_leaf("src", src, self._x, self._tree)):
@@ -62,7 +62,7 @@ class ViaTrees(leaves.Trees):
                     types[i] = jax.ShapeDtypeStruct(leaf.shape, outputs.dtype_of(leaf, x))
                     sources.append((i, leaf))
         self._leaves = dict(sources)
-        return eager.SourceLeaves(self._count, tuple(sources)), types
+        return SourceLeaves(self._count, tuple(sources)), types
 
     def _wanted(self, made: Pieced, dst: Any, out: Any, shapes: bool) -> ResultLeaf:
         for name, model in (("dst", dst), ("out", out)):
