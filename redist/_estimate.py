@@ -78,7 +78,7 @@ def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
 
 
 def _of_pieces(routing: itinerary.Itinerary) -> Iterator[Move]:
-    for group in itinerary.dealt(routing, donate=False):
+    for group in itinerary.dealt(routing):
         for batch in itinerary.batches(routing, group):
             legs = [delivery.leg for _, delivery in batch]
             temp = sum(leg.shared_bytes for leg in legs) if legs[1:] else legs[0].temp_bytes

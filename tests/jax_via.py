@@ -62,6 +62,18 @@ check(
 )
 assert x["w"].is_deleted()
 
+# Only the trainer has anything to donate.
+plain = [numbers(256, 256), -numbers(256, 256)]
+x, there = redistribute(plain, NamedSharding(first, P("z"))), NamedSharding(second, P("z"))
+
+
+def scaled(t):
+    return [x.T * scale for scale in (2, 3) for x in t]
+
+
+for y, e in zip(redistribute(x, there, via=scaled, donate=not number), scaled(plain), strict=True):
+    assert_holds(y, e, there)
+
 # Functions that differ, and one that is refused in one process, are errors in both.
 x = redistribute(numbers(8, 8), dst)
 with pytest.raises(RedistError, match="give all the same arguments"):

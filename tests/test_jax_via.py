@@ -13,7 +13,7 @@ from jax.experimental.layout import Format, Layout
 from benchmarks.conversions_catalogue import MEDIUM, SMALL, conversions
 from benchmarks.conversions_random import conversion, spec
 from redist import RedistError, estimate, redistribute
-from redist._jax.via import eager
+from redist._jax.via import eager, itinerary
 from tests.jax_helpers import assert_holds, grid, noise, numbers, put, traffic
 
 MESH = grid()
@@ -178,7 +178,7 @@ def test_the_gradient_of_a_scaled_repeat_keeps_the_budget():
     x, budget = jax.device_put(numbers(512, 256) % 7, ROWS), 2**16
 
     def move(x):
-        via = lambda x: (jnp.repeat(x.T, 8, axis=0) * 2).astype("float16")  # noqa: E731
+        via = lambda x: (jnp.repeat(x.T, 8, axis=0) * 2 + 1).astype("float16")  # noqa: E731
         return redistribute(x, ROWS, src=ROWS, via=via, max_temp_bytes=budget)
 
     back = jax.jit(lambda x, g: jax.vjp(move, x)[1](g)[0])
@@ -280,14 +280,24 @@ def test_leaves_may_be_renamed_dropped_repeated_or_left_alone():
             "s": t["same"],
             "e": t["empty"].T,
             "c": jnp.ones(8),
+            "n": t["name"],
         }
 
-    dst = {"a": grid("auto", (2, 2)), "b": P("y"), "k": P(), "s": None, "e": ROWS, "c": ROWS}
+    dst = {
+        "a": grid("auto", (2, 2)),
+        "b": P("y"),
+        "k": P(),
+        "s": None,
+        "e": ROWS,
+        "c": ROWS,
+        "n": None,
+    }
     y = redistribute(x, dst | {"k": NamedSharding(MESH, P())}, via=via, donate=True)
     assert_holds(y["a"], numbers(8, 8), NamedSharding(dst["a"], ROWS.spec))
     assert_holds(y["b"], numbers(8, 8).T, NamedSharding(MESH, P("y")))
     assert_holds(y["c"], np.ones(8, "float32"), ROWS)
     assert y["k"] == jax.random.key(1) and y["s"] is x["same"] and y["e"].shape == (8, 0)
+    assert y["n"] == "run 7"
     assert w.is_deleted() and not x["dropped"].is_deleted() and not x["same"].is_deleted()
 
 
@@ -298,6 +308,36 @@ def test_an_array_as_dst_gives_its_dtype_and_its_device_layout():
     y = redistribute(jax.device_put(numbers(8, 16), ROWS), like, via=via)
     assert_holds(y, np.asarray(via(numbers(8, 16))).astype(jnp.bfloat16), COLUMNS)
     assert y.format.layout.major_to_minor == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")
+def test_dtypes_are_those_that_f_gives():
+    weak, narrow = jnp.full((8, 8), 1.001), jnp.ones((8, 8), jnp.bfloat16)
+    x = jax.device_put([weak, narrow], ROWS)
+    assert_holds(redistribute(x, ROWS, via=jnp.concatenate), np.asarray(jnp.concatenate(x)), ROWS)
+    with jax.enable_x64():
+        wide = jax.device_put(numbers(8, 8, dtype="int64") + 2**40, ROWS)
+        assert_holds(redistribute(wide, ROWS, via=jnp.transpose), np.asarray(wide).T, ROWS)
+    with pytest.raises(RedistError, match="an array of int64; set jax_enable_x64"):
+        redistribute(wide, ROWS, via=jnp.transpose)
+
+
+def test_take_of_one_index_and_a_cast_pad_under_a_transfer_guard():
+    def via(x):
+        return jnp.pad(jnp.take(x, -2, axis=1), 2, constant_values=0.1).astype(jnp.bfloat16)
+
+    x = jax.device_put(numbers(8, 3, 4), ROWS)
+    with jax.transfer_guard("disallow"):
+        y = redistribute(x, COLUMNS, via=via)
+    assert_holds(y, np.asarray(via(numbers(8, 3, 4))), COLUMNS)
+    with pytest.raises(RedistError, match="index 3 lies outside a dimension of 3"):
+        redistribute(x, COLUMNS, via=lambda x: jnp.take(x, 3, axis=1))
+
+
+def test_a_reshape_that_would_compile_for_minutes_is_refused():
+    x = jax.device_put(np.zeros((1000, 1024), "int8"), COLUMNS)
+    with pytest.raises(RedistError, match=r"more than 256 pieces.* redist.jit"):
+        redistribute(x, COLUMNS, via=lambda x: x.reshape(1024, 1000))
 
 
 def test_a_function_sees_its_variables_as_they_are_now():
@@ -323,6 +363,7 @@ def stacks(layers=2):
 
 def test_a_failure_leaves_each_source_or_all_its_results(monkeypatch):
     x, runs = stacks(), []
+    monkeypatch.setattr(itinerary, "_SMALL_BYTES", 0)
 
     def failing(legs, real=eager._runner):
         def run(*arguments):

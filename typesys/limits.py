@@ -20,6 +20,7 @@ WRAPS = 64
 # Of `via`: the pieces of one array, and the parts into which tiles cut one of those.
 PIECES = 2**12
 PARTS = 2**10
+COMPILED_PARTS = 2**8
 OPERATIONS = 2**7  # on one element, where a value that is used twice may count twice
 
 

@@ -17,9 +17,6 @@ from redist.typesys import Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 
-_ON_HOST = (np.ndarray, np.generic, int, float, complex)
-ARRAYS = (jax.Array, *_ON_HOST)
-
 
 class Trees:
     """`values` holds the data of each leaf, and an eager call puts its result in its place."""
@@ -124,7 +121,7 @@ def _described(value: Any, dst: Any, src: Any, shapes: bool) -> tuple[Any, Leaf 
         if isinstance(value, Tracer):
             return data, Leaf(jax.typeof(data), value.shape, None, False, dst, src)
         return data, Leaf(jax.typeof(data), value.shape, value.sharding, value.committed, dst, src)
-    if not isinstance(value, _ON_HOST):
+    if not isinstance(value, np.ndarray | np.generic | int | float | complex):
         raise RedistError(f"x must be an array, got {show(value)}; a dst of None leaves it alone")
     try:
         aval = jax.typeof(value)

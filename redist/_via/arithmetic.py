@@ -59,9 +59,21 @@ class Arithmetic:
                 return True
         return False
 
+    @property
+    def is_shift(self) -> bool:
+        match self.primitive.name, self.operands:
+            case ("add" | "sub", [(), Constant()]) | ("add", [Constant(), ()]):
+                return True
+        return False
+
     def on_host(self, x: Any) -> Any:
         """From a NumPy array to another. Nothing is fused, so XLA rounds as NumPy would."""
-        with compat.no_context(), jax.enable_x64(), jax.default_device("cpu"):
+        with (
+            compat.no_context(),
+            jax.enable_x64(),
+            jax.default_device("cpu"),
+            jax.transfer_guard("allow"),
+        ):
             return np.asarray(self(jnp.asarray(x)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,6 +90,10 @@ def operations(chain: Chain) -> int:
     """How many it takes to apply it."""
     operands = (each for stage in chain if isinstance(stage, Arithmetic) for each in stage.operands)
     return len(chain) + sum(operations(each) for each in operands if not isinstance(each, Constant))
+
+
+def without_shifts(chain: Chain) -> Chain:
+    return tuple(s for s in chain if not (isinstance(s, Arithmetic) and s.is_shift))
 
 
 def transposed(chain: Chain, dtype: DType) -> Chain | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,14 +24,16 @@ from redist.typesys.via.pieces import Cast, Chain, ElementOp, Piece
 
 Params = dict[str, Any]
 
+_NO_MOVE = (
+    "a move can only reshape, transpose, slice, split, stack, concatenate, pad, repeat, "
+    "flip, roll and cast, and do arithmetic on single elements; do the rest before or after"
+)
+
 
 def apply(eqn: Any, operands: Sequence[Pieced]) -> Sequence[Pieced]:
     name = eqn.primitive.name
     if name not in _RULES and name not in arithmetic.NAMES and name not in _SPLITS:
-        raise RedistError(
-            "a move can only reshape, transpose, slice, split, stack, concatenate, pad, repeat, "
-            "flip, roll and cast, and do arithmetic on single elements; do the rest before or after"
-        )
+        raise RedistError(_NO_MOVE)
     if name in _SPLITS:
         return _SPLITS[name](eqn.params, *operands)
     shape, dtype = eqn.outvars[0].aval.shape, eqn.outvars[0].aval.dtype
@@ -50,9 +54,9 @@ def _then(piece: Piece, dtype: DType, chain: Chain, stage: ElementOp) -> Piece:
         count = arithmetic.operations((*chain, stage))
         limits.check(count, limits.OPERATIONS, "the number of operations on one element")
         return piece._replace(chain=(*chain, stage))
-    with compat.no_context():
+    with compat.no_context(), jax.transfer_guard("allow"):
         value = conversion.apply((stage,), jnp.asarray(Constant(piece.source, dtype).scalar))
-    return piece._replace(source=np.asarray(value).tobytes())
+        return piece._replace(source=np.asarray(value).tobytes())
 
 
 def _constant(x: Pieced) -> Constant | None:
@@ -137,6 +141,17 @@ def _dynamic_slice(params: Params, shape: Shape, x: Pieced, *starts: Pieced) -> 
     return _slice({"start_indices": np.clip(asked, 0, np.subtract(x.shape, shape))}, shape, x)
 
 
+def _gather(params: Params, shape: Shape, x: Pieced, indices: Pieced) -> Pieced:
+    """`jnp.take` of one index."""
+    numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+    if math.prod(indices.shape) != 1 or numbers.operand_batching_dims or not _constant(indices):
+        raise RedistError(_NO_MOVE)
+    [d], index = numbers.start_index_map, int(_number(indices, "its index").scalar)
+    if not 0 <= index <= x.shape[d] - sizes[d]:
+        raise RedistError(f"the index {index} lies outside a dimension of {x.shape[d]}")
+    return _slice({"start_indices": [index * (k == d) for k in range(len(sizes))]}, sizes, x)
+
+
 def _reverse(params: Params, shape: Shape, x: Pieced) -> Pieced:
     for d in params["dimensions"]:
         x = x.shifted(d, Run(shape[d], shape[d] - 1, -1), shape[d])
@@ -175,6 +190,7 @@ _RULES: dict[str, Callable[..., Pieced]] = {
     "concatenate": lambda params, _, *arrays: concatenated(arrays, params["dimension"]),
     "convert_element_type": lambda params, _, x: cast(x, np.dtype(params["new_dtype"])),
     "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
     "pad": _pad,
     "reshape": _reshape,
     "rev": _reverse,

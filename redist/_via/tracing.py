@@ -17,6 +17,7 @@ from redist.backends.jax import compat
 from redist.typesys.errors import RedistError, show
 from redist.typesys.via.arrays import Pieced
 
+ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _CALLS = ("jit", "closed_call", "checkpoint", "remat2")
 
 # What cannot be followed is refused only if a result depends on it.
@@ -24,10 +25,14 @@ Value = Pieced | RedistError
 
 
 class Traced(NamedTuple):
-    """The results of `via`. A piece's source is a leaf's place in the flattened argument."""
+    """The results of `via`. A piece's source is a leaf's place in the flattened argument.
+
+    `others` has the leaves that are no arrays, by their places, where `results` have no elements.
+    """
 
     results: tuple[Pieced, ...]
     tree: Any
+    others: dict[int, Any]
 
 
 def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> Traced:
@@ -47,12 +52,18 @@ def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> T
 def _trace(via: Callable[[Any], Any], tree: Any, leaves: tuple[Any, ...], x64: bool) -> Traced:
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
-    def flat(given: dict[int, Any]) -> Any:
-        return via(tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+    others, trees = dict[int, Any](), []
+
+    def flat(given: dict[int, Any]) -> list[Any]:
+        made = via(tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        trees.append(jax.tree.structure(made))
+        found = jax.tree.leaves(made)
+        others.update((j, y) for j, y in enumerate(found) if not isinstance(y, ARRAYS))
+        return [np.zeros(0) if j in others else y for j, y in enumerate(found)]
 
     with compat.no_context(), jax.enable_x64(x64):
         try:
-            jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(arrays)
+            jaxpr = jax.make_jaxpr(flat)(arrays)
         except RedistError:
             raise
         except Exception as error:
@@ -64,7 +75,7 @@ def _trace(via: Callable[[Any], Any], tree: Any, leaves: tuple[Any, ...], x64: b
     for result in results:
         if isinstance(result, RedistError):
             raise result
-    return Traced(tuple(r for r in results if isinstance(r, Pieced)), jax.tree.structure(shapes))
+    return Traced(tuple(r for r in results if isinstance(r, Pieced)), trees[0], others)
 
 
 def _follow(closed: Any, operands: Sequence[Value], calls: tuple[Any, ...]) -> list[Value]:

@@ -24,12 +24,11 @@ def prepare(
     sources: SourceLeaves,
     wanted: tuple[ResultLeaf, ...],
     options: Options,
-    donate: bool,
     adds: bool = False,
 ) -> Call:
     """A call on a list of the sources, and after them a place for each result."""
     context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
-    return _prepare(sources, wanted, options, donate, adds, context)
+    return _prepare(sources, wanted, options, adds, context)
 
 
 @functools.lru_cache(maxsize=64)
@@ -37,7 +36,6 @@ def _prepare(
     sources: SourceLeaves,
     wanted: Sequence[ResultLeaf],
     options: Options,
-    donate: bool,
     adds: bool,
     _: object,
 ) -> Call:
@@ -51,7 +49,7 @@ def _prepare(
     jobs = [
         job._replace(leaves=(*(whole[j] for j in job.leaves),), makes=job.leaves) for job in plain
     ]
-    jobs += (_job(group, routing) for group in itinerary.dealt(routing, donate))
+    jobs += (_job(group, routing) for group in itinerary.dealt(routing))
     terms = None
     if jax.distributed.is_initialized():
         read = routing.sources | {whole[j]: each for j, each in checked.items()}

@@ -26,6 +26,7 @@ from redist.typesys.via.arrays import Pieced
 from redist.typesys.via.moves import PieceMove
 
 _MOST_PIECES = 32  # compile time grows with them
+_SMALL_BYTES = 2**16  # such a tile takes less time to move than a program takes to start
 
 Path = Literal["program", "crossing", "host"]
 
@@ -167,23 +168,21 @@ def _share(leg: Leg, room: int) -> float:
     return math.inf if alone else leg.shared_bytes / max(room, 1)
 
 
-def dealt(routing: Itinerary, donate: bool) -> Iterator[groups.Group]:
-    """The results that share a job. Donated sources go sooner if theirs follow each other."""
+def dealt(routing: Itinerary) -> Iterator[groups.Group]:
+    """The results that share a job. Large ones go source by source, so that each can go soon if it
+    is donated. Whether it is must not matter here, as processes may differ in that."""
     reads = {j: sources_of(deliveries) for j, deliveries in routing.deliveries.items()}
-    uses = Counter(reads.values())
-    kinds = {
-        j: (
-            reads[j] if donate or uses[reads[j]] > 1 else (),
-            routing.results[j][1].dst.mesh,
-            tuple(delivery.leg for delivery in deliveries),
-        )
-        for j, deliveries in routing.deliveries.items()
-    }
+    uses, kinds = Counter(reads.values()), {}
+    for j, deliveries in routing.deliveries.items():
+        legs = tuple(delivery.leg for delivery in deliveries)
+        large = any(leg.dst.tile_bytes > _SMALL_BYTES for leg in legs)
+        route = routing.results[j][1].dst.mesh, reads[j] * large
+        kinds[j] = route, reads[j] * (uses[reads[j]] > 1), legs
 
     def share(kind: tuple[Any, Any, tuple[Leg, ...]]) -> float:
         return sum(_share(leg, routing.room) for leg in kind[2])
 
-    return groups.dealt(kinds, lambda kind: (donate and kind[0], kind[1]), share, _MOST_PIECES, 1)
+    return groups.dealt(kinds, lambda kind: kind[0], share, _MOST_PIECES, 1)
 
 
 def sources_of(deliveries: Sequence[Delivery]) -> tuple[int, ...]:

@@ -60,7 +60,8 @@ def bind_read(
 
 
 def _jvp(primals: Any, tangents: Any, *, assembly: Assembly, devices: Any) -> tuple[Any, Any]:
-    """Casts and scales are linear. Through other arithmetic, elements and their tangents go as
+    """Casts and scales are linear, and shifts drop out. Through other arithmetic, elements and
+    their tangents go as
     they are, and JAX differentiates it where they arrive."""
     results, count = bind(assembly, *primals), len(assembly.sources)
     like = dict(enumerate(primals[:count] if assembly.unknown == "src" else primals[count:]))
@@ -73,10 +74,11 @@ def _jvp(primals: Any, tangents: Any, *, assembly: Assembly, devices: Any) -> tu
         for piece in made.pieces if jnp.issubdtype(made.dtype, jnp.inexact) else ():
             if isinstance(i := piece.source, bytes) or type(tangents[i]) is ad.Zero:
                 continue
-            if arithmetic.transposed(piece.chain, primals[i].dtype) is None:
+            slope = arithmetic.without_shifts(piece.chain)
+            if arithmetic.transposed(slope, primals[i].dtype) is None:
                 computed[piece.chain, primals[i].dtype].append(piece._replace(chain=()))
             else:
-                pieces.append(piece)
+                pieces.append(piece._replace(chain=slope))
         for (chain, dtype), some in computed.items():
             raw = (Pieced(made.shape, dtype, tuple(some)),)
             arrival = replace(assembly, results=raw, targets=(dst,), adds=True)

@@ -11,16 +11,18 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from redist._jax import across, request, shardings
-from redist.backends.jax import exchange, pieces, views
+from redist.backends.jax import exchange, pieces
 from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.backends.jax.program import Spec
+from redist.backends.jax.views import TileWindow, with_copies
 from redist.synthesis import Options
-from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, memory
+from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, limits, memory
 from redist.typesys.chunks import Buffers, Chunks
 from redist.typesys.dtypes import DType
 from redist.typesys.steps import Steps, around_crossing, regular
 from redist.typesys.transfers import Transfers
-from redist.typesys.via import moves
+from redist.typesys.via import views
+from redist.typesys.via.arrays import at_most
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 
@@ -64,7 +66,8 @@ def planned(
             receivers,
         )
 
-    for part, move in moves.of(piece, old, new, planner):
+    for part in at_most(views.fitted(piece, old.layout, new.layout), limits.COMPILED_PARTS):
+        move = PieceMove.of(part, old, new, planner)
         yield move, move.origins(part)
 
 
@@ -173,7 +176,7 @@ def _window_bytes(move: PieceMove, room: float = math.inf) -> int:
     """Those of windows of at most `room` elements, if copies or gaps make any exceed its box."""
     largest = 0
     for view, end in ((move.source, move.plan.src), (move.target, move.plan.dst)):
-        window = views.TileWindow.of(view, views.with_copies(view, end.tile_shape))
+        window = TileWindow.of(view, with_copies(view, end.tile_shape))
         if (size := math.prod(window.shape)) > end.tile_size:
             largest = max(largest, size)
     return largest and int(min(largest, room)) * _WINDOWS * move.widest.itemsize + _WINDOW_SCALARS

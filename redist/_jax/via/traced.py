@@ -92,7 +92,7 @@ def _evaluate(*operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
         ResultLeaf(made, Leaf(aval, aval.shape, None, False, dst, None))
         for made, aval, dst in zip(assembly.results, assembly.avals, targets, strict=True)
     )
-    call = eager.prepare(sources, wanted, assembly.options, False, assembly.adds)
+    call = eager.prepare(sources, wanted, assembly.options, assembly.adds)
     call.agree(agreement.involved(values, targets, None, paired=False), values)
     values += [None] * len(wanted)
     call.run(values, donate=False)

@@ -35,7 +35,7 @@ class ViaTrees(leaves.Trees):
 
     def describe(self, dst: Any, src: Any, out: Any, *, shapes: bool = False) -> None:
         self.sources, types = self._sources(src, shapes)
-        results, self._results = tracing.trace(self._via, self._tree, types)
+        results, self._results, self._others = tracing.trace(self._via, self._tree, types)
         self._made = self._results.unflatten(range(len(results)))
         like = self._made, self._results
         targets = arguments.per_leaf("dst", dst, *like, of="via(x)")
@@ -44,7 +44,8 @@ class ViaTrees(leaves.Trees):
         wanted = []
         for j, each in enumerate(zip(results, targets, old, strict=True), self._count):
             with arguments.at_leaf(j):
-                wanted.append(self._wanted(*each, shapes))
+                stays = j - self._count in self._others
+                wanted.append(ResultLeaf(each[0], None) if stays else self._wanted(*each, shapes))
             i, leaf = wanted[-1]
             self.values.append(self.values[i] if isinstance(i, int) and not leaf else None)
             if isinstance(i, int) and self._given[i] is not self.values[i]:
@@ -55,11 +56,13 @@ class ViaTrees(leaves.Trees):
         """The arrays of `x`, and what `via` is to get for each leaf."""
         sources, types = [], list(self._given)
         for i, source in enumerate(arguments.per_leaf("src", src, self._x, self._tree)):
-            if isinstance(x := self._given[i], (*leaves.ARRAYS, jax.ShapeDtypeStruct)):
+            if isinstance(x := self._given[i], (*tracing.ARRAYS, jax.ShapeDtypeStruct)):
                 with arguments.at_leaf(i):
                     self.values[i], leaf = leaves.describe(x, Spec(), source, shapes=shapes)
                 if leaf:
-                    types[i] = jax.ShapeDtypeStruct(leaf.shape, outputs.dtype_of(leaf, x))
+                    types[i] = jax.ShapeDtypeStruct(
+                        leaf.shape, outputs.dtype_of(leaf, x), weak_type=leaf.aval.weak_type
+                    )
                     sources.append((i, leaf))
         self._leaves = dict(sources)
         return SourceLeaves(self._count, tuple(sources)), types
@@ -78,6 +81,9 @@ class ViaTrees(leaves.Trees):
         read = [self._leaves[i] for i in made.sources]
         if any(leaf.shape != leaf.aval.shape for leaf in read):
             raise RedistError("via may rename PRNG keys, but to change them, pass their key_data")
+        for dtype in (leaf.aval.dtype for leaf in read):
+            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+                raise RedistError(f"via reads an array of {dtype}; set jax_enable_x64")
         if dst is None or isinstance(dst, arguments.MESHES):
             raise RedistError(f"via changes it, so dst must say how it lies, but is {show(dst)}")
         if not isinstance(dst, outputs.MODELS):
@@ -89,13 +95,14 @@ class ViaTrees(leaves.Trees):
         return ResultLeaf(made if leaf.dtype is None else rules.cast(made, leaf.dtype), leaf)
 
     def prepared(self, plan: Plan | None, options: Options, donate: bool) -> Call:
-        return eager.prepare(self.sources, self.wanted, options, donate)
+        return eager.prepare(self.sources, self.wanted, options)
 
     def traced(self, plan: Plan | None, options: Options) -> list[Any]:
         return traced.redistribute(self.values, self.sources, self.wanted, options)
 
     def result(self, values: list[Any]) -> Any:
-        return self._results.unflatten(self._with_keys(values)[self._count :])
+        made = enumerate(self._with_keys(values)[self._count :])
+        return self._results.unflatten([self._others.get(j, y) for j, y in made])
 
     def partial(self) -> Any:
         gone = (isinstance(x, jax.Array) and x.is_deleted() for x in self.values)
