@@ -220,6 +220,13 @@ def test_real_conversions_are_proved_and_come_back(name):
     assert "scale" in name or Plan.from_json(plan.to_json()) == plan
 
 
+def test_a_plan_with_empty_arrays_is_proved():
+    def via(x):
+        return [x[0][:0], jnp.concatenate(x)]
+
+    redist.verify(planned(via, ["[8@x, 4]", "[0, 4@x]"], ["[0@x, 4]", "[8, 4@x]"]))
+
+
 def test_a_thousand_parts_fit_a_file_that_holds_their_plan_once():
     one = planned(lambda x: [x[0].T.astype("bfloat16")], ["[8@x, 8, 8]"], ["[8@x, 8, 8]"])
     parts = (

@@ -55,9 +55,8 @@ def edge(partition: Partition, tile: Number) -> Number:
     if partition.style == "balanced":
         short, longer = divmod(partition.size, partition.parts)
         return tile * short + np.minimum(tile, longer)
-    full = -(
-        -partition.size // partition.longest
-    )  # later tiles are empty, and their products could overflow
+    # Later tiles are empty, and their products could overflow.
+    full = -(-partition.size // max(partition.longest, 1))
     return np.minimum(np.minimum(tile, full) * partition.longest, partition.size)
 
 
