@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from redist._jax import across, api, eager, outputs, packing, shardings, targets
@@ -44,6 +46,11 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
     >>> redist.estimate({"w": x}, jax.P()).traffic_bytes
     192
     """
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(x)):
+        raise RedistError(
+            "estimate sizes an eager call, but x is traced, and shows no devices; call it outside "
+            "jit, on arrays or on ShapeDtypeStructs with shardings"
+        )
     chosen, trees = Options.parse(**options), api.trees_of(x, via)
     try:
         trees.describe(dst, None, None, shapes=True)

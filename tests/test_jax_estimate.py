@@ -107,3 +107,9 @@ def test_it_compiles_nothing_and_prints():
 def test_it_refuses_what_the_call_would(x, options, message):
     with pytest.raises(RedistError, match=message):
         estimate([x], NamedSharding(MESH, P(None, "x")), **options)
+
+
+def test_a_traced_array_is_refused_and_not_taken_to_be_on_the_host():
+    sized = jax.jit(lambda x: estimate([x], NamedSharding(MESH, P())).traffic_bytes)
+    with pytest.raises(RedistError, match="x is traced"):
+        sized.trace(shaped((8, 8), MESH, P("x")))
