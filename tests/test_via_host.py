@@ -1,7 +1,7 @@
 """Plans for `via=`, run by the reference back end. tests/on_mpi/via.py runs them on MPI."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, UserDict
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +152,8 @@ PARTIAL = Layout(LINE, (8, 12), unreduced=["x"])
         (ROWS, ROWS, ">f4", jnp.copy, "x has dtype >f4, which JAX lacks"),
         (ROWS, ROWS, "i4,f4", jnp.copy, "which JAX lacks.* each field of a record"),
         (ROWS, ROWS, "f4", Weights, r"via\(x\) is a Weights, but off JAX a tree has only"),
+        ({1: ROWS, "w": ROWS}, ROWS, "f4", len, "cannot take the tree of sources apart.* keys"),
+        ([UserDict(w=ROWS)], ROWS, "f4", len, "has a UserDict, which JAX takes for a leaf"),
         (ROWS, ROWS, "f4", jnp.sort, "via cannot run sort"),
     ],
 )

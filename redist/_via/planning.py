@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ def plan(src: Any, dst: Any, dtype: Any, via: Any, options: Options) -> ViaPlan:
 
 def read(src: Any, dst: Any, dtype: Any, via: Any) -> tuple[ViaRequest, tuple[Any, Any]]:
     """The checked arguments of `redist.plan`, and the trees of the sources and the results."""
-    tree: Any = jax.tree.structure(src)
+    tree = _structure(src)
     given, sources = tree.unflatten(range(tree.num_leaves)), {}
     if dtype is None:
         raise RedistError("dtype is required, as in redist.plan(src, dst, 'float32', via=f)")
@@ -63,6 +63,22 @@ def read(src: Any, dst: Any, dtype: Any, via: Any) -> tuple[ViaRequest, tuple[An
         results[leaf.value] = Typed(layout, result)
     pieces = tuple(result.pieces for result in traced.results)
     return ViaRequest(typed, tuple(results[n] for n in range(len(results))), pieces), (given, made)
+
+
+def _structure(src: Any) -> Any:
+    try:
+        leaves, tree = jax.tree.flatten(src)
+    except (TypeError, ValueError) as error:
+        raise RedistError(
+            f"JAX cannot take the tree of sources apart, so via cannot be traced on it: {error}"
+        ) from None
+    for leaf in leaves:
+        if isinstance(leaf, Mapping | list | tuple):
+            raise RedistError(
+                f"the tree of sources has a {type(leaf).__name__}, which JAX takes for a leaf, so "
+                "via cannot be traced on it; pass plain dicts, lists and tuples"
+            )
+    return tree
 
 
 def checked_layout(layout: Any, name: str) -> Any:
