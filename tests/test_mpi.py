@@ -91,6 +91,7 @@ CHECKS = {
         # These import JAX, so they come after the check that nothing else does.
         "via.a_donated_source_goes_after_its_last_use",
         "via.random_chains",
+        "via.what_is_none_in_x_and_src_is_no_leaf",
         "via.repeated_calls_are_cached",
         "via.refusals_reach_every_rank",
         "via.a_reshape_copies_a_tile_only_without_a_budget",

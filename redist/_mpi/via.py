@@ -75,13 +75,13 @@ def _traced(
     from redist._via import planning
 
     tree = Tree(x, src=src)
-    layouts = [
-        planning.checked_layout(leaf.specs["src"], "src" + leaf.path) for leaf in tree.leaves
-    ]
-    agreement.state("the leaves of x", tuple("x" + leaf.path for leaf in tree.leaves))
+    # What is None in both trees is no leaf, as for JAX and `redist.plan`.
+    leaves = [e for e in tree.leaves if e.value is not None or e.specs["src"] is not None]
+    layouts = [planning.checked_layout(leaf.specs["src"], "src" + leaf.path) for leaf in leaves]
+    agreement.state("the leaves of x", tuple("x" + leaf.path for leaf in leaves))
     check_meshes((layout.mesh for layout in layouts), context.size)
     types = []
-    for number, (leaf, layout) in enumerate(zip(tree.leaves, layouts, strict=True)):
+    for number, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True)):
         agreement.state("src" + leaf.path, layout)
         tile = check_tile(leaf.value, "x" + leaf.path, layout, shape_on(layout, context.rank), None)
         types.append(None if tile is None else tile.dtype)
@@ -89,7 +89,7 @@ def _traced(
     # A rank outside a source is told its dtype.
     roots = sorted({each.mesh.order[0] for each in layouts if each.mesh.size < context.size})
     told = {root: agreement.broadcast(types, root) for root in roots}
-    for number, (leaf, layout) in enumerate(zip(tree.leaves, layouts, strict=True)):
+    for number, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True)):
         if types[number] is None:
             types[number] = told[layout.mesh.order[0]][number]
         agreement.state(f"the dtype of x{leaf.path}", types[number])

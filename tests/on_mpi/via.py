@@ -191,6 +191,13 @@ def a_donated_source_goes_after_its_last_use(comm):
     assert_same(results["second"], wanted["second"])
 
 
+def what_is_none_in_x_and_src_is_no_leaf(comm):
+    x, src, dst, wanted = problem(comm)
+    x, src = x | {"bias": None}, dict.fromkeys(x, src) | {"bias": None}
+    got = redist.redistribute(x, dst, src=src, comm=comm, via=fused, donate=True)
+    assert_all_same(got.values(), wanted.values())
+
+
 def repeated_calls_are_cached(comm):
     """Even where one rank alone has a new function."""
     x, src, dst, wanted = problem(comm)
