@@ -37,7 +37,7 @@ GOLDEN = """\
 parts  source          result        travels as  steps     each receives
     1  f32[6, 4@x]     f32[8@a, 4]   f32         exchange           64 B
     2  f32[2, 8@x, 4]  bf16[4@a, 8]  bf16        exchange           32 B
-    1  constant        f32[8@a, 4]   f32         exchange            0 B
+    1  constant        f32[8@a, 4]   f32         local               0 B
 
 traffic      128 B a device, lower bound 128 B (1.00x)
 sent         56 B a device
@@ -153,6 +153,10 @@ def test_the_text_stays_short():
     types = [f"[{n}]" for n in range(1, 41)]
     lines = str(planned(lambda x: x, types, types)).splitlines()
     assert (len(lines), lines[19].split()) == (26, ["24", "others"])
+
+
+def test_a_heading_leaves_out_a_side_with_no_arrays():
+    assert str(planned(lambda x: [], ["[4@x]"], [])).startswith("1 -> 0 arrays  on x=4\n")
 
 
 Pair = namedtuple("Pair", "first second")

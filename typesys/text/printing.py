@@ -62,7 +62,7 @@ def explain_via(plan: ViaPlan) -> str:
     for number, piece, move in plan.parts:
         result = plan.results[number]
         source = source_of(piece, plan.sources, result) if isinstance(piece.source, int) else None
-        kinds = ", ".join(step.kind for step in move.plan.steps) or "local"
+        kinds = ", ".join(step.kind for step in move.plan.steps if source) or "local"
         alike[source, result, move.plan.dtype, kinds].append(move.plan.traffic_bytes)
     rows = [["parts", "source", "result", "travels as", "steps", "each receives"]]
     ranked = sorted(alike.items(), key=lambda row: -sum(row[1]))
@@ -82,13 +82,10 @@ def explain_via(plan: ViaPlan) -> str:
         ["temporaries", f"at most {format_bytes(plan.temp_bytes)}"],
         ["optimal", _MEETS if plan.optimal else "not proved"],
     ]
-    old, new = (
-        (textwrap.shorten(" and ".join(map(str, dict.fromkeys(e.layout.mesh for e in ends))), 200))
-        for ends in (plan.sources, plan.results)
-    )
-    heading = f"{len(plan.sources)} -> {len(plan.results)} arrays  on {old}" + f" -> {new}" * (
-        old != new
-    )
+    meshes = (dict.fromkeys(e.layout.mesh for e in ends) for ends in (plan.sources, plan.results))
+    sides = (textwrap.shorten(" and ".join(map(str, each)), 200) for each in meshes if each)
+    where = " -> ".join(dict.fromkeys(sides))
+    heading = f"{len(plan.sources)} -> {len(plan.results)} arrays{where and f'  on {where}'}"
     return "\n".join([heading, "", *table(rows, "><<<<>"), "", *table(totals, "<<")])
 
 
