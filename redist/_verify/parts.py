@@ -67,7 +67,7 @@ def _faults(
         yield first, "its plan adds elements"
     for end, name in enumerate(("source", "result")):
         view, layout = (move.source, move.target)[end], ends[end].layout
-        seen = [(k, each if end else each.reverse) for k, each in pieces]
+        seen = [(k, each.seen_from(end)) for k, each in pieces]
         way, shape = (move.plan.src, move.plan.dst)[end], view.trips.shape
         if (view.array, shape) != (layout, piece.shape + (1,) * (len(shape) - len(piece.loops))):
             yield first, f"its view of the {name} is of another array, or has other loops"

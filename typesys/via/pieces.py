@@ -78,6 +78,10 @@ class Piece(NamedTuple):
             reach += (trips - 1) * step
         return True
 
+    def seen_from(self, end: int) -> Piece:
+        """As a piece that writes this end: 0 for the source, and 1 for the result."""
+        return self if end else self.reverse
+
     def part(self, k: int, begin: int, end: int) -> Piece:
         """Some trips of loop `k`."""
         _, read, write = self.loops[k]

@@ -2,9 +2,7 @@
 
 The piece is cut until each tile holds a range of the trips of each loop. The trips then make up an
 array that has a layout at either end, and each of its tiles is a strided view of one of theirs.
-
-A custom layout has no such ranges. There a piece is cut until one loop at most runs along each
-dimension, and its trips are an `Excerpt` of the layout.
+A custom layout has no such ranges, and takes `excerpts`.
 """
 
 from __future__ import annotations
@@ -13,18 +11,17 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from redist.typesys import limits, subaxes
-from redist.typesys.custom import AnyLayout, CustomLayout
-from redist.typesys.custom.forms import Excerpt
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.mesh import Ints, Mesh
 from redist.typesys.partition import Partition
 from redist.typesys.strides import row_major
 from redist.typesys.subaxes import Number, SubAxes
+from redist.typesys.via import excerpts
 from redist.typesys.via.arrays import at_most
 from redist.typesys.via.pieces import Loop, Piece, clipped, separated
 
@@ -58,12 +55,8 @@ class PieceView(NamedTuple):
 
     def offsets(self, ids: Ints) -> list[Number]:
         """From the `origin` of a piece to where these devices' parts start in their tiles."""
-        if excerpt := _excerpt_of(self.trips):
-            shifts: list[Number] = [0] * len(self.edges)
-            places = self.trips.mesh.positions(ids)
-            for k in np.flatnonzero(self.strides).tolist():
-                shifts[self.dims[k]] = excerpt.corners[k][places] - excerpt.starts[k]
-            return shifts
+        if excerpts.is_custom(self.trips):
+            return excerpts.offsets(self.trips, ids)
         held, shape = self.array.box(self.array.mesh.positions(ids)), self.array.shape
         runs = itertools.pairwise([*self.edges, len(shape)])
         found = [-held[begin][0] * math.prod(shape[begin + 1 : end]) for begin, end in runs]
@@ -83,12 +76,12 @@ def fitted(piece: Piece, src: Layout, dst: Layout) -> list[Piece]:
     splits = [_splits(src), _splits(dst)]
     needed = [(end, split.top) for end in (0, 1) for split in splits[end]]
     units = [(end, unit) for end, each in enumerate((src, dst)) for unit in row_major(each.shape)]
-    custom = [(end, each) for end, each in enumerate((src, dst)) if _is_custom(each)]
+    custom = [(end, each) for end, each in enumerate((src, dst)) if excerpts.is_custom(each)]
     needed += [cut for cut in dict.fromkeys(units) if cut[0] in dict(custom)]
     wished = [cut for cut in dict.fromkeys(units) if cut not in needed and cut[1] > 1]
 
     def parts(cuts: Sequence[tuple[int, int]]) -> Iterator[Piece]:
-        return _aligned(_unrolled(_separated([piece], cuts), custom), splits)
+        return _aligned(excerpts.unrolled(_separated([piece], cuts), custom), splits)
 
     found = list(itertools.islice(parts(needed + wished), 2))
     if len(found) > 1:
@@ -111,7 +104,9 @@ def of(piece: Piece, src: Layout, dst: Layout) -> tuple[PieceView, PieceView] | 
     numbered = [{next(spare) if d.loop is None else d.loop: d for d in e or ()} for e in deals]
     rank = next(spare)
     source, target = (_view(*end, own, rank) for end, own in zip(ends, numbered, strict=True))
-    if _is_custom(src) or _is_custom(dst):  # whose tiles do not tell copies from other elements
+    if excerpts.is_custom(src) or excerpts.is_custom(
+        dst
+    ):  # whose tiles do not tell copies from other elements
         return source._replace(copies=()), target._replace(copies=())
     return source, target
 
@@ -121,7 +116,7 @@ def on_the_way(source: PieceView, target: PieceView) -> tuple[Layout, Layout]:
 
     Tiles that all want the same element are replicas. In a gradient they hold its addends.
     """
-    if _is_custom(source.trips) or _is_custom(target.trips):
+    if excerpts.is_custom(source.trips) or excerpts.is_custom(target.trips):
         return source.trips, target.trips
     shape, layouts = list(source.trips.shape), []
     for view in (source, target):
@@ -157,34 +152,9 @@ class _Deal(NamedTuple):
     lengths: Ints
 
 
-def _is_custom(layout: AnyLayout) -> bool:
-    return isinstance(layout, CustomLayout)
-
-
-def _excerpt_of(trips: AnyLayout) -> Excerpt | None:
-    return cast(Excerpt, trips.form) if isinstance(trips, CustomLayout) else None
-
-
-def _by_dimension(piece: Piece, layout: AnyLayout) -> list[tuple[int, list[tuple[int, int, int]]]]:
-    """`within` for each dimension."""
-    units = row_major(layout.shape)
-    return [piece.within(unit, unit * n) for unit, n in zip(units, layout.shape, strict=True)]
-
-
-def _unrolled(pieces: Iterable[Piece], custom: Sequence[tuple[int, Layout]]) -> Iterator[Piece]:
-    """With no two loops along a dimension of these ends. The longest stays."""
-    for piece in pieces:
-        dims = (d for end, each in custom for d in _by_dimension(_seen_from(end, piece), each))
-        if crowded := [(trips, k) for _, loops in dims if loops[1:] for k, trips, _ in loops]:
-            trips, k = min(crowded)
-            yield from _unrolled((piece.part(k, i, i + 1) for i in range(trips)), custom)
-        else:
-            yield piece
-
-
 @functools.lru_cache(maxsize=256)
 def _splits(layout: Layout) -> list[_Split]:
-    if _is_custom(layout):
+    if excerpts.is_custom(layout):
         return []
     found, unit, strides = [], 1, row_major(layout.shape)
     for d in reversed(range(len(layout.shape))):
@@ -227,26 +197,22 @@ def _residues(
     return np.unique(rest[(trip >= 0) & (trip < trips) & (rest > 0) & (rest <= reach)])
 
 
-def _seen_from(end: int, piece: Piece) -> Piece:
-    return piece if end else piece.reverse
-
-
 def _separated(pieces: Iterable[Piece], cuts: Sequence[tuple[int, int]]) -> Iterator[Piece]:
     if not cuts:
         yield from pieces
         return
     (end, unit), *rest = cuts
     for piece in pieces:
-        parts = separated(_seen_from(end, piece).ascending(), unit)
-        yield from _separated((_seen_from(end, part) for part in parts), rest)
+        parts = separated(piece.seen_from(end).ascending(), unit)
+        yield from _separated((part.seen_from(end) for part in parts), rest)
 
 
 def _aligned(pieces: Iterable[Piece], splits: Sequence[list[_Split]]) -> Iterator[Piece]:
     for piece in pieces:
-        seen = [_seen_from(end, piece).ascending() for end in (0, 1)]
+        seen = [piece.seen_from(end).ascending() for end in (0, 1)]
         crossed = ((e, s) for e in (0, 1) for s in splits[e] if _dealt(seen[e], s) is None)
         for end, split in itertools.islice(crossed, 1):
-            yield from _aligned((_seen_from(end, p) for p in _along(seen[end], split)), splits)
+            yield from _aligned((p.seen_from(end) for p in _along(seen[end], split)), splits)
             break
         else:
             yield piece
@@ -273,11 +239,9 @@ def _forwards(piece: Piece) -> Piece:
 
 
 def _deals(piece: Piece, layout: Layout) -> list[_Deal] | None:
-    if _is_custom(layout):
-        dims = [loops for _, loops in _by_dimension(piece, layout)]
-        if any(d[1:] for d in dims) or not all(map(piece.is_separated, row_major(layout.shape))):
-            return None
-        return [_Deal(loops[0][0] if loops else None, (), np.array([])) for loops in dims]
+    if excerpts.is_custom(layout):
+        loops = excerpts.loops_along(piece, layout)
+        return None if loops is None else [_Deal(k, (), np.array([])) for k in loops]
     ascending, found = piece.ascending(), []
     numbers = {abs(loop.write): k for k, loop in enumerate(piece.loops)}
     for split in _splits(layout):
@@ -295,8 +259,10 @@ def _deals(piece: Piece, layout: Layout) -> list[_Deal] | None:
 def _view(piece: Piece, layout: Layout, deals: dict[int, _Deal], rank: int) -> PieceView:
     """The end that `piece` writes."""
     loops, units = [*piece.loops, *[Loop(1, 0, 0)] * rank][:rank], row_major(layout.shape)
-    if _is_custom(layout):
-        return _excerpted(piece, layout, list(deals), [loop.trips for loop in loops])
+    if excerpts.is_custom(layout):
+        excerpt = excerpts.of(piece, layout, list(deals), [loop.trips for loop in loops])
+        along = tuple(int(step != 0) for step in excerpt.form.steps)
+        return PieceView(layout, tuple(range(len(units))), excerpt.form.dims, along, excerpt, ())
     edges = [d for d in range(len(units)) if not d or piece.is_separated(units[d - 1])]
     units = tuple(units[d - 1] for d in [*edges[1:], len(units)][: len(edges)])
     mesh, dims, strides, spec, split = layout.mesh, [], [], [], []
@@ -310,18 +276,6 @@ def _view(piece: Piece, layout: Layout, deals: dict[int, _Deal], rank: int) -> P
     trips_layout = Layout(mesh, [loop.trips for loop in loops], spec, split=split)
     copies = tuple(k for k, loop in enumerate(loops) if loop.write and not loop.read)
     return PieceView(layout, tuple(edges), tuple(dims), tuple(strides), trips_layout, copies)
-
-
-def _excerpted(piece: Piece, layout: Any, numbers: list[int], shape: list[int]) -> PieceView:
-    """The same for a custom layout, whose dimensions have the loops with these `numbers`."""
-    dims, starts, steps = ([0] * len(shape) for _ in range(3))
-    for d, (first, loops) in enumerate(_by_dimension(piece, layout)):
-        k = numbers[d]
-        dims[k], starts[k], steps[k] = d, first, loops[0][2] if loops else 1
-    form: Any = Excerpt(layout.form, *map(tuple, (shape, dims, starts, steps)))
-    trips: Any = CustomLayout.of(form)
-    strides = tuple(int(step != 0) for step in steps)
-    return PieceView(layout, tuple(range(len(numbers))), tuple(dims), strides, trips, ())
 
 
 def _mirrored(mesh: Mesh, axes: SubAxes) -> Mesh:
