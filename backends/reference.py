@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from redist.backends.host import strided
 from redist.backends.host.pieces import DevicePart
-from redist.backends.host.trees import Numbered, filled
 from redist.typesys import AnyLayout, AnyPlan, AnyStep, Plan, RedistError, chunks
 from redist.typesys.chunks import Box
 from redist.typesys.errors import show
 from redist.typesys.steps import regular
 from redist.typesys.transfers import Transfers
+from redist.typesys.trees import Numbered, filled
 from redist.typesys.via.plan import ViaPlan
 
 __all__ = ["run"]

@@ -22,13 +22,6 @@ def spec_entries(spec: Any) -> tuple[Any, ...]:
     return tuple(spec.partitions)
 
 
-def map_leaves(function: Any, tree: Any) -> Any:
-    """For a tree with nodes that only JAX knows."""
-    import jax
-
-    return jax.tree.map(function, tree)
-
-
 def mesh_from_jax(mesh: Any) -> Mesh:
     """The mesh for a JAX mesh. An abstract one has the default ids."""
     import jax

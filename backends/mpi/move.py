@@ -13,7 +13,6 @@ import numpy as np
 from mpi4py import MPI
 
 from redist.backends.host.copy import Array
-from redist.backends.host.trees import filled
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
     check_meshes,
@@ -32,6 +31,7 @@ from redist.backends.mpi.via import ViaProgram, identify
 from redist.typesys import AnyPlan, RedistError
 from redist.typesys.custom.forms import checked_order
 from redist.typesys.errors import show
+from redist.typesys.trees import filled
 from redist.typesys.via.plan import ViaPlan
 
 _LISTS = (list, tuple)

@@ -11,7 +11,6 @@ import numpy as np
 
 from redist.backends.host.copy import Array
 from redist.backends.host.pieces import Converter, DevicePart
-from redist.backends.host.trees import Numbered
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
     check_meshes,
@@ -25,6 +24,7 @@ from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import BOOKKEEPING_BYTES, Fields, Order, RankProgram, abandon
 from redist.typesys import RedistError, memory
 from redist.typesys.custom.layout import has_blanks
+from redist.typesys.trees import Numbered
 from redist.typesys.via import memory as via_memory
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.plan import ViaPlan

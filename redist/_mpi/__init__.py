@@ -12,7 +12,6 @@ import numpy as np
 from redist._mpi import via as converting
 from redist._mpi.programs import cached, options_on
 from redist.backends.host.copy import Array
-from redist.backends.host.trees import Tree, TreeLeaf
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
     check_meshes,
@@ -31,6 +30,7 @@ from redist.synthesis.options import checked_options
 from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, RedistError, bounds
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
+from redist.typesys.trees import Tree, TreeLeaf
 from redist.typesys.via.plan import ViaPlan
 
 __all__ = ["redistribute"]

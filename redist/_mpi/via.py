@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from redist._mpi.programs import cached, options_on
-from redist.backends.host.trees import Numbered, Tree, TreeLeaf, filled
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import check_meshes, check_tile
 from redist.backends.mpi.comm import Context, context_of
@@ -21,6 +20,7 @@ from redist.synthesis import Options
 from redist.synthesis.options import checked_options
 from redist.typesys import AnyLayout, RedistError, bounds
 from redist.typesys.errors import show
+from redist.typesys.trees import Numbered, Tree, TreeLeaf, filled
 
 _describe: Callable[[Any], str] = functools.lru_cache(maxsize=32)(digest)
 

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from redist._via import tracing
-from redist.backends.host.trees import Numbered, Tree
 from redist.synthesis import Options, synthesize
 from redist.synthesis.plan import ViaPlan
 from redist.typesys import AnyLayout, Layout, Mesh, Plan, dtypes
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget, RedistError, show
+from redist.typesys.trees import Numbered
 from redist.typesys.via import memory, moves, views
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
@@ -40,18 +40,17 @@ def plan(src: Any, dst: Any, dtype: Any, via: Any, options: Options) -> ViaPlan:
 def read(src: Any, dst: Any, dtype: Any, via: Any) -> tuple[ViaRequest, tuple[Any, Any]]:
     """The checked arguments of `redist.plan`, and the trees of the sources and the results."""
     tree = _structure(src)
-    given, sources = tree.unflatten(range(tree.num_leaves)), {}
+    given, sources = tree.unflatten(range(tree.num_leaves)), []
     if dtype is None:
         raise RedistError("dtype is required, as in redist.plan(src, dst, 'float32', via=f)")
     for leaf in Numbered(given, "src", src=src, dtype=dtype).leaves:
         layout = checked_layout(leaf.specs["src"], "src" + leaf.path)
-        sources[leaf.value] = Typed(layout, _traceable(leaf.specs["dtype"], leaf.path))
-    typed = tuple(sources[number] for number in range(len(sources)))
+        sources.append(Typed(layout, _traceable(leaf.specs["dtype"], leaf.path)))
     with jax.enable_x64():
-        shapes = [jax.ShapeDtypeStruct(each.layout.shape, each.dtype) for each in typed]
+        shapes = [jax.ShapeDtypeStruct(each.layout.shape, each.dtype) for each in sources]
     traced = tracing.trace(via, tree, shapes, x64=True)
 
-    made, results = traced.tree.unflatten(range(len(traced.results))), {}
+    made, results = traced.tree.unflatten(range(len(traced.results))), []
     for leaf in Numbered(made, "via(x)", dst=dst).leaves:
         layout = checked_layout(leaf.specs["dst"], "dst" + leaf.path)
         shape, result, _ = traced.results[leaf.value]
@@ -60,9 +59,9 @@ def read(src: Any, dst: Any, dtype: Any, via: Any) -> tuple[ViaRequest, tuple[An
                 f"dst{leaf.path} has shape {layout.shape}, but via(x){leaf.path} has shape "
                 f"{shape}; give a layout of that shape"
             )
-        results[leaf.value] = Typed(layout, result)
+        results.append(Typed(layout, result))
     pieces = tuple(result.pieces for result in traced.results)
-    return ViaRequest(typed, tuple(results[n] for n in range(len(results))), pieces), (given, made)
+    return ViaRequest(tuple(sources), tuple(results), pieces), (given, made)
 
 
 def _structure(src: Any) -> Any:
@@ -119,7 +118,7 @@ def planned(
             try:
                 parts += (PlanPart(number, *each) for each in splitter.parts(piece, source, result))
             except RedistError as error:
-                [path] = (each.path for each in Tree(trees[1]).leaves if each.value == number)
+                path = Numbered(trees[1]).leaves[number].path
                 raise RedistError(f"via(x){path} cannot be moved: {error}") from None
     budget = options.max_temp_bytes
     if budget is not None and (least := memory.most(parts, options.buffers)) > budget:

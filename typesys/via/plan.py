@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from redist.typesys import interop
 from redist.typesys.errors import RedistError, show
 from redist.typesys.plan import Plan
+from redist.typesys.trees import filled
 from redist.typesys.via import bound, footprints, memory, moves
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
@@ -47,12 +47,12 @@ class ViaPlan:
     @property
     def src(self) -> Any:
         """The tree of the sources' layouts."""
-        return _layouts(self.trees[0], self.sources)
+        return filled(self.trees[0], [end.layout for end in self.sources])
 
     @property
     def dst(self) -> Any:
         """The tree of the results' layouts."""
-        return _layouts(self.trees[1], self.results)
+        return filled(self.trees[1], [end.layout for end in self.results])
 
     @cached_property
     def plans(self) -> Counter[Plan]:
@@ -147,13 +147,3 @@ def _check_piece(
         raise RedistError("each loop must have two trips at least, and move on in the result")
     footprints.check_inside(piece.reverse, math.prod(src.layout.shape), "source")
     footprints.check_inside(piece, math.prod(dst.layout.shape), "result")
-
-
-def _layouts(tree: Any, leaves: Sequence[Typed]) -> Any:
-    if tree is None or type(tree) is int:
-        return tree if tree is None else leaves[tree].layout
-    if type(tree) is dict:
-        return {key: _layouts(child, leaves) for key, child in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(_layouts(child, leaves) for child in tree)
-    return interop.map_leaves(lambda number: leaves[number].layout, tree)

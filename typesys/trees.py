@@ -78,7 +78,14 @@ class Tree:
 
 
 class Numbered(Tree):
-    """A tree whose leaves are numbers, as in a plan for `via=`. What a spec has there is a leaf."""
+    """A tree whose leaves are numbers, as in a plan for `via=`. What a spec has there is a leaf.
+
+    Its `leaves` go by number.
+    """
+
+    def __init__(self, x: Any, name: str = "x", /, **specs: Any) -> None:
+        super().__init__(x, name, **specs)
+        self.leaves.sort(key=lambda leaf: leaf.value)
 
     def _walk(self, at: TreeLeaf, depth: int) -> _Node | TreeLeaf:
         if isinstance(at.value, _CONTAINERS):
