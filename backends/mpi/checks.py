@@ -11,6 +11,7 @@ from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.methods.select import METHODS
 from redist.backends.mpi.tiles import NO_ARRAY, as_array
 from redist.typesys import AnyLayout, AnyPlan, Mesh, Plan, overlaps
+from redist.typesys.bounds import same_tiles
 from redist.typesys.custom.layout import interiors
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
@@ -40,8 +41,23 @@ def check_method(plan: AnyPlan) -> None:
 
 @lru_cache(maxsize=128)
 def _identify(plan: AnyPlan) -> str:
-    digest = hashlib.blake2b(planfile.dumps(plan).encode(), digest_size=8).hexdigest()
-    return f"{', '.join(step.title for step in plan.steps)} with {plan.schedule}, digest {digest}"
+    steps = ", ".join(step.title for step in plan.steps)
+    return f"{steps} with {plan.schedule}, digest {digest(planfile.dumps(plan))}"
+
+
+def digest(value: object) -> str:
+    """What ranks compare of something too long to show."""
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def check_planned(layout: object, name: str, planned: AnyLayout) -> None:
+    """Refuse a layout that has other tiles than the plan's."""
+    if not (isinstance(layout, AnyLayout) and (layout == planned or same_tiles(layout, planned))):
+        shown = f"{layout} on {layout.mesh}" if isinstance(layout, AnyLayout) else show(layout)
+        raise RedistError(
+            f"{name} is {shown}, but the plan is for {planned} on {planned.mesh}; plan again for "
+            "these layouts"
+        )
 
 
 def check_meshes(meshes: Iterable[Mesh], size: int) -> None:

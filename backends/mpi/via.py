@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from functools import lru_cache
 from typing import Any
@@ -18,6 +17,7 @@ from redist.backends.mpi.checks import (
     check_out,
     check_tile,
     check_writable,
+    digest,
 )
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.messages import shape_on
@@ -28,11 +28,6 @@ from redist.typesys.trees import Numbered
 from redist.typesys.via import memory as via_memory
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.plan import ViaPlan
-
-
-def digest(value: object) -> str:
-    """What ranks compare of something too long to show."""
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
 
 
 @lru_cache(maxsize=32)
@@ -50,7 +45,7 @@ def identify(plan: ViaPlan) -> str:
 class ViaProgram:
     """Runs `plan` on `context`, as `RankProgram` runs an ordinary one. Tiles go by number."""
 
-    run_posts = start_posts = False
+    run_posts = False
 
     def __init__(
         self,

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from redist._mpi import via as converting
-from redist._mpi.programs import cached, options_on
+from redist._mpi.programs import cached, options_on, shared_dtypes
 from redist.backends.host.copy import Array
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
     check_meshes,
     check_out,
     check_plan,
+    check_planned,
     check_tile,
     check_writable,
     in_place,
@@ -27,7 +28,7 @@ from redist.backends.mpi.program import RankProgram
 from redist.backends.mpi.tiles import NO_ARRAY, as_array
 from redist.synthesis import Options, synthesize
 from redist.synthesis.options import checked_options
-from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, RedistError, bounds
+from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 from redist.typesys.trees import Tree, TreeLeaf
@@ -112,7 +113,9 @@ def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
     for task in tasks:
         _check_tile(task, context, agreement)
     if private := [task for task in tasks if _dtype_is_private(task, context)]:
-        _share_dtypes(private, agreement)
+        own = {task.leaf.path: (task.src.mesh, task.dtype) for task in private}
+        for task, dtype in zip(private, shared_dtypes(own, agreement), strict=True):
+            task.dtype = dtype
     if any(task.leaf.specs["out"] is not None for task in tasks):
         _check_outputs(tasks, tree, context)
     return tasks
@@ -135,11 +138,8 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
                 f"with comm=, {name}{path} must be a redist.Layout, got {show(layout)}; a tile "
                 "alone does not tell how the whole array lies"
             )
-        if plan is not None and not _same(layout, getattr(plan, name)):
-            raise RedistError(
-                f"{name}{path} is {layout} on {layout.mesh}, but the plan is for "
-                f"{getattr(plan, name)} on {getattr(plan, name).mesh}; plan again for these layouts"
-            )
+        if plan is not None:
+            check_planned(layout, name + path, getattr(plan, name))
         agreement.state(name + path, layout)
     return _Task(leaf, src, dst, None if plan is None else plan.dtype, plan)
 
@@ -170,24 +170,8 @@ def _check_outputs(tasks: list[_Task], tree: Tree, context: Context) -> None:
     check_writable(written, read)
 
 
-def _same(a: AnyLayout, b: AnyLayout) -> bool:
-    return a == b or bounds.same_tiles(a, b)
-
-
 def _dtype_is_private(task: _Task, context: Context) -> bool:
     return task.plan is None and task.src.mesh.size < context.size
-
-
-def _share_dtypes(tasks: list[_Task], agreement: Agreement) -> None:
-    """Give every rank the dtype that the first rank of each source has."""
-    told = {
-        root: agreement.broadcast([task.dtype for task in tasks], root)
-        for root in sorted({task.src.mesh.order[0] for task in tasks})
-    }
-    for number, task in enumerate(tasks):
-        if task.dtype is None:
-            task.dtype = told[task.src.mesh.order[0]][number]
-        agreement.state(f"the dtype of x{task.leaf.path}", task.dtype)
 
 
 def _plan(task: _Task, options: Options, context: Context, agreement: Agreement) -> AnyPlan:

@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from redist._mpi.programs import cached, options_on
+from redist._mpi.programs import cached, options_on, shared_dtypes
 from redist.backends.mpi.agreement import Agreement
-from redist.backends.mpi.checks import check_meshes, check_tile
+from redist.backends.mpi.checks import check_meshes, check_planned, check_tile, digest
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.messages import shape_on
-from redist.backends.mpi.via import ViaProgram, digest, identify
+from redist.backends.mpi.via import ViaProgram, identify
 from redist.synthesis import Options
 from redist.synthesis.options import checked_options
-from redist.typesys import AnyLayout, RedistError, bounds
-from redist.typesys.errors import show
+from redist.typesys import RedistError
 from redist.typesys.trees import Numbered, Tree, TreeLeaf, filled
 
 _describe: Callable[[Any], str] = functools.lru_cache(maxsize=32)(digest)
@@ -80,21 +79,13 @@ def _traced(
     layouts = [planning.checked_layout(leaf.specs["src"], "src" + leaf.path) for leaf in leaves]
     agreement.state("the leaves of x", tuple("x" + leaf.path for leaf in leaves))
     check_meshes((layout.mesh for layout in layouts), context.size)
-    types = []
+    own = {}
     for number, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True)):
         agreement.state("src" + leaf.path, layout)
         tile = check_tile(leaf.value, "x" + leaf.path, layout, shape_on(layout, context.rank), None)
-        types.append(None if tile is None else tile.dtype)
+        own[leaf.path] = layout.mesh, None if tile is None else tile.dtype
         leaf.value = number
-    # A rank outside a source is told its dtype.
-    roots = sorted({each.mesh.order[0] for each in layouts if each.mesh.size < context.size})
-    told = {root: agreement.broadcast(types, root) for root in roots}
-    for number, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True)):
-        if types[number] is None:
-            types[number] = told[layout.mesh.order[0]][number]
-        agreement.state(f"the dtype of x{leaf.path}", types[number])
-
-    numbers = tree.rebuild()
+    types, numbers = shared_dtypes(own, agreement), tree.rebuild()
     request, trees = planning.read(filled(numbers, layouts), dst, filled(numbers, types), via)
     agreement.state("what via and dst make of x", key := _describe(request))
     placed = functools.partial(options_on, options, context=context)
@@ -117,14 +108,7 @@ def _given(
     sides = zip(("src", "dst"), (src, dst), plan.trees, (plan.sources, plan.results), strict=True)
     for name, given, numbers, ends in sides:
         for leaf in Numbered(numbers, f"plan.{name}", **{name: given}).leaves:
-            layout, own = leaf.specs[name], ends[leaf.value].layout
-            same = isinstance(layout, AnyLayout) and (
-                layout == own or bounds.same_tiles(layout, own)
-            )
-            if layout is not None and not same:
-                raise RedistError(
-                    f"{name}{leaf.path} is {show(layout)}, but the plan is for {own} on "
-                    f"{own.mesh}; plan again for these layouts"
-                )
+            if leaf.specs[name] is not None:
+                check_planned(leaf.specs[name], name + leaf.path, ends[leaf.value].layout)
     agreement.state("the plan", key := identify(plan))
     return cached(context, key, lambda: ViaProgram(plan, context, agreement))
