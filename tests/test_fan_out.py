@@ -177,3 +177,10 @@ def test_uneven_shares_are_proved_and_saved():
     assert [step.kind for step in plan.steps] == ["exchange", "all_gather"]
     redist.verify(plan)
     assert redist.Plan.from_json(plan.to_json()) == plan
+
+
+def test_some_of_the_sources_devices_are_not_taken_to_be_on_other_hosts():
+    """The network's latency would call for a few long chunks."""
+    shape = (8192, 28672)
+    src, dst = Layout(Mesh({"x": 8}), shape, ["x"]), Layout(Mesh({"x": 4}), shape)
+    assert redist.plan(src, dst, "float32").temp_bytes < 2**20

@@ -92,7 +92,7 @@ class Options:
         if src.same_devices(dst):
             return machine
         remote = remote_subaxes(dst, self.hosts[1]) if self.hosts else ()
-        return machine.bridged(self._within(dst, src, remote), dst, self.hosts)
+        return machine.bridged(self._within(dst, src, remote), src, dst, self.hosts)
 
     def _within(self, mesh: Mesh, other: Mesh, remote: Sequence[SubAxis]) -> Machine:
         """A preset's name makes the links of a mesh alike, whatever is known of its devices."""

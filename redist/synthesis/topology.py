@@ -120,9 +120,12 @@ class Machine(NamedTuple):
             ]
         return cls(preset, tuple(sorted(links, key=lambda pair: _slowness(pair[1]))))
 
-    def bridged(self, target: "Machine", mesh: Mesh, hosts: Hosts | None) -> "Machine":
-        """With the way to a `target` on other devices, unless that is known to be quick."""
-        apart = hosts is None or len({*hosts[0], *hosts[1]}) > 1
+    def bridged(self, target: "Machine", src: Mesh, mesh: Mesh, hosts: Hosts | None) -> "Machine":
+        """With the way to a `target` on another `mesh`, unless that is known to be quick.
+
+        Without `hosts`, only a device that `src` lacks is taken to be on another host.
+        """
+        apart = len({*hosts[0], *hosts[1]}) > 1 if hosts else any(d not in src for d in mesh.order)
         between = self.preset.network if apart else self.preset.link
         link = min(between, self.slowest, target.slowest, key=_slowness)
         if link == self.preset.link:
