@@ -104,9 +104,7 @@ def of(piece: Piece, src: Layout, dst: Layout) -> tuple[PieceView, PieceView] | 
     numbered = [{next(spare) if d.loop is None else d.loop: d for d in e or ()} for e in deals]
     rank = next(spare)
     source, target = (_view(*end, own, rank) for end, own in zip(ends, numbered, strict=True))
-    if excerpts.is_custom(src) or excerpts.is_custom(
-        dst
-    ):  # whose tiles do not tell copies from other elements
+    if any(map(excerpts.is_custom, (src, dst))):  # whose tiles do not tell copies from the rest
         return source._replace(copies=()), target._replace(copies=())
     return source, target
 
