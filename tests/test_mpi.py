@@ -94,6 +94,7 @@ CHECKS = {
         "via.what_is_none_in_x_and_src_is_no_leaf",
         "via.repeated_calls_are_cached",
         "via.refusals_reach_every_rank",
+        "via.ranks_must_order_their_leaves_alike",
         "via.a_reshape_copies_a_tile_only_without_a_budget",
     ],
     3: [

@@ -39,7 +39,14 @@ def identify(plan: ViaPlan) -> str:
     steps = [[(step, step.subaxes) for step in move.plan.steps] for move in moves]
     how = [(move.plan.schedule, len(move.before)) for move in moves]
     pieces = [part[:2] for part in plan.parts]
-    return f"{len(pieces)} parts, digest {digest((plan.sources, plan.results, pieces, steps, how))}"
+    ends = plan.sources, plan.results, paths(plan.trees)
+    return f"{len(pieces)} parts, digest {digest((ends, pieces, steps, how))}"
+
+
+def paths(trees: tuple[Any, Any]) -> tuple[str, ...]:
+    """By number. Ranks must number alike, and an `OrderedDict` is numbered as it was filled."""
+    sides = zip(("x", "via(x)"), trees, strict=True)
+    return tuple(name + leaf.path for name, tree in sides for leaf in Numbered(tree).leaves)
 
 
 class ViaProgram:

@@ -15,7 +15,7 @@ from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import check_meshes, check_planned, check_tile, digest
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.messages import shape_on
-from redist.backends.mpi.via import ViaProgram, identify
+from redist.backends.mpi.via import ViaProgram, identify, paths
 from redist.synthesis import Options
 from redist.synthesis.options import checked_options
 from redist.typesys import RedistError
@@ -87,6 +87,7 @@ def _traced(
         leaf.value = number
     types, numbers = shared_dtypes(own, agreement), tree.rebuild()
     request, trees = planning.read(filled(numbers, layouts), dst, filled(numbers, types), via)
+    agreement.state("the order of the leaves", paths(trees))
     agreement.state("what via and dst make of x", key := _describe(request))
     placed = functools.partial(options_on, options, context=context)
 

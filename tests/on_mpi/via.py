@@ -5,6 +5,7 @@ import functools
 import itertools
 import tracemalloc
 import weakref
+from collections import OrderedDict
 from unittest import mock
 
 import ml_dtypes
@@ -254,6 +255,17 @@ def refusals_reach_every_rank(comm):
             move({"a": x["a"]} if last else x)
         assert move(x, out=out)["first"] is out["first"]
     assert_all_same(out.values(), wanted.values())
+
+
+def ranks_must_order_their_leaves_alike(comm):
+    """Or one's first leaf would be put together with another's second."""
+    x, src, _, _ = problem(comm)
+    x = OrderedDict((name, x[name]) for name in ("ab", "ba")[comm.rank])
+    how = {"src": OrderedDict.fromkeys(x, src), "dst": src, "via": lambda x: [*x.values()]}
+    with refused("disagree about the order of the leaves"):
+        redist.redistribute(x, comm=comm, **how)
+    with refused("disagree about the plan"):
+        prepare(redist.plan(dtype="f8", **how), comm)
 
 
 def a_reshape_copies_a_tile_only_without_a_budget(comm):
