@@ -31,7 +31,7 @@ from redist.backends.mpi.via import ViaProgram, identify
 from redist.typesys import AnyPlan, RedistError
 from redist.typesys.custom.forms import checked_order
 from redist.typesys.errors import show
-from redist.typesys.trees import filled
+from redist.typesys.trees import Tree, filled
 from redist.typesys.via.plan import ViaPlan
 
 _LISTS = (list, tuple)
@@ -242,6 +242,7 @@ class _ViaMove(Move):
     def _arguments(self, tile: Any, out: Any, at_once: bool) -> _Arguments:
         plan, program = self._plan, self._program
         tiles, outs, results = program.checked(plan.trees, tile, "tile", out)
+        Tree(tile, "tile", src=plan.trees[0])  # one array must not stand for several
         for number, result in enumerate(plan.results):
             if results[number] is None:
                 results[number] = outs[number] = program.new_tile(result)

@@ -46,11 +46,11 @@ def redistribute(
             else:
                 program, trees = _given(plan, dst, src, via, context, agreement), plan.trees
             tiles, outs, given = program.checked(trees, x, "x", out, chosen.max_temp_bytes)
-            sources = Tree(x, number=trees[0])
+            sources = Tree(x, src=trees[0])
             last = {part.leaf: part.result for parts in program.parts for part, _ in parts}
             gone = defaultdict[int | None, list[TreeLeaf]](list)
             for leaf in sources.leaves if donate else ():
-                gone[last.get(leaf.specs["number"])].append(leaf)
+                gone[last.get(leaf.specs["src"])].append(leaf)
 
             results, scratch = [None] * len(outs), np.empty(program.scratch_bytes, np.uint8)
             for number, result in enumerate(program.plan.results):
@@ -59,7 +59,7 @@ def redistribute(
                 agreement.run(program, tiles, outs, scratch, number)
                 results[number] = outs[number] if given[number] is None else given[number]
                 for leaf in gone[number]:
-                    leaf.value = tiles[leaf.specs["number"]] = None
+                    leaf.value = tiles[leaf.specs["src"]] = None
                     leaf.write_back()
             return filled(trees[1], results)
     except BaseException as error:

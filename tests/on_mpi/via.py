@@ -240,6 +240,7 @@ def refusals_reach_every_rank(comm):
         (r"out\['third'\] overlaps x\['c'\]", {"out": out | {"third": x["c"].reshape(12, 12)}}),
         (r"src\['a'\] must be a redist.Layout", {"src": None}),
         ("too little for via", {"max_temp_bytes": 0}),
+        ("src is a dict .* but x is a leaf", {"plan": plan, "via": None, "x": x["a"]}),
         ("excludes via=", {"plan": plan}),
         (r"dst\['first'\] is .* the plan is for", {"plan": plan, "via": None, "dst": src}),
     ]:
@@ -253,6 +254,8 @@ def refusals_reach_every_rank(comm):
     with prepare(plan, comm) as move:
         with refused(r"^rank 1: tile is a dict with keys \['a'\], but src is a dict"):
             move({"a": x["a"]} if last else x)
+        with refused("src is a dict .* but tile is a leaf"):
+            move(x["a"])
         assert move(x, out=out)["first"] is out["first"]
     assert_all_same(out.values(), wanted.values())
 
