@@ -53,10 +53,15 @@ def redistribute(
                 gone[last.get(leaf.specs["src"])].append(leaf)
 
             results, scratch = [None] * len(outs), np.empty(program.scratch_bytes, np.uint8)
-            for number, result in enumerate(program.plan.results):
+
+            def move(number: int) -> None:
+                nonlocal partial  # set after a vote, so on all ranks or on none
                 partial = sources, trees[1], results
+                program(tiles, outs, scratch, number)
+
+            for number, result in enumerate(program.plan.results):
                 outs[number] = program.new_tile(result) if given[number] is None else outs[number]
-                agreement.run(program, tiles, outs, scratch, number)
+                agreement.run(move, number)
                 results[number] = outs[number] if given[number] is None else given[number]
                 for leaf in gone[number]:
                     leaf.value = tiles[leaf.specs["src"]] = None

@@ -248,6 +248,11 @@ def refusals_reach_every_rank(comm):
         with refused(message):
             redist.redistribute(**arguments, comm=comm, donate=True)
         assert not any(map(np.any, out.values())) and all(t is not None for t in x.values())
+    try:
+        redist.redistribute(x, dst, comm=comm, plan=plan, out=out | ({"third": 0} if last else {}))
+    except redist.RedistError as error:
+        attributes = vars(error)
+    assert "partial" not in attributes
     other = redist.plan(dict.fromkeys(x, src), dst, "f8", via=swapped)
     with refused("disagree about the plan"):
         prepare(other if last else plan, comm)
