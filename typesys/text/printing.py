@@ -45,15 +45,9 @@ def explain(plan: AnyPlan, optimal: bool) -> str:
     meshes = (
         plan.src.mesh if plan.src.mesh == plan.dst.mesh else f"{plan.src.mesh} -> {plan.dst.mesh}"
     )
-    totals = [
-        ["traffic", _traffic(plan)],
-        ["sent", _sent(plan)],
-        ["peak tile", format_bytes(plan.peak_tile_bytes)],
-        ["temporaries", f"at most {format_bytes(plan.temp_bytes)}{_schedule(plan)}"],
-        ["optimal", _optimality(plan, optimal)],
-    ]
+    totals = _totals(plan, _sent(plan), _optimality(plan, optimal), _schedule(plan))
     heading = f"{name}{plan.src} -> {name}{plan.dst}  on {meshes}"
-    return "\n".join([heading, "", *table(rows, "<<<>>"), "", *table(totals, "<<")])
+    return "\n".join([heading, "", *table(rows, "<<<>>"), "", *totals])
 
 
 def explain_via(plan: ViaPlan) -> str:
@@ -75,18 +69,13 @@ def explain_via(plan: ViaPlan) -> str:
     if rest := sum(len(sizes) for _, sizes in ranked[_MOST_ROWS:]):
         rows.append([str(rest), "others", "", "", "", ""])
     uncounted = any(map(_uncounted, plan.plans))
-    totals = [
-        ["traffic", _traffic(plan)],
-        ["sent", _UNCOUNTED if uncounted else f"{format_bytes(plan.sent_bytes)} a device"],
-        ["peak tile", format_bytes(plan.peak_tile_bytes)],
-        ["temporaries", f"at most {format_bytes(plan.temp_bytes)}"],
-        ["optimal", _MEETS if plan.optimal else "not proved"],
-    ]
+    sent = _UNCOUNTED if uncounted else f"{format_bytes(plan.sent_bytes)} a device"
+    totals = _totals(plan, sent, _MEETS if plan.optimal else "not proved")
     meshes = (dict.fromkeys(e.layout.mesh for e in ends) for ends in (plan.sources, plan.results))
     sides = (textwrap.shorten(" and ".join(map(str, each)), 200) for each in meshes if each)
     where = " -> ".join(dict.fromkeys(sides))
     heading = f"{len(plan.sources)} -> {len(plan.results)} arrays{where and f'  on {where}'}"
-    return "\n".join([heading, "", *table(rows, "><<<<>"), "", *table(totals, "<<")])
+    return "\n".join([heading, "", *table(rows, "><<<<>"), "", *totals])
 
 
 def stages(plan: AnyPlan) -> list[Captioned]:
@@ -104,10 +93,17 @@ def stages(plan: AnyPlan) -> list[Captioned]:
     return found
 
 
-def _traffic(plan: AnyPlan | ViaPlan) -> str:
+def _totals(plan: AnyPlan | ViaPlan, sent: str, optimal: str, schedule: str = "") -> list[str]:
     traffic, bound = plan.traffic_bytes, plan.lower_bound_bytes
     ratio = f" ({traffic / bound:.2f}x)" if bound else ""
-    return f"{format_bytes(traffic)} a device, lower bound {format_bytes(bound)}{ratio}"
+    rows = [
+        ["traffic", f"{format_bytes(traffic)} a device, lower bound {format_bytes(bound)}{ratio}"],
+        ["sent", sent],
+        ["peak tile", format_bytes(plan.peak_tile_bytes)],
+        ["temporaries", f"at most {format_bytes(plan.temp_bytes)}{schedule}"],
+        ["optimal", optimal],
+    ]
+    return table(rows, "<<")
 
 
 def _uncounted(plan: AnyPlan) -> bool:
