@@ -49,6 +49,8 @@ def read(src: Any, dst: Any, dtype: Any, via: Any) -> tuple[ViaRequest, tuple[An
     with jax.enable_x64():
         shapes = [jax.ShapeDtypeStruct(each.layout.shape, each.dtype) for each in sources]
     traced = tracing.trace(via, tree, shapes, x64=True)
+    for other in traced.others.values():
+        raise RedistError(f"via must give arrays, but gives {show(other)}; drop that leaf")
 
     made, results = traced.tree.unflatten(range(len(traced.results))), []
     for leaf in Numbered(made, "via(x)", dst=dst).leaves:
