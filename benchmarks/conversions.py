@@ -1,6 +1,7 @@
 """Moves that change shape, with `via=`.
 
     python -m benchmarks.conversions compiled [--target h100:2x8]   # ten conversions, inside jit
+    python -m benchmarks.conversions time                           # the same, run on CPU devices
     python -m benchmarks.conversions random [--target h100:1x8]     # random chains of operations
     python -m benchmarks.conversions llama                          # needs the CUDA plugin
     python -m benchmarks.conversions layers                         # compilations, on CPU devices
@@ -16,6 +17,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +56,13 @@ class Problem:
         traffic = hlo.traffic_bytes(program.as_text()) / (self.bound or math.nan)
         return traffic, program.memory_analysis().temp_size_in_bytes / self.tile
 
-    def ours(self, share: float | None = None) -> tuple[float, float]:
+    def jitted(self, share: float | None = None) -> Any:
         src, budget = [each.sharding for each in self.x], share and int(share * self.tile)
         options = {"src": src, "via": self.via, "max_temp_bytes": budget}
-        return self.figures(jax.jit(lambda x: redist.redistribute(x, self.dst, **options)))
+        return jax.jit(lambda x: redist.redistribute(x, self.dst, **options))
+
+    def ours(self, share: float | None = None) -> tuple[float, float]:
+        return self.figures(self.jitted(share))
 
     def peer(self, jit: Any) -> tuple[float, float]:
         return self.figures(jit(self.via, out_shardings=self.dst))
@@ -74,19 +79,39 @@ def _summary(rows: list[list[tuple[float, float]]]) -> list[str]:
     return [f"{np.exp(np.nanmean(np.log(t))):.3f}, {temps.max():.2f}" for t, temps in columns]
 
 
-def compiled(target: str | None) -> None:
-    mesh, rows = _mesh(target), []
-    header("traffic, temporaries", "jax.jit", "redist.jit", "via", "via within 1/16")
-    sizes = catalogue.LLAMA_8B if target else catalogue.MEDIUM
+def _ten(target: str | None) -> Iterator[tuple[str, Problem]]:
+    mesh, sizes = _mesh(target), catalogue.LLAMA_8B if target else catalogue.MEDIUM
     for name, (via, sources, targets) in catalogue.conversions(sizes).items():
         x = [
             jax.ShapeDtypeStruct(shape, "float32", sharding=NamedSharding(mesh, P(*spec)))
             for shape, spec in sources
         ]
-        each = Problem(via, x, [NamedSharding(mesh, P(*spec)) for spec in targets])
+        yield name, Problem(via, x, [NamedSharding(mesh, P(*spec)) for spec in targets])
+
+
+def compiled(target: str | None) -> None:
+    header("traffic, temporaries", "jax.jit", "redist.jit", "via", "via within 1/16")
+    rows = []
+    for name, each in _ten(target):
         rows.append([each.peer(jax.jit), each.peer(redist.jit), each.ours(), each.ours(1 / 16)])
         row(name, *(f"{traffic:.2f}, {temp:.2f}" for traffic, temp in rows[-1]))
     row("mean, most", *_summary(rows))
+
+
+def timing(repeats: int) -> None:
+    def seconds(f: Any, x: Any) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(f(x))
+        return time.perf_counter() - start
+
+    header("", "jax.jit, ms", "speed of via", "within 1/4", "first call: jax.jit, s", "via, s")
+    for name, each in _ten(None):
+        x = [jax.device_put(np.ones(a.shape, a.dtype), a.sharding) for a in each.x]
+        systems = jax.jit(each.via, out_shardings=each.dst), each.jitted(), each.jitted(1 / 4)
+        first, *samples = ([seconds(f, x) for f in systems] for _ in range(1 + repeats))
+        base, *ours = np.median(samples, axis=0)
+        speeds = (f"{base / t:.2f}x" for t in ours)
+        row(name, f"{base * 1e3:.1f}", *speeds, *(f"{t:.1f}" for t in first[:2]))
 
 
 def random(target: str | None, seed: int, count: int) -> None:
@@ -182,7 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["compiled", "random", "llama", "layers", "sync"])
+    parser.add_argument("what", choices=["compiled", "time", "random", "llama", "layers", "sync"])
     parser.add_argument("--target")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=30)
@@ -193,6 +218,8 @@ def main() -> None:
     match arguments.what:
         case "compiled":
             compiled(arguments.target)
+        case "time":
+            timing(arguments.repeats)
         case "random":
             random(arguments.target, arguments.seed, arguments.count)
         case "llama":

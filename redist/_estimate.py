@@ -54,6 +54,7 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
     chosen, trees = Options.parse(**options), api.trees_of(x, via)
     try:
         trees.describe(dst, None, None, shapes=True)
+        _check_targets(jax.tree.leaves([x, dst]))
         if isinstance(trees, ViaTrees):
             routing = itinerary.routed(trees.sources, trees.wanted, chosen)
             leaves = itinerary.unchanged(trees.sources, trees.wanted)
@@ -68,14 +69,19 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
     return Estimate([*_moves(ways), *_of_pieces(routing)], _hosts(pairs))
 
 
-def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
-    """The host of each device id in the plans between these meshes."""
-    devices = {d for pair in pairs for mesh in pair for d in shardings.devices(mesh) or ()}
+def _check_targets(given: list[Any]) -> None:
+    sides = (getattr(each, "sharding", each) for each in given)
+    meshes = {side.mesh for side in sides if isinstance(side, NamedSharding)}
+    devices = (device for mesh in meshes for device in shardings.devices(mesh) or ())
     if len({device.client for device in devices if device in targets.HOSTS}) > 1:
         raise RedistError(
             "x and dst lie on the devices of several targets, but a job has one list of devices; "
             "take all meshes from one call of target_devices"
         )
+
+
+def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
+    """The host of each device id in the plans between these meshes."""
     hosts: dict[int, int] = {}
     for pair in pairs:
         src, dst = (NamedSharding(mesh, Spec()) for mesh in pair)

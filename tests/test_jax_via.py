@@ -188,6 +188,19 @@ def test_the_gradient_of_a_scaled_repeat_keeps_the_budget():
     assert back.lower(x, g).compile().memory_analysis().temp_size_in_bytes <= budget
 
 
+def test_the_gradient_of_a_flip_keeps_the_budget():
+    src, dst = NamedSharding(MESH, P("y", "x")), NamedSharding(MESH, P(("y", "x")))
+    x, budget = jax.ShapeDtypeStruct((96, 48, 48), "float32", sharding=src), 27 * 1024
+
+    def move(x):
+        via = lambda x: x[:, ::-1].mT.ravel()  # noqa: E731
+        return redistribute(x, dst, src=src, via=via, max_temp_bytes=budget)
+
+    g = jax.ShapeDtypeStruct((x.size,), "float32", sharding=dst)
+    back = jax.jit(lambda x, g: jax.vjp(move, x)[1](g)[0]).lower(x, g).compile()
+    assert back.memory_analysis().temp_size_in_bytes <= budget
+
+
 @pytest.mark.optimized
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int4", "bool", "complex64"])
 @pytest.mark.parametrize("dst", [COLUMNS, NamedSharding(grid("auto", (2, 2)), P("x", "y"))])

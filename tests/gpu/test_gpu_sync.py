@@ -12,8 +12,11 @@ from benchmarks.conversions import Problem
 from benchmarks.conversions_catalogue import LLAMA_8B, conversions
 from redist._jax import across
 from redist._jax.request import Request
+from redist._jax.via import eager, itinerary
+from redist._jax.via.trees import ViaTrees
 from redist._xla import hlo
 from redist.backends.jax import carrier
+from redist.backends.jax.pieces import table
 from redist.synthesis import Options
 
 SHAPE, BUDGET = (8192, 8192), 2**22
@@ -65,6 +68,32 @@ def test_via_meets_the_bound_within_a_budget(name):
     ]
     traffic, temp = Problem(via, x, [NamedSharding(mesh, P(*s)) for s in targets]).ours(1 / 8)
     assert 1 <= traffic <= 1.05 and temp <= 1 / 8
+
+
+def test_between_meshes_a_piece_is_written_in_place_within_the_budget():
+    src, dst = ends(4)
+    x = jax.ShapeDtypeStruct((4, *SHAPE), "float32", sharding=src.update(spec=P(None, "data")))
+    trees = ViaTrees(x, lambda x: jnp.concatenate([x[1], x[3]]).T.astype("bfloat16"))
+    trees.describe(dst, None, None, shapes=True)
+    routing = itinerary.routed(trees.sources, trees.wanted, Options(max_temp_bytes=4 * BUDGET))
+    for _, origins, leg in routing.deliveries[1]:
+        run = eager._runner((leg,))
+        place, programs = (
+            (list(run._turns[0][0]), table([origins])),
+            run._programs[run._turns[0][1]],
+        )
+        send, where = programs._send.lower([x], place), carrier.stacked(dst.mesh)
+        stacks = [
+            [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=where) for a in lane]
+            for lane in programs._carrier._types
+        ]
+        old = [jax.ShapeDtypeStruct((8192, 16384), "bfloat16", sharding=dst)]
+        receive = programs._receive.lower(old, stacks, place, False)
+        cutting, joining = (lowered.compile().memory_analysis() for lowered in (send, receive))
+        assert joining.alias_size_in_bytes == 8192 * 4096 * 2
+        arrived = joining.argument_size_in_bytes - joining.alias_size_in_bytes
+        assert cutting.output_size_in_bytes + cutting.temp_size_in_bytes <= leg.temp_bytes
+        assert arrived + joining.temp_size_in_bytes <= leg.temp_bytes <= 4 * BUDGET
 
 
 def test_an_estimate_knows_the_hosts_of_absent_devices():

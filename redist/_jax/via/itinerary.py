@@ -156,7 +156,7 @@ def _platform(side: Sharded) -> str:
 
 def _leg(move: PieceMove, src: Sharded, dst: Sharded, path: Path, limit: int, adds: bool) -> Leg:
     platform = _platform(dst)
-    buffers, spare = routes.in_a_program(move, platform), routes.spare_bytes(dst, platform)
+    buffers, spare = routes.in_a_program(move, platform, adds), routes.spare_bytes(dst, platform)
     if path == "crossing":
         move, buffers = routes.between_meshes(move, src, dst)
     run, taken = routes.fitted(move, buffers, limit - spare, adds)

@@ -16,11 +16,12 @@ from redist._jax.request import Request, cache_key, shares
 from redist._jax.via import routes
 from redist.backends.jax import compat, pieces, program
 from redist.backends.jax.devices import Devices
-from redist.backends.jax.pieces import Sharded
+from redist.backends.jax.pieces import PieceRun, Sharded
 from redist.synthesis import Options
 from redist.typesys import RedistError, interop
 from redist.typesys.errors import OverBudget
 from redist.typesys.via.arrays import Pieced
+from redist.typesys.via.moves import PieceMove
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,7 +110,7 @@ def _on_tiles(
             src = sources[piece.source] if isinstance(piece.source, int) else dst.constant
             each = routes.planned(piece, src, dst, assembly.options, platform)
             found += [(piece.source, j, *part) for part in each]
-    buffers = {move: routes.in_a_program(move, platform) for _, _, move, _ in found}
+    buffers = {move: routes.in_a_program(move, platform, assembly.adds) for _, _, move, _ in found}
     needs = {m: (routes.least_bytes(m, b), routes.ample_bytes(m, b)) for m, b in buffers.items()}
     spare = sum(routes.spare_bytes(dst, platform) for dst in targets)
     least = spare + sum(needs[move][0] for _, _, move, _ in found)
@@ -118,8 +119,15 @@ def _on_tiles(
         budget = max(2 * max(tiles), 2 * least)
     if budget < least:
         raise OverBudget(budget, f"the {len(found)} pieces of via inside jit", least)
-    limits = shares([needs[move] for _, _, move, _ in found], budget - spare)
-    fitted = functools.cache(lambda m, limit: routes.fitted(m, buffers[m], limit, assembly.adds)[0])
+    # Loops run one after another, so each may take the half that the other pieces do not share.
+    turns = (budget - spare) // 2 if found[1:] and budget >= 2 * least else 0
+    limits = shares([needs[move] for _, _, move, _ in found], budget - spare - turns)
+
+    @functools.cache
+    def fitted(move: PieceMove, limit: int) -> PieceRun:
+        ample, own = (routes.fitted(move, buffers[move], n, assembly.adds) for n in (turns, limit))
+        return (ample if limit < ample[1] <= turns and routes.is_looped(ample[0]) else own)[0]
+
     runs = [
         fitted(move, limit)._replace(source=source, result=j)
         for (source, j, move, _), limit in zip(found, limits, strict=True)

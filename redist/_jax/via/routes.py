@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 
 _WINDOWS = 4  # alive at once: the new elements, the old ones, a mask, and what is written
+_MASK_BYTES = 6  # for each element of an uneven box: its masks and its index
 _WINDOW_SCALARS = 4096
 _NO_SPARE = np.dtype(np.uint8)  # as a result's dtype: `spare_bytes` counts that tile
 
@@ -103,25 +105,47 @@ def _plan(
     return replace(plan, schedule=Schedule(plan.schedule.chunk)) if plan.steps else plan
 
 
-def in_a_program(move: PieceMove, platform: str) -> Buffers:
+def in_a_program(move: PieceMove, platform: str, adds: bool) -> Buffers:
     """Each box also exists as its window and in each dtype of its chain."""
     plain = memory.compiled_for(platform)
     staged = memory.converting(plain, move.widest, _NO_SPARE)
+    # An exchange's chunk is sent and received. It may be converted, and merged with old elements.
+    element = 2 * move.plan.dtype.itemsize + move.widest.itemsize * bool(move.before or move.after)
+    if adds or not (move.plan.src.even and move.plan.dst.even):
+        element += move.widest.itemsize + _MASK_BYTES
 
     def needed(steps: Steps, schedule: Schedule) -> int:
         if not chunks.lone_exchange(steps):
             return staged.temp_bytes(steps, schedule)
-        sweeps, [step] = Chunks.of(steps, schedule.chunk).sweeps(), steps
-        boxes = 2 * sum(math.prod(sweep.extent) for sweep in sweeps) * move.widest.itemsize
-        rounds, times = len(exchange.rounds(step, True)), 1
-        if not (step.before.even and step.after.even):
-            times = -(-rounds // (step.rounds + 1))
-        elif all(math.prod(sweep.counts) > 1 for sweep in sweeps):
-            rounds = 1
-        boxes *= rounds if platform == "cpu" else 1  # where only loops share their buffers
-        return times * plain.temp_bytes(steps, schedule) + boxes + _WINDOW_SCALARS
+        looped, bare = _extents(steps, schedule)
+        # XLA's CPU compiler may keep all boxes that are outside loops at once.
+        boxes = max(looped) + sum(bare) if platform == "cpu" else max(looped + bare)
+        finest = Schedule(chunks.chunk_shape(steps, 1))
+        times = -(-len(exchange.rounds(steps[0], True)) // (steps[0].rounds + 1))
+        scalars = times * plain.temp_bytes(steps, finest) + _WINDOW_SCALARS
+        return boxes * element + scalars
 
     return plain._replace(temp_bytes=needed)
+
+
+def _extents(steps: Steps, schedule: Schedule) -> tuple[list[int], list[int]]:
+    """The elements of the chunk of each sweep: of those that are loops, and of the others."""
+    if chunks.lone_exchange(steps):
+        boxes = [
+            tuple(turn.extent.max(axis=0).tolist()) for turn in exchange.rounds(steps[0], True)
+        ]
+    else:
+        boxes = [chunks.block_shape(steps)]
+    found: tuple[list[int], list[int]] = [0], []
+    for box, rounds in Counter(boxes).items():
+        for _, extent, counts in Chunks(box, schedule.chunk or box).sweeps():
+            found[math.prod(counts) == 1].extend([math.prod(extent)] * rounds)
+    return found
+
+
+def is_looped(run: PieceRun) -> bool:
+    """Whether all its buffers are inside loops, and so are never alive beside another piece's."""
+    return not (run.room or _extents(run.move.plan.steps, run.move.plan.schedule)[1])
 
 
 def between_meshes(move: PieceMove, src: Sharded, dst: Sharded) -> tuple[PieceMove, Buffers]:
