@@ -126,8 +126,8 @@ def random(target: str | None, seed: int, count: int) -> None:
         if x[0].size >= 2**18:
             typed = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placed(a)) for a in x]
             each = Problem(via, typed, list(map(placed, via(x))))
-            rows.append([each.peer(jax.jit), each.ours(), each.ours(1 / 2)])
-    header("traffic, temporaries", "jax.jit", "via", "via within 1/2")
+            rows.append([each.peer(jax.jit), each.ours(), each.ours(max(1 / 2, 2**19 / each.tile))])
+    header("traffic, temporaries", "jax.jit", "via", "via within 1/2, or 512 KiB")
     row("mean, most", *_summary(rows))
 
 

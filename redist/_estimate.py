@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
             "estimate sizes an eager call, but x is traced, and shows no devices; call it outside "
             "jit, on arrays or on ShapeDtypeStructs with shardings"
         )
-    chosen, trees = Options.parse(**options), api.trees_of(x, via)
+    chosen, trees = replace(Options.parse(**options), frugal=via is not None), api.trees_of(x, via)
     try:
         trees.describe(dst, None, None, shapes=True)
         _check_targets(jax.tree.leaves([x, dst]))

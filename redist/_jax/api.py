@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from redist._jax import agreement
@@ -23,6 +24,7 @@ def redistribute(
         if plan is not None:
             _check_plan(plan, via)
         options = checked_options(plan, donate, given)
+        options = replace(options, frugal=True) if via is not None else options
         trees.describe(dst, src, out)
         if not is_eager:
             return trees.result(trees.traced(plan, options))

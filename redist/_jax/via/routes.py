@@ -62,7 +62,7 @@ def planned(
             a,
             b,
             dtype,
-            replace(options, max_temp_bytes=None, frugal=True),
+            replace(options, max_temp_bytes=None),
             platform,
             devices[0],
             receivers,
