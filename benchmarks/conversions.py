@@ -11,6 +11,7 @@ The peers compile the same function, with the same shardings at both ends.
 """
 
 import argparse
+import contextlib
 import functools
 import math
 import os
@@ -115,7 +116,7 @@ def timing(repeats: int) -> None:
 
 
 def random(target: str | None, seed: int, count: int) -> None:
-    mesh, rows, draw = _mesh(target), [], np.random.default_rng(seed)
+    mesh, rows, met, draw = _mesh(target), [], 0, np.random.default_rng(seed)
 
     def placed(a: Any) -> NamedSharding:
         return NamedSharding(mesh, P(*conversions_random.spec(draw, a.shape, mesh.shape)))
@@ -126,8 +127,10 @@ def random(target: str | None, seed: int, count: int) -> None:
         if x[0].size >= 2**18:
             typed = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=placed(a)) for a in x]
             each = Problem(via, typed, list(map(placed, via(x))))
-            rows.append([each.peer(jax.jit), each.ours(), each.ours(max(1 / 2, 2**19 / each.tile))])
-    header("traffic, temporaries", "jax.jit", "via", "via within 1/2, or 512 KiB")
+            rows.append([each.peer(jax.jit), each.ours(), (math.nan, 0.0)])
+            with contextlib.suppress(redist.RedistError):
+                rows[-1][-1], met = each.ours(1 / 2), met + 1
+    header("traffic, temporaries", "jax.jit", "via", f"via within 1/2, which {met} could meet")
     row("mean, most", *_summary(rows))
 
 
