@@ -200,7 +200,7 @@ def what_is_none_in_x_and_src_is_no_leaf(comm):
 
 
 def repeated_calls_are_cached(comm):
-    """Even where one rank alone has a new function."""
+    """They are traced again but planned once, even where one rank alone has a new function."""
     x, src, dst, wanted = problem(comm)
     via = mock.Mock(side_effect=fused)
     with mock.patch.object(planning, "planned", wraps=planning.planned) as planned:
@@ -210,7 +210,7 @@ def repeated_calls_are_cached(comm):
             got = redist.redistribute(x, dst, src=src, comm=other, via=new)
             assert_all_same(got.values(), wanted.values())
         other.Free()
-    assert via.call_count == planned.call_count == 1
+    assert (via.call_count, planned.call_count) == (2 if comm.rank else 3, 1)
 
 
 def refusals_reach_every_rank(comm):
