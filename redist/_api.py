@@ -3,11 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from redist.synthesis import Options, Plan, synthesize
+from redist.synthesis import Plan, synthesize
+from redist.synthesis.options import checked_options
 from redist.typesys import RedistError
 
 
-def plan(src: Any, dst: Any, dtype: Any = None, *, via: Any = None, **options: Any) -> Any:
+def plan(
+    src: Any, dst: Any, dtype: Any = None, *, via: Any = None, op: str = "copy", **options: Any
+) -> Any:
     """Find a memory-bounded way from one layout to another. It needs no devices.
 
     Args:
@@ -16,6 +19,7 @@ def plan(src: Any, dst: Any, dtype: Any = None, *, via: Any = None, **options: A
         dtype: the element type, such as "float32", "bf16" or a NumPy dtype. It is required.
         via: a function as for `redistribute`. `src` and `dtype` may then be trees like its
             argument, and `dst` one like its result. Such a plan is for MPI and the reference.
+        op: "copy", or "add" to sum the copies of each element, as for `redistribute`.
         **options: `strategy` is "auto" (the quickest under the cost model), "collectives" (native
             collectives with the least traffic), "exchange" (every block straight to its receiver)
             or "direct" (an exchange as one copy, on CPU devices or MPI). `max_temp_bytes` bounds
@@ -28,7 +32,7 @@ def plan(src: Any, dst: Any, dtype: Any = None, *, via: Any = None, **options: A
     >>> [step.kind for step in plan(src, dst, "float32", strategy="collectives").steps]
     ['slice', 'permute', 'all_gather']
     """
-    chosen = replace(Options.parse(**options), portable=True)
+    chosen = replace(checked_options(None, False, {"op": op, **options}, via), portable=True)
     if via is None:
         return synthesize(src, dst, dtype, chosen)
     from redist._via import planning
@@ -46,6 +50,7 @@ def redistribute(
     donate: bool = False,
     out: Any = None,
     via: Any = None,
+    op: str = "copy",
     **options: Any,
 ) -> Any:
     """Lay `x` out as `dst`, exactly, with no tile on the way larger than the source's or target's.
@@ -67,6 +72,8 @@ def redistribute(
             memory, and they are deleted. With `comm` they are filled, and are the results.
         via: a function in `jax.numpy` that rearranges and casts the elements of whole arrays. The
             result is `via(x)`, which is built nowhere else. `dst` and `out` are trees like that.
+        op: "add" sums the copies of each element that `src` has, in ghost cells and in tiles that
+            overlap. Replicas along unused mesh axes count once. Ghost cells of `dst` become zero.
         **options: `strategy`, `max_temp_bytes` and `topology`, as for `redist.plan`. The topology
             is by default that of the devices or the communicator.
 
@@ -84,6 +91,8 @@ def redistribute(
     >>> print(jax.typeof(redist.redistribute(x, jax.P(None, ("y", "x")))))
     float32[8,8@(y,x)]
     """
+    if not (isinstance(op, str) and op == "copy"):
+        options["op"] = op
     if comm is not None:
         from redist import _mpi
 

@@ -4,12 +4,15 @@ Even layouts over the same devices have closed forms, whose cost follows the num
 The others are counted for all devices at once in NumPy.
 """
 
+import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from redist.typesys import addends, coverage, subaxes
 from redist.typesys.custom import AnyLayout, CustomLayout
+from redist.typesys.custom.layout import filled, halo_of, interior, summands
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Ints
 from redist.typesys.subaxes import SubAxes
@@ -26,13 +29,25 @@ def held(layout: Layout) -> Ints:
 def missing(src: AnyLayout, dst: AnyLayout) -> Ints:
     """For each position of `dst`, how much of its box that device does not hold in `src`."""
     if isinstance(src, CustomLayout) or isinstance(dst, CustomLayout):
-        return coverage.missing(src.read, dst.held, keeps=not src.sums)
+        parts = (coverage.missing(src.read, new, keeps=not src.sums) for new in filled(dst))
+        return np.asarray(sum(parts))
     there = src.mesh.positions(dst.mesh.ids)
     kept = (there >= 0).astype(np.int64)
     boxes = zip(src.box(there.clip(0)), dst.box(np.arange(dst.mesh.size)), strict=True)
     for (start, stop), (new_start, new_stop) in boxes:
         kept *= (np.minimum(stop, new_stop) - np.maximum(start, new_start)).clip(0)
     return held(dst) - kept
+
+
+def added(src: AnyLayout, dst: AnyLayout) -> Ints:
+    """For each position of `dst`, the copies of its elements that other tiles of `src` hold."""
+    return np.asarray(sum(coverage.elsewhere(old, interior(dst)) for old in summands(src)))
+
+
+def least_added(src: AnyLayout, dst: AnyLayout) -> int:
+    """A lower bound for that: copies could be added on their way, but each sum must arrive."""
+    busiest = int(added(src, dst).argmax())
+    return coverage.shared_with_others(summands(src), interior(dst), busiest)
 
 
 def most_missing(src: AnyLayout, dst: AnyLayout, emptied: SubAxes = ()) -> int:
@@ -87,7 +102,16 @@ def lower_bound(src: AnyLayout, dst: AnyLayout) -> int:
     Nobody needs to receive the zeros in a target's new addends.
     """
     if isinstance(dst, CustomLayout):
-        return int(coverage.missing(src.read, dst.held, keeps=not src.sums, once=True).max())
+        count = functools.partial(coverage.missing, src.read, keeps=not src.sums, once=True)
+        if not (halo := halo_of(dst)) or halo.corners:
+            return int(count(dst.held).max())
+        # Each arm of a star is the interior, grown in one dimension.
+        core = halo.interior
+        arms = (
+            replace(core, dims=(*core.dims[:d], dim, *core.dims[d + 1 :]))
+            for d, dim in enumerate(halo.held.dims)
+        )
+        return int(np.max(count(core) + sum(count(arm) - count(core) for arm in arms)))
     copies = subaxes.size(dst.free)
     dst, _, emptied = addends.origin(src, dst) or (dst, (), ())
     terms = subaxes.size(src.sums) // subaxes.size(dst.sums)

@@ -1,7 +1,8 @@
 """What one tiling holds of another, where tiles may overlap and need not cover the array."""
 
 import functools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -44,9 +45,16 @@ def _difference(region: Region, other: Region) -> Iterator[Region]:
 
 
 @functools.lru_cache(maxsize=64)
+def covers(tiling: Tiling, elements: int) -> bool:
+    """Whether its tiles, none of which has an index twice, hold all of an array's `elements`."""
+    owned = (region for tile in tiling.tiles.tolist() for region in _owned(tiling, tile))
+    return tiling.exact or elements == sum(map(volume, owned))
+
+
+@functools.lru_cache(maxsize=64)
 def lacking(old: Tiling, new: Tiling, elements: int) -> tuple[list[int], int] | None:
     """An element that no tile of `old` has of an array's `elements`, and a device that needs it."""
-    if old.exact or elements == sum(volume(r) for t in old.tiles.tolist() for r in _owned(old, t)):
+    if covers(old, elements):
         return None
     for position in new.tiles.tolist():
         left = [wanted] if all(wanted := new.region(position)) else []
@@ -74,3 +82,29 @@ def missing(old: Tiling, new: Tiling, *, keeps: bool = True, once: bool = False)
             sizes.append((strided.size(part), strided.size(strided.common(ours.pairs(had), part))))
         needed, kept = (needed, kept) * np.array(sizes)[number].T
     return np.asarray(needed - kept)
+
+
+def elsewhere(old: Tiling, new: Tiling) -> Ints:
+    """For each position of `new`, the copies of its elements in all tiles of `old` but its own."""
+
+    def shared(tile: Ints, target: Ints) -> Ints:
+        dims = zip(old.dims, new.dims, strict=True)
+        extents = (a.overlap(a.part[tile], b, b.part[target]).extent for a, b in dims)
+        return math.prod(extents, start=np.ones_like(tile))
+
+    homes, (target, tile) = old.mesh.positions(new.mesh.ids), new.meeting(new.tiles, old)
+    total = np.zeros_like(homes)
+    np.add.at(total, target, shared(tile, target))
+    return np.asarray(total[new.first] - (homes >= 0) * shared(homes, np.arange(len(homes))))
+
+
+def shared_with_others(parts: Sequence[Tiling], new: Tiling, position: int) -> int:
+    """How many elements of a tile of `new` have a copy in some other device's tile of `parts`."""
+    left = [wanted := tuple(map(strided.distinct, new.region(position)))]
+    [home] = parts[0].mesh.positions(new.mesh.ids[[position]])
+    for old in parts:
+        for tile in {*old.first[old.near(wanted)].tolist()} - {
+            old.first[home] if home >= 0 else -1
+        }:
+            left = _outside(left, tuple(map(strided.distinct, old.region(tile))))
+    return volume(wanted) - sum(map(volume, left))

@@ -190,7 +190,7 @@ def copies(step: Step) -> list[int]:
         case "unreduce":
             framed = packed // subaxes.size(step.emptied)
             return [after.tile_size] if even else [framed, after.tile_size]
-        case "permute" | "exchange":
+        case "permute" | "exchange" | "exchange_add":
             return [after.tile_size]
         case "all_gather":
             in_order = strides.run_length(before.tile_shape, after.tile_shape) == before.tile_size

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self
 
 from redist.typesys import addends, bounds, chunks, dtypes, limits, memory, transfers
 from redist.typesys.chunks import Buffers, Chunks, Schedule
-from redist.typesys.custom.layout import AnyLayout, End
+from redist.typesys.custom.layout import AnyLayout, CustomLayout, End, without_halo
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Layout
@@ -84,6 +84,11 @@ class Plan(Generic[End]):
         ):
             raise RedistError(f"the chunk {show(chunk)} must lie between {least} and {block}")
 
+    @property
+    def op(self) -> str:
+        """It is "add" if the plan sums the copies of each element, and else "copy"."""
+        return "add" if any(step.kind == "exchange_add" for step in self.steps) else "copy"
+
     @cached_property
     def traffic_bytes(self) -> int:
         """What the busiest device receives over all steps."""
@@ -118,7 +123,12 @@ class Plan(Generic[End]):
     @cached_property
     def lower_bound_bytes(self) -> int:
         """What the busiest device receives under any plan whatever."""
-        return dtypes.nbytes(bounds.lower_bound(self.src, self.dst), self.dtype)
+        adding = [step for step in self.steps if step.kind == "exchange_add"]
+        if adding and not self.src.sums:
+            return dtypes.nbytes(bounds.least_added(self.src, adding[0].after), self.dtype)
+        inner = without_halo(self.dst) if adding else self.dst
+        dst = inner if isinstance(inner, AnyLayout) else CustomLayout.of(inner)
+        return dtypes.nbytes(bounds.lower_bound(self.src, dst), self.dtype)
 
     @property
     def peak_tile_bytes(self) -> int:

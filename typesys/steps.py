@@ -9,7 +9,7 @@ from typing import Generic, Literal, TypeGuard
 import numpy as np
 
 from redist.typesys import bounds, coverage, dtypes, subaxes
-from redist.typesys.custom.layout import AnyLayout, End
+from redist.typesys.custom.layout import AnyLayout, End, filled
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Layout
@@ -26,10 +26,11 @@ Kind = Literal[
     "unreduce",
     "permute",
     "exchange",
+    "exchange_add",
 ]
 
 SUMMING = ("reduce_scatter", "all_reduce")
-POINT_TO_POINT = ("permute", "exchange")
+POINT_TO_POINT = ("permute", "exchange", "exchange_add")
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,14 @@ class Step(Generic[End]):
             return 0
         if self.kind in SUMMING:
             return int(self._summed(self.after.tile_size))
-        if self.kind == "permute" and not self.after.even:
+        if self.kind == "exchange_add" or (self.kind == "permute" and not self.after.even):
             return int(self.received().max())
         return bounds.most_missing(self.before, self.after)
 
     def received(self) -> Ints:
         """The elements received at each position of `after`."""
+        if self.kind == "exchange_add":
+            return bounds.added(self.before, self.after)
         if not on_meshes(self):
             return bounds.missing(self.before, self.after)
         if self.local:
@@ -263,17 +266,19 @@ def _exchange(step: AnyStep) -> None:
 
 
 def _custom(step: AnyStep) -> None:
-    plain = step.kind == "exchange" and not step.subaxes
+    plain = step.kind in ("exchange", "exchange_add") and not step.subaxes
     _require(step, plain, "a custom layout takes part only in an exchange, without groups")
     _exchange(step)
     src, dst = step.before, step.after
-    if isinstance(src, Layout):
+    if step.kind == "exchange_add":  # an element that has no copy is zero
+        _require(step, dtypes.has_zero(step.dtype), f"{step.dtype} cannot be summed")
         return
-    if found := coverage.lacking(src.read, dst.held, math.prod(src.shape)):
-        raise RedistError(
-            f"src {src} lacks element {found[0]}, which device {found[1]} needs for dst {dst}; "
-            "give it to a tile of src, or leave it out of dst"
-        )
+    for part in () if isinstance(src, Layout) else filled(dst):
+        if found := coverage.lacking(src.read, part, math.prod(src.shape)):
+            raise RedistError(
+                f"src {src} lacks element {found[0]}, which device {found[1]} needs for dst "
+                f"{dst}; give it to a tile of src, or leave it out of dst"
+            )
 
 
 def _permute(step: Step) -> None:
@@ -294,4 +299,5 @@ _RULES: dict[Kind, Callable[[Step], None]] = {
     "unreduce": _unreduce,
     "permute": _permute,
     "exchange": _exchange,
+    "exchange_add": lambda step: _require(step, False, "without a custom layout, copy instead"),
 }

@@ -128,11 +128,15 @@ class Dimension:
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """The tiles of a layout. With `exact`, those that differ are known to partition the array."""
+    """The tiles of a layout. With `exact`, those that differ are known to partition the array.
+
+    Equal tiles are `replicas`, of which one stands for all, unless they are listed and to be added.
+    """
 
     mesh: Mesh
     dims: tuple[Dimension, ...]
     exact: bool
+    replicas: bool = True
 
     def region(self, position: int) -> Region:
         return tuple(dim.pairs(int(dim.part[position])) for dim in self.dims)
@@ -166,7 +170,8 @@ class Tiling:
         """If the tiles are the cells of a grid: each dimension's bounds, and each cell's tile."""
         edges = [dim.bounds[:2] for dim in self.dims if dim.bounds is not None]
         ascending = sum(bool((np.diff(each) >= 0).all()) for each in edges) == len(self.dims)
-        if not ascending or math.prod(each.shape[1] for each in edges) != len(self.tiles):
+        cells = math.prod(each.shape[1] for each in edges)
+        if not (ascending and self.replicas) or cells != len(self.tiles):
             return None
         parts = [dim.part[self.tiles] for dim in reversed(self.dims)]
         return edges, self.tiles[np.lexsort([self.tiles, *parts])]
@@ -186,7 +191,7 @@ class Tiling:
     @cached_property
     def first(self) -> Ints:
         """For each position, the first that has the same tile."""
-        first = np.zeros(self.mesh.size, np.int64)
+        first = np.arange(self.mesh.size) * (not self.replicas)
         for dim in self.dims:
             keys = first * len(dim.lengths) + dim.part
             _, found, number = np.unique(keys, return_index=True, return_inverse=True)

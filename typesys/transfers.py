@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redist.typesys import bounds, coverage, indexing, replicas, strided, subaxes
+from redist.typesys.custom.layout import AnyLayout, filled, interior, summands, without_halo
+from redist.typesys.layout import Layout
 from redist.typesys.mesh import Ints
 from redist.typesys.rounds import rounds
 from redist.typesys.steps import SUMMING, AnyStep, Step, on_meshes
@@ -43,7 +45,7 @@ class Transfers(NamedTuple):
     Attributes:
         sender, receiver: device ids.
         operand: which of the sender's arrays it reads, where a result is made from several.
-        adds: whether it is added to what an earlier row has brought.
+        adds: whether it is added to what an earlier row has brought, or else to zero.
         source, target: where it starts in their tiles.
         extent: how many indices it has.
         strided: None where those lie side by side, as between any two mesh layouts; else their
@@ -64,10 +66,14 @@ class Transfers(NamedTuple):
         """The transfers of `step`: all, or those that one `device` sends or receives.
 
         With `equal`, an exchange is cut into blocks of one length in every dimension that is even
-        on both sides. What no row of an unreduce covers is zero.
+        on both sides. What no row of an unreduce or an exchange_add copies is zero.
         """
+        if step.kind == "exchange_add":
+            return _adding(step.before, step.after, device)
         if not on_meshes(step):
-            return between(step.before.read, step.after.held, device)
+            parts = [between(step.before.read, new, device) for new in filled(step.after)]
+            table = cls.joined(parts)
+            return table.select(np.lexsort((table.sender, table.receiver))) if parts[1:] else table
         if step.kind != "exchange":
             return _collective(step, device)
         before, after = step.before, step.after
@@ -193,12 +199,15 @@ def between(
     device: int | None = None,
     shared: SubAxes = (),
     blocks: dict[int, int] | None = None,
+    *,
+    once: bool = True,
 ) -> Transfers:
     """What fills the tiles of `new` from those of `old`: all rows, or only one `device`'s.
 
     Args:
         shared: sub-axes of `old` on which a sender has its receiver's coordinate.
         blocks: for some dimensions, a length that divides every overlap and that rows are cut to.
+        once: whether an element comes from only one of the tiles that overlap in it.
     """
     # Devices are positions until replicas are chosen, and a tile's first holder stands for it.
     tile, receiver = _pairs(old, new, device)
@@ -216,7 +225,31 @@ def between(
         chosen = replicas.senders(old, table.sender, new.mesh, table.receiver, shared)
         table = table._replace(sender=chosen)
     table = table._replace(sender=old.mesh.ids[table.sender], receiver=new.mesh.ids[table.receiver])
-    return table.around(device) if old.exact else _once(table.around(device), old, new)
+    return _once(table.around(device), old, new) if once and not old.exact else table.around(device)
+
+
+def _adding(src: AnyLayout, dst: AnyLayout, device: int | None) -> Transfers:
+    """The table that fills `src` from `dst`, with its ends swapped. Each replica of the target gets
+    all its rows, and reads from one replica of the source.
+
+    If elements have one owner each, its rows come first, and copy. The others follow by their tiles
+    in `src`, so that replicas add in the same order.
+    """
+    parts, inner = summands(src), without_halo(src)
+    shared = inner.free if isinstance(inner, Layout) else ()
+    tables = [between(old, interior(dst), device, shared, once=False) for old in parts]
+    for table in tables[has_owners(src) :]:
+        table.adds[:] = True
+    table = Transfers.joined(tables)
+    tile = parts[0].first[src.mesh.positions(table.sender)]
+    return table.select(np.lexsort((tile, table.adds, table.receiver)))
+
+
+def has_owners(layout: AnyLayout) -> bool:
+    """Whether each element is in the interior of one tile, and of its replicas."""
+    inner, size = without_halo(layout), math.prod(layout.shape)
+    once = inner.held.exact or sum(map(math.prod, inner.held.shapes.tolist())) == size
+    return once and coverage.covers(inner.read, size)
 
 
 def _pairs(old: Tiling, new: Tiling, device: int | None) -> tuple[Ints, Ints]:

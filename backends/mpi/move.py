@@ -198,7 +198,7 @@ class Move:
             else:
                 out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
                 written |= {} if out is None else {"out" + at: out}
-            if tile is not None and not in_place(plan.src, plan.dst, tile, out):
+            if tile is not None and not in_place(plan.src, plan.dst, tile, out, self._context.rank):
                 read["the input tile" + at] = tile
             tiles.append(tile)
             outs.append(out)

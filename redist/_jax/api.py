@@ -23,7 +23,7 @@ def redistribute(
     try:
         if plan is not None:
             _check_plan(plan, via)
-        options = checked_options(plan, donate, given)
+        options = checked_options(plan, donate, given, via)
         options = replace(options, frugal=True) if via is not None else options
         trees.describe(dst, src, out)
         if not is_eager:

@@ -165,7 +165,7 @@ def _check_outputs(tasks: list[_Task], tree: Tree, context: Context) -> None:
             task.out = out = check_out(given, name, task.dst, shape, task.dtype)
             if out is not None:
                 written[name] = out
-            if in_place(task.src, task.dst, task.tile, out):
+            if in_place(task.src, task.dst, task.tile, out, context.rank):
                 del read["x" + task.leaf.path]
     check_writable(written, read)
 

@@ -38,7 +38,7 @@ def redistribute(
     context, partial = context_of(comm), None
     try:
         with context.call("redistribute with via") as agreement:
-            chosen = checked_options(plan, donate, options)
+            chosen = checked_options(plan, donate, options, via)
             agreement.state("the options", chosen)
             agreement.state("whether there is a plan", plan is not None)
             if plan is None:

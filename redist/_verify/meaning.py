@@ -105,7 +105,8 @@ def elements(layout: AnyLayout | Form, device: int, *, ghosts: bool) -> list[Int
         held = holding(form, form.mesh.position(device))
         return [start + np.arange(n) for start, n in zip(held.start, held.length, strict=True)]
     if isinstance(form, BlockCyclic):
-        place = np.unravel_index(device, form.grid, "F" if form.order == "F" else "C")
+        position = form.mesh.position(device)
+        place = np.unravel_index(position, form.grid, "F" if form.order == "F" else "C")
         dims = zip(form.shape, form.blocks, form.grid, np.subtract(place, form.first), strict=True)
         return [_dealt(size, block, count, int(turn) % count) for size, block, count, turn in dims]
     if isinstance(form, Excerpt):
@@ -117,15 +118,15 @@ def elements(layout: AnyLayout | Form, device: int, *, ghosts: bool) -> list[Int
             sides.append(listed[np.argsort(places)])
         return sides
     sides = elements(form.inner, device, ghosts=ghosts)
-    for d, (size, width, wraps) in enumerate(
-        zip(form.shape, form.widths, form.periodic, strict=True)
-    ):
-        inner, sides[d] = sides[d], np.pad(sides[d], width, constant_values=NONE)
-        if ghosts and width:
+    for d, (size, (before, after)) in enumerate(zip(form.shape, form.widths, strict=True)):
+        if before or after:
+            inner = sides[d]
             start = inner[0] if len(inner) else form.start(device, d)
-            around = np.arange(start - width, start + len(inner) + width)
-            around = around % size if wraps and size else around
-            sides[d] = np.where((around >= 0) & (around < size), around, NONE)
+            at = np.arange(-before, len(inner) + after)
+            around = (start + at) % size if form.periodic[d] and size else start + at
+            exists = (around >= 0) & (around < size)
+            used = exists & (ghosts | ((at >= 0) & (at < len(inner))))
+            sides[d] = np.where(used, around, NONE)[exists | (not form.clip[d])]
     return sides
 
 

@@ -18,11 +18,13 @@ from redist.typesys import (
 )
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget, RedistError
+from redist.typesys.steps import Kind
 
 
-def custom_steps(src: AnyLayout, dst: AnyLayout, dtype: DType) -> tuple[AnyStep, ...]:
+def custom_steps(src: AnyLayout, dst: AnyLayout, dtype: DType, op: str) -> tuple[AnyStep, ...]:
     """One exchange. Any partial sums are added before it, and any new addends made after it."""
     first: tuple[AnyStep, ...] = ()
+    kind: Kind = "exchange_add" if op == "add" else "exchange"
     if isinstance(src, Layout) and src.sums:
         summed = Layout(src.mesh, src.shape, src.axes, split=src.partitions)
         ways = (builder.steps for builder in reductions.reductions(src, summed, dtype, ()))
@@ -30,8 +32,8 @@ def custom_steps(src: AnyLayout, dst: AnyLayout, dtype: DType) -> tuple[AnyStep,
         src = first[-1].after
     if origin := addends.origin(src, dst):
         last = Step("unreduce", origin.layout, dst, dtype, origin.emptied)
-        return Step("exchange", src, origin.layout, dtype), last
-    return *first, Step("exchange", src, dst, dtype)
+        return Step(kind, src, origin.layout, dtype), last
+    return *first, Step(kind, src, dst, dtype)
 
 
 def turn(src: Layout, dst: Layout, dtype: DType) -> Step | None:

@@ -15,6 +15,7 @@ from redist.typesys.errors import show
 
 NAMES = ("strategy", "max_temp_bytes", "topology")
 STRATEGIES = ("auto", "collectives", "exchange", "direct")
+OPS = ("copy", "add")
 
 _BUFFERS = {"cpu": memory.XLA_CPU, "accelerator": memory.ACCELERATOR, "mpi": memory.MPI_AND_PACKING}
 
@@ -26,6 +27,7 @@ class Options:
     strategy: str = "auto"
     max_temp_bytes: int | None = None
     topology: str | Topology | None = None
+    op: str = "copy"  # not among the `NAMES`, which the pass takes too
     platform: str = "cpu"
     remote: tuple[SubAxis, ...] = ()  # the sub-axes of the source's mesh that lead to another host
     coords: tuple[tuple[int, ...], ...] = ()  # of its chips, on a torus
@@ -34,8 +36,10 @@ class Options:
     hosts: Hosts | None = None  # if they are known, and the target has other devices
 
     @classmethod
-    def parse(cls, **options: Any) -> "Options":
+    def parse(cls, op: Any = "copy", **options: Any) -> "Options":
         check_names(options, NAMES)
+        if not _among(op, OPS):
+            raise RedistError(f"op must be one of {show(OPS)}, got {show(op)}")
         strategy, topology = options.get("strategy", "auto"), options.get("topology")
         if not _among(strategy, STRATEGIES):
             raise RedistError(f"strategy must be one of {show(STRATEGIES)}, got {show(strategy)}")
@@ -44,7 +48,8 @@ class Options:
                 f"topology must be a redist.Topology or one of {show(tuple(PRESETS))}, got "
                 f"{show(topology)}"
             )
-        return cls(strategy, in_bytes(options.get("max_temp_bytes"), "max_temp_bytes"), topology)
+        budget = in_bytes(options.get("max_temp_bytes"), "max_temp_bytes")
+        return cls(strategy, budget, topology, op)
 
     def on(
         self,
@@ -125,12 +130,19 @@ def in_bytes(value: Any, name: str) -> int | None:
 _DEFAULTS = Options()
 
 
-def checked_options(plan: object, donate: object, options: dict[str, Any]) -> Options:
+def checked_options(
+    plan: object, donate: object, options: dict[str, Any], via: object = None
+) -> Options:
     if not isinstance(donate, bool):
         raise RedistError(f"donate must be True or False, got {show(donate)}")
     if not options:
         return _DEFAULTS
     chosen = Options.parse(**options)
+    if via is not None and chosen.op == "add":
+        raise RedistError(
+            "op='add' excludes via=; add into a layout without ghost cells first, and pass that "
+            "result to a second call with via"
+        )
     if plan is not None:
         raise RedistError(
             f"plan= runs a plan as it is, so it excludes the options {show(options)}; pass them to "

@@ -32,7 +32,7 @@ class Plan(typesys.Plan[End], metaclass=ABCMeta):
     def from_json(cls: "type[Plan[Any]]", text: str | bytes) -> "Plan[Any]":
         """Read a plan file, also one of a plan for `via=`. Every step is checked again."""
         file = jsonfile.loads(text, planfile.FORMAT)
-        if file.value["version"] == viafile.VERSION:
+        if file.value["version"] == viafile.VERSION and "steps" not in file.value:
             return cast("Plan[Any]", ViaPlan(*viafile.read(file, cls)))
         return cls(*planfile.read(file))
 

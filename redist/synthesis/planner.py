@@ -11,8 +11,8 @@ from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
 from redist.synthesis.plan import Plan
 from redist.typesys import AnyLayout, Layout, Step, addends
-from redist.typesys.dtypes import DType
-from redist.typesys.errors import OverBudget
+from redist.typesys.dtypes import DType, has_zero
+from redist.typesys.errors import OverBudget, RedistError
 from redist.typesys.plan import check_problem
 from redist.typesys.steps import Steps, regular
 
@@ -29,8 +29,12 @@ def synthesize(src: _Either, dst: _Either, dtype: Any, options: Options) -> Plan
 
 def _planned(src: AnyLayout, dst: AnyLayout, dtype: DType, options: Options) -> Sequence[Plan[Any]]:
     """The plans that the options allow, the best first. Those for MPI alone have no rivals."""
+    if options.op == "add" and not has_zero(dtype):
+        raise RedistError(f"op='add' needs a dtype of numbers with a zero, got {dtype}; convert it")
     if not (isinstance(src, Layout) and isinstance(dst, Layout)):
-        return [irregular.scheduled(src, dst, irregular.custom_steps(src, dst, dtype), options)]
+        steps = irregular.custom_steps(src, dst, dtype, options.op)
+        return [irregular.scheduled(src, dst, steps, options)]
+    options = replace(options, op="copy")  # on a mesh, an element has one copy
     if options.steps != "exchange" and (turn := irregular.turn(src, dst, dtype)):
         ranking = _Ranking(src, dst, dtype, options)  # which checks the topology
         if turn.ragged:

@@ -121,7 +121,7 @@ def places(layout: AnyLayout | Form, *, ghosts: bool = True) -> dict[int, Places
     if isinstance(form, Layout):
         return {d: [np.arange(s.start, s.stop) for s in box] for d, box in boxes(form).items()}
     if isinstance(form, BlockCyclic):
-        ids = np.arange(math.prod(form.grid)).reshape(form.grid, order=cast(Any, form.order))
+        ids = np.reshape(form.mesh.order, form.grid, order=cast(Any, form.order))
         dims = zip(form.shape, form.blocks, form.first, form.grid, strict=True)
         owners = [(np.arange(size) // block + first) % count for size, block, first, count in dims]
         return {
@@ -143,15 +143,20 @@ def _end_to_end(entry: slice | list[slice], size: int) -> NDArray[np.int64]:
 def _around(halo: Haloed, device: int, inner: Places, ghosts: bool) -> Places:
     sides = []
     for d, (side, size, width) in enumerate(zip(inner, halo.shape, halo.widths, strict=True)):
-        if not (ghosts and width):
+        if not any(width):
+            sides.append(side)
+            continue
+        start = side[0] if len(side) else halo.start(device, d)
+        if halo.clip[d]:
+            width = min(width[0], start), min(width[1], size - start - len(side))
+        if not ghosts:
             sides.append(np.pad(side, width, constant_values=_NOWHERE))
             continue
         if halo.periodic[d] and size:
             padded = np.pad(np.arange(size), width, "wrap")
         else:
             padded = np.pad(np.arange(size), width, constant_values=_NOWHERE)
-        start = side[0] if len(side) else halo.start(device, d)
-        sides.append(padded[start : start + len(side) + 2 * width])
+        sides.append(padded[start : start + len(side) + sum(width)])
     return sides
 
 

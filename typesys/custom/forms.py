@@ -1,15 +1,15 @@
 """The forms of custom layouts: their checked arguments, and the tilings that those describe.
 
 A form has two tilings. `held` is what a tile gets as a target, and `read` what it gives as a
-source: no ghost cell, and no index twice.
+source: no ghost cell, and no index twice. A halo also has its `interior` and its `faces`.
 """
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from typing import Any, cast
 
@@ -29,7 +29,7 @@ _SHOWN_TILES = 8
 class _Fields:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves the tilings out, with their caches."""
-        return {name: value for name, value in vars(self).items() if name not in ("held", "read")}
+        return {field.name: getattr(self, field.name) for field in fields(cast(Any, self))}
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,12 @@ class BlockCyclic(_Fields):
     grid: Shape
     first: Shape
     order: str
+    mesh: Mesh
 
     @classmethod
-    def of(cls, shape: Shape, blocks: Any, grid: Any, first: Any, order: Any) -> BlockCyclic:
+    def of(
+        cls, shape: Shape, blocks: Any, grid: Any, first: Any, order: Any, ranks: Any
+    ) -> BlockCyclic:
         rank = len(shape)
         sizes = _integers(blocks, "blocks", rank, 1)
         if rank != 1:  # a lone number would pass for that of all devices
@@ -118,11 +121,15 @@ class BlockCyclic(_Fields):
         corner = (0,) * rank if first is None else _integers(first, "first", rank, 0)
         if any(place >= count for place, count in zip(corner, counts, strict=True)):
             raise RedistError(f"first is {show(corner)}, which is no place in a grid of {counts}")
-        return cls(shape, sizes, counts, corner, checked_order(order))
+        try:
+            mesh = Mesh({"rank": math.prod(counts)}, ranks)
+        except RedistError as error:
+            raise RedistError(f"ranks is {show(ranks)}, for a grid of {counts}: {error}") from None
+        return cls(shape, sizes, counts, corner, checked_order(order), mesh)
 
-    @cached_property
-    def mesh(self) -> Mesh:
-        return Mesh({"rank": math.prod(self.grid)})
+    @property
+    def ranks(self) -> Sequence[int] | None:
+        return None if isinstance(self.mesh.order, range) else self.mesh.order
 
     @cached_property
     def held(self) -> Tiling:
@@ -156,33 +163,53 @@ class BlockCyclic(_Fields):
     def __repr__(self) -> str:
         return (
             f"CustomLayout.block_cyclic({self.shape}, {self.blocks}, {self.grid}, "
-            f"first={self.first}, order={self.order!r})"
+            f"first={self.first}, order={self.order!r}{f', ranks={self.ranks}' * bool(self.ranks)})"
         )
 
 
 @dataclass(frozen=True)
 class Haloed(_Fields):
     inner: Layout | ListedTiles | BlockCyclic
-    widths: Shape
+    widths: tuple[tuple[int, int], ...]  # before and after
     periodic: tuple[bool, ...]
+    corners: bool
+    clip: tuple[bool, ...]
 
     @classmethod
-    def of(cls, inner: Layout | Form, widths: Any, periodic: Any) -> Haloed:
+    def of(
+        cls, inner: Layout | Form, widths: Any, periodic: Any, corners: Any, clip: Any
+    ) -> Haloed:
+        """A flag that makes no difference takes its default, so that equal halos are equal."""
         if isinstance(inner, Haloed) or (isinstance(inner, Layout) and inner.sums):
             has = "ghost cells already" if isinstance(inner, Haloed) else "partial sums"
             raise RedistError(f"layout {inner} has {has}; give with_halo one that has none")
+        if not isinstance(corners, bool | np.bool):
+            raise RedistError(f"corners must be True or False, got {show(corners)}")
         rank = len(inner.shape)
-        halo = cls(inner, _integers(widths, "widths", rank, 0), _flags(periodic, rank))
-        padded = [n + 2 * width for n, width in zip(inner.shape, halo.widths, strict=True)]
+        given = _each(widths, "widths", rank, "(2, 3)")
+        sides = tuple(_sides(width, f"widths[{d}]") for d, width in enumerate(given))
+        wraps = _flags(periodic, "periodic", rank)
+        dims = zip(_flags(clip, "clip", rank), sides, wraps, strict=True)
+        clipped = tuple(flag and any(width) and not ring for flag, width, ring in dims)
+        halo = cls(inner, sides, wraps, bool(corners) or sum(map(any, sides)) < 2, clipped)
+        padded = [n + sum(width) for n, width in zip(inner.shape, sides, strict=True)]
         limits.check(math.prod(n or 1 for n in padded), limits.ELEMENTS, "the size with ghosts")
         for d, dim in enumerate(halo.inner.held.dims):
             limits.check(halo._turns(d), limits.WRAPS, "the number of times that a halo wraps")
-            if halo.widths[d] and dim.starts is None:
+            if any(sides[d]) and dim.starts is None:
                 raise RedistError(
-                    f"widths[{d}] is {halo.widths[d]}, but a tile of {inner} is not one plain "
+                    f"widths[{d}] is {show(given[d])}, but a tile of {inner} is not one plain "
                     f"slice of dimension {d}, so it has no two edges; give that a width of 0"
                 )
         return halo
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `with_halo` after the layout, in their shortest form."""
+        widths = tuple(pair[0] if pair[0] == pair[1] else pair for pair in self.widths)
+        rare: dict[str, Any] = {} if self.corners else {"corners": False}
+        rare |= {"clip": self.clip} if any(self.clip) else {}
+        return {"widths": widths, "periodic": self.periodic, **rare}
 
     @property
     def shape(self) -> Shape:
@@ -197,38 +224,83 @@ class Haloed(_Fields):
         dim = self.inner.held.dims[d]
         return int(cast(Ints, dim.starts)[dim.part[self.mesh.position(device)]])
 
+    def inside(self, device: int) -> tuple[slice, ...]:
+        """The index of the interior in a device's tile."""
+        box, position = [], self.mesh.position(device)
+        for d, dim in enumerate(self.inner.held.dims):
+            before, length = (int(n[dim.part[position]]) for n in (self._sides(d)[0], dim.lengths))
+            box.append(slice(before, before + length))
+        return tuple(box)
+
     def _turns(self, d: int) -> int:
         """How often the ghost cells on one side go round the dimension."""
-        return -(-self.widths[d] // self.shape[d]) if self.periodic[d] and self.shape[d] else 0
+        size = self.shape[d]
+        return -(-max(self.widths[d]) // size) if self.periodic[d] and size else 0
+
+    def _sides(self, d: int) -> Ints:
+        """How many ghost cells each part of a dimension has before it, and after it."""
+        dim = self.inner.held.dims[d]
+        sides = np.outer(self.widths[d], np.ones_like(dim.lengths))
+        if not self.clip[d] or dim.starts is None:
+            return sides
+        return np.asarray(np.minimum(sides, [dim.starts, self.shape[d] - dim.starts - dim.lengths]))
+
+    def _padded(self, d: int, *, interior: bool) -> Dimension:
+        """The ghost cells of a dimension that are elements, with or without what lies between."""
+        dim, size, (before, after) = self.inner.held.dims[d], self.shape[d], self._sides(d)
+        if not any(self.widths[d]) or dim.starts is None:
+            return dim
+        lengths, rows = before + dim.lengths + after, []
+        for begin, end in [(0, lengths)] if interior else [(0, before), (lengths - after, lengths)]:
+            for turn in range(-self._turns(d), self._turns(d) + 1):
+                low = dim.starts - before - turn * size
+                start, stop = (low + begin).clip(0, size), (low + end).clip(0, size)
+                rows.append((np.arange(len(low)), start, stop - start, 1, 0, start - low, 0))
+        return Dimension(dim.part, lengths, *rows)
+
+    def _shifted(self, inner: Tiling) -> Tiling:
+        dims = []
+        for d, dim in enumerate(inner.dims):
+            (before, after), (part, *source, at, step) = self._sides(d), dim.table.T
+            lengths = before + dim.lengths + after
+            dims.append(Dimension(dim.part, lengths, (part, *source, at + before[part], step)))
+        return Tiling(self.mesh, tuple(dims), inner.exact)
 
     @cached_property
     def held(self) -> Tiling:
-        dims = list(self.inner.held.dims)
-        for d, (dim, size, width) in enumerate(zip(dims, self.shape, self.widths, strict=True)):
-            if width and dim.starts is not None:
-                lengths, rows = dim.lengths + 2 * width, []
-                for turn in range(-self._turns(d), self._turns(d) + 1):
-                    low = dim.starts - width - turn * size
-                    start, stop = low.clip(0, size), (low + lengths).clip(0, size)
-                    rows.append((np.arange(len(low)), start, stop - start, 1, 0, start - low, 0))
-                dims[d] = Dimension(dim.part, lengths, *rows)
-        return Tiling(self.mesh, tuple(dims), exact=False)
+        """With the corners, even if no move fills them."""
+        dims = tuple(self._padded(d, interior=True) for d in range(len(self.shape)))
+        return Tiling(self.mesh, dims, exact=False)
 
     @cached_property
     def read(self) -> Tiling:
-        inner, dims = self.inner.read, []
-        for dim, width in zip(inner.dims, self.widths, strict=True):
-            *source, at, step = dim.table.T
-            dims.append(Dimension(dim.part, dim.lengths + 2 * width, (*source, at + width, step)))
-        return Tiling(self.mesh, tuple(dims), inner.exact)
+        return self._shifted(self.inner.read)
+
+    @cached_property
+    def interior(self) -> Tiling:
+        return self._shifted(self.inner.held)
+
+    @cached_property
+    def faces(self) -> tuple[Tiling, ...]:
+        """The ghost cells of each dimension. A corner is in the first that it sticks out of."""
+        inner, outer = self.interior.dims, (self.held if self.corners else self.interior).dims
+        return tuple(
+            Tiling(self.mesh, (*inner[:d], self._padded(d, interior=False), *outer[d + 1 :]), False)
+            for d, width in enumerate(self.widths)
+            if any(width)
+        )
 
     def __str__(self) -> str:
-        wraps = [str(d) for d, flag in enumerate(self.periodic) if flag]
-        periodic = "" if all(self.periodic) else f" in {','.join(wraps)}"
-        return f"{self.inner}{{halo {_times(self.widths)}{f' periodic{periodic}' * bool(wraps)}}}"
+        sides = (str(a) if a == b else f"({a},{b})" for a, b in self.widths)
+        words = [f"halo {'x'.join(sides)}"] + ["star"] * (not self.corners)
+        for name, flags in ("periodic", self.periodic), ("clipped", self.clip):
+            dims = ",".join(str(d) for d, flag in enumerate(flags) if flag)
+            words += [name if all(flags) else f"{name} in {dims}"] * any(flags)
+        return f"{self.inner}{{{' '.join(words)}}}"
 
     def __repr__(self) -> str:
-        return f"CustomLayout.with_halo({self.inner!r}, {self.widths}, periodic={self.periodic})"
+        words = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
+        return f"CustomLayout.with_halo({self.inner!r}, {words.removeprefix('widths=')})"
 
 
 @dataclass(frozen=True)
@@ -322,11 +394,18 @@ def _integers(value: Any, name: str, rank: int, least: int) -> Shape:
     return tuple(integer(n, f"{name}[{d}]", least) for d, n in enumerate(entries))
 
 
-def _flags(periodic: Any, rank: int) -> tuple[bool, ...]:
+def _sides(width: Any, name: str) -> tuple[int, int]:
+    listed = isinstance(width, tuple | list) or np.ndim(width)
+    if len(sides := width if listed else (width, width)) != 2:
+        raise RedistError(f"{name} is {show(width)}; give one width, or (before, after)")
+    return integer(sides[0], name, 0), integer(sides[1], name, 0)
+
+
+def _flags(value: Any, name: str, rank: int) -> tuple[bool, ...]:
     """0 and 1 pass, as in the periods of an MPI Cartesian communicator."""
-    flags = _each(periodic, "periodic, unless True or False,", rank, "(True, False)")
+    flags = _each(value, f"{name}, unless True or False,", rank, "(True, False)")
     if not all(isinstance(flag, int | np.integer | np.bool) and flag in (0, 1) for flag in flags):
-        raise RedistError(f"periodic must be True or False, or one each, got {show(periodic)}")
+        raise RedistError(f"{name} must be True or False, or one each, got {show(value)}")
     return tuple(map(bool, flags))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -48,8 +48,9 @@ class CustomLayout:
         grid: Sequence[int],
         first: Sequence[int] | None = None,
         order: str = "C",
+        ranks: Sequence[int] | None = None,
     ) -> Self:
-        """ScaLAPACK's layout, for any rank: blocks are dealt in turn to a grid of devices 0, 1, ...
+        """ScaLAPACK's layout, for any rank: blocks are dealt in turn to a grid of devices.
 
         Args:
             shape: the global shape.
@@ -57,28 +58,37 @@ class CustomLayout:
             grid: the shape of the grid: NPROW and NPCOL.
             first: the place in the grid that has the first block: RSRC and CSRC.
             order: "C" numbers the grid's devices row by row, and "F" column by column.
+            ranks: the ids of the grid's devices, in that order; by default 0, 1, 2 and so on.
 
         >>> CustomLayout.block_cyclic((9, 9), (2, 2), (2, 3)).index(1)[1]
         [slice(2, 4, None), slice(8, 9, None)]
         """
-        return cls.of(BlockCyclic.of(checked_shape(shape), blocks, grid, first, order))
+        return cls.of(BlockCyclic.of(checked_shape(shape), blocks, grid, first, order, ranks))
 
     @classmethod
     def with_halo(
         cls,
         layout: "AnyLayout",
-        widths: Sequence[int] | int,
+        widths: Sequence[int | tuple[int, int]] | int,
         periodic: Sequence[bool] | bool = False,
+        corners: bool = True,
+        clip: Sequence[bool] | bool = False,
     ) -> Self:
-        """`layout`, with ghost cells on both sides of every tile.
+        """`layout`, with ghost cells around every tile.
 
-        In a target they are filled, corners too, but for those past an edge that is not periodic.
-        In a source they are never read.
+        In a target they are filled, but for those past an edge that is not periodic. In a source
+        they are never read. With `op="add"` it is the other way round: a source's are added to
+        their owners, and a target's become zero.
 
         Args:
             layout: the tiles without ghost cells.
-            widths: the number of ghost cells on each side, for each dimension.
+            widths: the number of ghost cells on each side: one number, or for each dimension a
+                number or (before, after).
             periodic: whether the array wraps around: one flag, or one for each dimension.
+            corners: whether to use the ghost cells that stick out in several dimensions. A star
+                stencil needs none. They have their places in the tile either way.
+            clip: whether a tile has no ghost cells past an edge that is not periodic: one flag, or
+                one for each dimension.
 
         >>> rows = Layout(Mesh({"x": 2}), (8, 8), ("x", None))
         >>> CustomLayout.with_halo(rows, (1, 0), periodic=True).index(0)
@@ -87,7 +97,7 @@ class CustomLayout:
         if not isinstance(layout, AnyLayout):
             raise RedistError(f"layout must be a redist.Layout or CustomLayout, got {show(layout)}")
         inner = layout.form if isinstance(layout, CustomLayout) else layout
-        return cls.of(Haloed.of(inner, widths, periodic))
+        return cls.of(Haloed.of(inner, widths, periodic, corners, clip))
 
     @classmethod
     def of(cls, form: Form) -> Self:
@@ -165,19 +175,37 @@ else:  # Python has defaults from 3.13 on
     End = TypeVar("End")
 
 
-def has_blanks(layout: AnyLayout) -> bool:
-    """Whether any ghost cell lies past an edge that is not periodic, so that no move fills it."""
+def halo_of(layout: AnyLayout) -> Haloed | None:
     form = layout.form if isinstance(layout, CustomLayout) else None
-    return isinstance(form, Haloed) and any(
-        width and not (wraps and size)
-        for width, wraps, size in zip(form.widths, form.periodic, form.shape, strict=True)
-    )
+    return form if isinstance(form, Haloed) else None
 
 
-def interiors(src: AnyLayout, dst: AnyLayout) -> tuple[Shape, Shape] | None:
-    """The widths of both, if `dst` is the tiles of `src` with a halo: it can be filled in place."""
-    old, new = (end.form if isinstance(end, CustomLayout) else end for end in (src, dst))
-    inner, widths = (old.inner, old.widths) if isinstance(old, Haloed) else (old, None)
-    if not isinstance(new, Haloed) or new.inner != inner:
-        return None
-    return widths or (0,) * len(src.shape), new.widths
+def without_halo(layout: AnyLayout) -> Layout | Form:
+    form = layout.form if isinstance(layout, CustomLayout) else layout
+    return form.inner if isinstance(form, Haloed) else form
+
+
+def interior(layout: AnyLayout) -> Tiling:
+    """What a tile holds besides its ghost cells."""
+    return halo.interior if (halo := halo_of(layout)) else layout.held
+
+
+def filled(layout: AnyLayout) -> tuple[Tiling, ...]:
+    """What a move writes of a target, in parts that do not meet."""
+    halo = halo_of(layout)
+    return (halo.interior, *halo.faces) if halo and not halo.corners else (layout.held,)
+
+
+def summands(layout: AnyLayout) -> tuple[Tiling, ...]:
+    """What `op="add"` reads of a source: its interior, and then any faces."""
+    parts = interior(layout), *(halo.faces if (halo := halo_of(layout)) else ())
+    listed = isinstance(without_halo(layout), ListedTiles)
+    return tuple(replace(part, replicas=False) for part in parts) if listed else parts
+
+
+def has_blanks(layout: AnyLayout) -> bool:
+    """Whether a tile may have ghost cells that no move fills: corners, or those past an edge."""
+    if not (halo := halo_of(layout)):
+        return False
+    dims = zip(halo.widths, halo.periodic, halo.shape, strict=True)
+    return not halo.corners or any(any(width) and not (ring and n) for width, ring, n in dims)

@@ -3,7 +3,8 @@
 import ast
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from numpy.lib import format as npy
 
@@ -34,14 +35,15 @@ _STEP_KEYS = ("kind", "before", "after", "factors", "lost", "gained")
 
 
 def dumps(plan: AnyPlan) -> str:
-    """In version 3, which has all that such a plan needs, so that older releases read it."""
+    """In version 3 if that has all that the plan needs, so that older releases read it."""
     writer = Writer()
     ends = {"src": writer.layout(plan.src), "dst": writer.layout(plan.dst)}
-    return writer.text(3, {"dtype": dump_dtype(plan.dtype), **ends, **writer.way(plan, {})})
+    fields = {"dtype": dump_dtype(plan.dtype), **ends, **writer.way(plan, {})}
+    return writer.text(4 if plan.op == "add" else 3, fields)
 
 
 def read(file: Entry) -> Fields:
-    """The fields of the plan in a file of version 1 to 3."""
+    """The fields of the plan in a file, unless it is one for `via=`."""
     reader = Reader(file, "dtype", "src", "dst", "steps", "schedule")
     name, src, dst, steps, schedule = reader.fields
     dtype = load_dtype(name)
@@ -54,6 +56,7 @@ class Writer:
     def __init__(self) -> None:
         self.meshes: dict[Mesh, int] = {}
         self.customs: dict[CustomLayout, int] = {}
+        self._version = 3  # the oldest that has the forms written so far
 
     def layout(self, layout: AnyLayout) -> dict[str, object]:
         if isinstance(layout, CustomLayout):
@@ -64,9 +67,12 @@ class Writer:
         if isinstance(each, Haloed):
             inner = each.inner
             listed = self.layout(inner) if isinstance(inner, Layout) else self._form(inner)
-            return {"layout": listed, "widths": each.widths, "periodic": each.periodic}
+            if not each.corners or any(each.clip) or any(a != b for a, b in each.widths):
+                self._version = 4
+            return {"layout": listed, **each.arguments}
         if isinstance(each, BlockCyclic):
-            return {key: getattr(each, key) for key in _CYCLIC_KEYS}
+            self._version = 4 if each.ranks else self._version
+            return {key: getattr(each, key) for key in _CYCLIC_KEYS + ("ranks",) * bool(each.ranks)}
         tiles = dict(zip(each.mesh.order, map(slices.to_text, each.regions), strict=True))
         return {"shape": each.shape, "tiles": tiles}
 
@@ -95,7 +101,7 @@ class Writer:
             {"axes": mesh.axes, "devices": None if isinstance(mesh.order, range) else mesh.order}
             for mesh in self.meshes
         ]
-        head = {"format": FORMAT.name, "version": version, "meshes": meshes}
+        head = {"format": FORMAT.name, "version": max(version, self._version), "meshes": meshes}
         return jsonfile.dumps({**head, **({"custom": custom} if custom else {}), **fields})
 
 
@@ -155,17 +161,22 @@ def _layout(entry: Entry, meshes: list[Mesh]) -> AnyLayout:
     """An entry of "custom", whose keys are the arguments that make it."""
     if "layout" not in entry.typed(dict):
         return _without_halo(entry, meshes)
-    inner, widths, periodic = entry.fields("layout", "widths", "periodic")
-    lists = widths.typed(list), periodic.typed(list)
-    return entry.build(CustomLayout.with_halo, _without_halo(inner, meshes), *lists)
+    kinds: dict[str, type] = {"widths": list, "periodic": list}
+    kinds |= {key: kind for key, kind in (("corners", bool), ("clip", list)) if key in entry.value}
+    inner, *rest = entry.fields("layout", *kinds)
+    given: dict[str, Any] = {
+        key: field.typed(kinds[key]) for key, field in zip(kinds, rest, strict=True)
+    }
+    return entry.build(partial(CustomLayout.with_halo, **given), _without_halo(inner, meshes))
 
 
 def _without_halo(entry: Entry, meshes: list[Mesh]) -> AnyLayout:
     if "mesh" in entry.typed(dict):
         return _on_mesh(entry, meshes)
     if "tiles" not in entry.value:
-        *lists, order = entry.fields(*_CYCLIC_KEYS)
-        return entry.build(CustomLayout.block_cyclic, *(e.typed(list) for e in lists), order.value)
+        fields = entry.fields(*_CYCLIC_KEYS, *["ranks"] * ("ranks" in entry.value))
+        values = (field.value if k == 4 else field.typed(list) for k, field in enumerate(fields))
+        return entry.build(CustomLayout.block_cyclic, *values)
     shape, tiles = entry.fields("shape", "tiles")
     keys = tiles.typed(dict)
     tiles.build(limits.check, len(keys), limits.LISTED_DEVICES, "the number of listed tiles")
