@@ -102,11 +102,13 @@ def local_copy(src: Layout, dst: Layout, dtype: Any, comm: MPI.Intracomm) -> Ite
     yield lambda tile, out: np.copyto(out, other)
 
 
-def sendrecvs(u: Any, split: int, width: int, periodic: list[bool], comm: MPI.Intracomm) -> Run:
+def sendrecvs(
+    u: Any, split: int, width: int, periodic: list[bool], comm: MPI.Intracomm, op: str = "copy"
+) -> Run:
     """The halo update of slabs `u`, one dimension after another, which fills the corners too.
 
     Views and buffers are made beforehand. A contiguous face goes as it lies, and a dimension that
-    is not `split` wraps by a local copy.
+    is not `split` wraps by a local copy. To add, the same faces go the other way.
     """
     shifts = []
     for d, wraps in enumerate(periodic):
@@ -114,17 +116,20 @@ def sendrecvs(u: Any, split: int, width: int, periodic: list[bool], comm: MPI.In
             (1, np.s_[-2 * width : -width], np.s_[:width]),
             (-1, np.s_[width : 2 * width], np.s_[-width:]),
         ]:
-            faces = [u[(slice(None),) * d + (part,)] for part in (edge, ghosts)]
+            old, new = (u[(slice(None),) * d + (part,)] for part in (edge, ghosts))
             to, source = (
                 rank % comm.size if wraps or 0 <= rank < comm.size else MPI.PROC_NULL
                 for rank in (comm.rank + step, comm.rank - step)
             )
+            if op == "add":
+                old, new, to, source = new, old, source, to
             if d == split:
-                shifts.append((*faces, *map(np.ascontiguousarray, faces), to, source))
+                inbox = new.copy() if op == "add" else np.ascontiguousarray(new)
+                shifts.append((old, new, np.ascontiguousarray(old), inbox, to, source))
             elif wraps:
-                shifts.append((*faces, None, None, None, None))
+                shifts.append((old, new, None, None, None, None))
 
-    def run(tile: Any, out: Any) -> None:
+    def fill(tile: Any, out: Any) -> None:
         for edge, ghosts, sent, received, to, source in shifts:
             if sent is None:
                 ghosts[...] = edge
@@ -135,7 +140,18 @@ def sendrecvs(u: Any, split: int, width: int, periodic: list[bool], comm: MPI.In
             if received is not ghosts and source != MPI.PROC_NULL:
                 ghosts[...] = received
 
-    return run
+    def add(tile: Any, out: Any) -> None:
+        for ghosts, edge, sent, received, to, source in shifts:
+            if sent is None:
+                edge += ghosts
+                continue
+            if sent is not ghosts and to != MPI.PROC_NULL:
+                sent[...] = ghosts
+            comm.Sendrecv(sent, to, 0, received, source)
+            if source != MPI.PROC_NULL:
+                edge += received
+
+    return add if op == "add" else fill
 
 
 def by_indices(src: Any, dst: Any, comm: MPI.Intracomm) -> Run:

@@ -1,6 +1,6 @@
 """What a solver's time step asks of redist on MPI, beside what its author would write by hand.
 
-    mpirun -n 2 python -m benchmarks.mpi_solvers small orders halos heat cyclic
+    mpirun -n 2 python -m benchmarks.mpi_solvers small orders halos sums heat cyclic
 
 Every result is first checked against NumPy. A figure is the other system's time over redist's.
 """
@@ -8,6 +8,7 @@ Every result is first checked against NumPy. A figure is the other system's time
 import argparse
 import contextlib
 import functools
+import importlib.util
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from statistics import geometric_mean
@@ -28,8 +29,8 @@ Times = dict[str, float]
 Row = tuple[str, list[Times]]  # a title, and the times on each of its problems
 
 
-def _prepared(src: Any, dst: Any, dtype: Any = DTYPE, **options: Any) -> Any:
-    return prepare(redist.plan(src, dst, dtype, topology="mpi"), COMM, **options)
+def _prepared(src: Any, dst: Any, dtype: Any = DTYPE, op: str = "copy", **options: Any) -> Any:
+    return prepare(redist.plan(src, dst, dtype, op=op, topology="mpi"), COMM, **options)
 
 
 def _raced(runs: dict[str, tuple[Any, Any, Any]], want: Any, rounds: int) -> Times:
@@ -103,23 +104,51 @@ def _slabs(shape: tuple[int, ...], dim: int) -> Layout:
     return Layout(Mesh({"x": COMM.size}), shape, [None] * dim + ["x"])
 
 
-def halos(rounds: int, seed: int) -> Iterator[Row]:
+def halos(rounds: int, seed: int, op: str = "copy") -> Iterator[Row]:
     def times(shape: tuple[int, ...], dim: int, width: int, periodic: bool) -> Times:
-        inner = _slabs(shape, dim)
+        inner, inside = _slabs(shape, dim), (slice(width, -width),) * len(shape)
         halo = CustomLayout.with_halo(inner, width, periodic)
-        ours, theirs = (np.pad(numbered_tile(inner).astype("f8"), width) for _ in range(2))
-        whole = np.arange(np.prod(shape), dtype="f8").reshape(shape)
-        box = tuple(slice(s.start, s.stop + 2 * width) for s in inner.index(COMM.rank))
-        want = np.pad(whole, width, "wrap" if periodic else "constant")[box]
-        peer = mpi_peers.sendrecvs(theirs, dim, width, [periodic] * len(shape), COMM)
-        with _prepared(halo, halo, "f8", check=False) as update:
-            runs = {"redist": (update, ours, ours), "Sendrecv": (peer, theirs, theirs)}
-            return _raced(runs, want, rounds)
+        numbers = np.arange(1, np.prod(shape) + 1).reshape(shape)
+        padded = np.pad(numbers, width, "wrap" if periodic else "constant")
+        tiles = [
+            padded[tuple(slice(s.start, s.stop + 2 * width) for s in inner.index(rank))]
+            for rank in range(COMM.size)
+        ]
+        if op == "add":  # every copy of an element has its number
+            copies = sum(np.bincount(tile.ravel(), minlength=numbers.size + 1) for tile in tiles)
+            start, own = tiles[COMM.rank], tiles[COMM.rank][inside]
+            want = own * copies[own]
+        else:
+            start, want = np.pad(tiles[COMM.rank][inside], width), tiles[COMM.rank]
+        u = np.empty(start.shape)  # all systems share it, so none is favoured by its addresses
+        out, flags = u[inside] if op == "add" else u, [periodic] * len(shape)
+        with contextlib.ExitStack() as stack:
+            move = _prepared(halo, inner if op == "add" else halo, "f8", op, check=False)
+            systems = {
+                "redist": stack.enter_context(move),
+                "Sendrecv": mpi_peers.sendrecvs(u, dim, width, flags, COMM, op),
+            }
+            runs = {name: (functools.partial(run, u, out), out) for name, run in systems.items()}
+            if importlib.util.find_spec("petsc4py"):
+                from benchmarks import mpi_petsc
+
+                runs["PETSc"] = stack.enter_context(mpi_petsc.slabs(u, inner, width, periodic, op))
+            for name, (run, result) in runs.items():
+                u[...] = start
+                run()
+                if not np.array_equal(result, want):
+                    raise RuntimeError(f"{name} is wrong")
+            u[...] = 0  # or repeated sums would overflow
+            return race({name: run for name, (run, _) in runs.items()}, rounds)
 
     for shape in [(64,) * 2, (512,) * 2, (4096,) * 2, (32,) * 3, (128,) * 3, (256,) * 3]:
         for width in (1, 2):
             cases = itertools.product([0, len(shape) - 1], [width], [False, True])
             yield f"{shape}, width {width}", [times(shape, *case) for case in cases]
+
+
+def sums(rounds: int, seed: int) -> Iterator[Row]:
+    return halos(rounds, seed, "add")
 
 
 def heat(rounds: int, seed: int) -> Iterator[Row]:
@@ -166,7 +195,7 @@ def cyclic(rounds: int, seed: int) -> Iterator[Row]:
 
 
 TABLES: dict[str, Callable[[int, int], Iterable[Row]]] = {
-    table.__name__: table for table in (small, orders, halos, heat, cyclic)
+    table.__name__: table for table in (small, orders, halos, sums, heat, cyclic)
 }
 
 

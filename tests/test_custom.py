@@ -16,7 +16,7 @@ import redist
 from redist import CustomLayout, Layout, Mesh, Plan, RedistError
 from redist.backends import reference
 from redist.testing import assert_redistributes, custom_layouts, layouts
-from redist.testing._oracle import places
+from redist.testing._oracle import places, scatter
 from redist.typesys import limits
 from redist.typesys.text.pictures import terminal
 from redist.typesys.text.printing import stages
@@ -60,9 +60,9 @@ def test_traffic_is_what_a_device_lacks_and_the_bound_counts_it_once(problem):
     plan = redist.plan(src, dst, "int8")
     table = Transfers.of(*plan.steps)
     have, received, least = places(src, ghosts=False), Counter(), Counter()
-    for device, sides in places(dst).items():
+    for device in dst.mesh.devices:
         ids = np.arange(np.prod(src.shape)).reshape(src.shape)
-        wanted = ids[np.ix_(*(side[side >= 0] for side in sides))]
+        wanted = (tile := scatter(dst, [ids + 1])[device])[tile > 0] - 1
         held = ids[np.ix_(*(side[side >= 0] for side in have[device]))] if device in have else []
         lacking = wanted[~np.isin(wanted, held)]
         received[device], least[device] = lacking.size, np.unique(lacking).size

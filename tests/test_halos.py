@@ -23,6 +23,7 @@ def test_random_moves_equal_numpy(op):
         for device, tile in reference.run(plan, given).items():
             np.testing.assert_array_equal(tile, wanted[device], f"{seed}: {plan!r}", strict=True)
         assert Plan.from_json(plan.to_json()) == plan == pickle.loads(pickle.dumps(plan))
+        redist.verify(plan)
         assert sum(plan.sent().values()) == sum(plan.received().values())
         assert plan.lower_bound_bytes <= plan.traffic_bytes and "exchange" in str(plan)
         ElementTree.fromstring(plan._repr_svg_())

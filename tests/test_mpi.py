@@ -15,7 +15,12 @@ import pytest
 from tests.mpirun import ROOT, mpirun
 
 ALONE = ["values.random_problems", "values.one_shot_calls"]
-CUSTOM = ["custom.custom_layouts", "custom.halos_in_place"]
+CUSTOM = [
+    "custom.custom_layouts",
+    "custom.halos_in_place",
+    "custom.random_halos_both_ways",
+    "custom.halos_both_ways_in_place",
+]
 ANYWHERE = [*ALONE, "values.random_problems:direct"]
 CHECKS = {
     1: [

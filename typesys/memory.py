@@ -14,6 +14,7 @@ import numpy as np
 
 from redist.typesys import chunks, dtypes, indexing, strides, subaxes
 from redist.typesys.chunks import Buffers, Chunks, Schedule
+from redist.typesys.custom.layout import has_owners, without_halo
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.steps import (
@@ -375,6 +376,14 @@ def mpi_buffers(steps: Sequence[AnyStep], each: Chunks) -> list[int]:
         size = math.prod(each.view(step.after.tile_shape, each.chunk)) * step.dtype.itemsize
         sizes[number % 2] = max(sizes[number % 2], size + -size % 64)
     return sizes
+
+
+def least_piece(step: AnyStep) -> int:
+    """The elements that MPI needs room for, so that a tile's addends go in few enough messages."""
+    if step.kind != "exchange_add":
+        return 0
+    owned = has_owners(step.before) * without_halo(step.before).tile_size
+    return max(step.before.tile_size - owned, 0) // 32 + 1
 
 
 def _between(steps: Steps, schedule: Schedule) -> int:

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self
 
 from redist.typesys import addends, bounds, chunks, dtypes, limits, memory, transfers
 from redist.typesys.chunks import Buffers, Chunks, Schedule
-from redist.typesys.custom.layout import AnyLayout, CustomLayout, End, without_halo
+from redist.typesys.custom.layout import AnyLayout, End, without_halo
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Layout
@@ -126,8 +126,7 @@ class Plan(Generic[End]):
         adding = [step for step in self.steps if step.kind == "exchange_add"]
         if adding and not self.src.sums:
             return dtypes.nbytes(bounds.least_added(self.src, adding[0].after), self.dtype)
-        inner = without_halo(self.dst) if adding else self.dst
-        dst = inner if isinstance(inner, AnyLayout) else CustomLayout.of(inner)
+        dst = without_halo(self.dst) if adding else self.dst
         return dtypes.nbytes(bounds.lower_bound(self.src, dst), self.dtype)
 
     @property

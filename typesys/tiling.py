@@ -50,6 +50,15 @@ class Overlap(NamedTuple):
                 strided[row] = pairs if pairs[1:] or source.runs > 1 else None
         return cls(columns[0, rows], columns[1, rows], columns[2, rows], strided[rows])
 
+    def swapped(self) -> "Overlap":
+        strided = None if self.strided is None else np.frompyfunc(_swapped, 1, 1)(self.strided)
+        return Overlap(self.target, self.source, self.extent, strided)
+
+
+@functools.lru_cache(maxsize=4096)
+def _swapped(pairs: SlicePairs | None) -> SlicePairs | None:
+    return pairs and tuple(SlicePair(target, source) for source, target in pairs)
+
 
 class Dimension:
     """One dimension of a tiling.

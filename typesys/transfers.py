@@ -15,7 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redist.typesys import bounds, coverage, indexing, replicas, strided, subaxes
-from redist.typesys.custom.layout import AnyLayout, filled, interior, summands, without_halo
+from redist.typesys.custom.layout import (
+    AnyLayout,
+    filled,
+    has_owners,
+    interior,
+    summands,
+    without_halo,
+)
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Ints
 from redist.typesys.rounds import rounds
@@ -200,19 +207,24 @@ def between(
     shared: SubAxes = (),
     blocks: dict[int, int] | None = None,
     *,
-    once: bool = True,
+    adding: bool = False,
 ) -> Transfers:
     """What fills the tiles of `new` from those of `old`: all rows, or only one `device`'s.
 
     Args:
         shared: sub-axes of `old` on which a sender has its receiver's coordinate.
         blocks: for some dimensions, a length that divides every overlap and that rows are cut to.
-        once: whether an element comes from only one of the tiles that overlap in it.
+        adding: whether every copy of an element is sent. Slices then come in the source's order.
     """
     # Devices are positions until replicas are chosen, and a tile's first holder stands for it.
     tile, receiver = _pairs(old, new, device)
-    dims = zip(old.dims, new.dims, strict=True)
-    table = _table(tile, receiver, [a.overlap(a.part[tile], b, b.part[receiver]) for a, b in dims])
+    dims = [
+        b.overlap(b.part[receiver], a, a.part[tile]).swapped()
+        if adding
+        else a.overlap(a.part[tile], b, b.part[receiver])
+        for a, b in zip(old.dims, new.dims, strict=True)
+    ]
+    table = _table(tile, receiver, dims)
     table = table.select(table.size > 0)
     for d, length in (blocks or {}).items():
         row, place = spread(table.extent[:, d] // length)
@@ -225,7 +237,7 @@ def between(
         chosen = replicas.senders(old, table.sender, new.mesh, table.receiver, shared)
         table = table._replace(sender=chosen)
     table = table._replace(sender=old.mesh.ids[table.sender], receiver=new.mesh.ids[table.receiver])
-    return _once(table.around(device), old, new) if once and not old.exact else table.around(device)
+    return table.around(device) if old.exact or adding else _once(table.around(device), old, new)
 
 
 def _adding(src: AnyLayout, dst: AnyLayout, device: int | None) -> Transfers:
@@ -237,19 +249,12 @@ def _adding(src: AnyLayout, dst: AnyLayout, device: int | None) -> Transfers:
     """
     parts, inner = summands(src), without_halo(src)
     shared = inner.free if isinstance(inner, Layout) else ()
-    tables = [between(old, interior(dst), device, shared, once=False) for old in parts]
+    tables = [between(old, interior(dst), device, shared, adding=True) for old in parts]
     for table in tables[has_owners(src) :]:
         table.adds[:] = True
     table = Transfers.joined(tables)
     tile = parts[0].first[src.mesh.positions(table.sender)]
     return table.select(np.lexsort((tile, table.adds, table.receiver)))
-
-
-def has_owners(layout: AnyLayout) -> bool:
-    """Whether each element is in the interior of one tile, and of its replicas."""
-    inner, size = without_halo(layout), math.prod(layout.shape)
-    once = inner.held.exact or sum(map(math.prod, inner.held.shapes.tolist())) == size
-    return once and coverage.covers(inner.read, size)
 
 
 def _pairs(old: Tiling, new: Tiling, device: int | None) -> tuple[Ints, Ints]:

@@ -5,14 +5,15 @@ its receiver cut alike whatever the strides of their tiles.
 """
 
 import contextlib
+import contextvars
 import ctypes
 import mmap
 import operator
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from math import isqrt, prod
 from typing import Any, NamedTuple
 
@@ -127,6 +128,20 @@ def add(total: Array, *addends: Array, out: Array | None = None) -> None:
     for addend in addends[:-1]:
         np.add(total, addend, out=total)
     np.add(total, addends[-1], out=total if out is None else out)
+
+
+def quietly(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`function` with the settings of `add`, which it then does not have to make at each call."""
+    with np.errstate(all="ignore"):
+        np.setbufsize(_BUFFERED_ELEMENTS)
+        run: Callable[..., None] = contextvars.copy_context().run
+    return partial(run, function)
+
+
+def addable(source: Array, target: Array) -> Iterator[Pair]:
+    """A box in parts for which NumPy needs no large temporary."""
+    limit = INTERLEAVED_BYTES if np.may_share_memory(source, target) else sys.maxsize
+    return zip(typed(source, limit), typed(target, limit), strict=True)
 
 
 def folded(shape: Shape, old: Shape, new: Shape, itemsize: int) -> tuple[int, np.dtype[np.void]]:

@@ -12,7 +12,7 @@ from redist.backends.mpi.methods.select import METHODS
 from redist.backends.mpi.tiles import NO_ARRAY, as_array
 from redist.typesys import AnyLayout, AnyPlan, Mesh, Plan, overlaps
 from redist.typesys.bounds import same_tiles
-from redist.typesys.custom.layout import halo_of, without_halo
+from redist.typesys.custom.layout import halo_of, has_owners, without_halo
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Shape
@@ -32,8 +32,6 @@ def check_plan(plan: object, agreement: Agreement) -> AnyPlan:
 
 
 def check_method(plan: AnyPlan) -> None:
-    if plan.op == "add":
-        raise RedistError("op='add' does not run on MPI yet")
     if plan.schedule.method not in (None, *METHODS):
         raise RedistError(
             f"the plan's method is {show(plan.schedule.method)}, but on MPI it must be None or "
@@ -112,10 +110,13 @@ check_out = partial(check_tile, to_write=True)
 
 
 def in_place(
-    src: AnyLayout, dst: AnyLayout, tile: Array | None, out: Array | None, rank: int
+    src: AnyLayout, dst: AnyLayout, op: str, tile: Array | None, out: Array | None, rank: int
 ) -> bool:
-    """Whether `out` is `tile` with a halo, so that a move writes nothing that it reads."""
-    if tile is None or out is None or not halo_of(dst) or without_halo(src) != without_halo(dst):
+    """Whether `tile` and `out` share their interior, so that a move only reads or only writes their
+    ghost cells. Interiors that overlap would be added to while peers read them."""
+    if tile is None or out is None or without_halo(src) != without_halo(dst):
+        return False
+    if not (halo_of(dst) if op == "copy" else (halo_of(src) or halo_of(dst)) and has_owners(src)):
         return False
     old, new = (
         array[halo.inside(rank)] if (halo := halo_of(end)) and array.ndim else array

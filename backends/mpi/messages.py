@@ -12,8 +12,9 @@ import numpy as np
 
 from redist.backends.host import strided
 from redist.backends.host.strided import StridedBoxes
-from redist.typesys import AnyLayout, AnyStep, indexing
+from redist.typesys import AnyLayout, AnyStep, indexing, memory
 from redist.typesys.chunks import Chunks
+from redist.typesys.custom.layout import halo_of, has_owners
 from redist.typesys.layout import Shape
 from redist.typesys.steps import POINT_TO_POINT, SUMMING, on_meshes
 from redist.typesys.strided import StridedBox, StridedSlice
@@ -22,6 +23,7 @@ from redist.typesys.transfers import Transfers
 # With two ranks along a periodic dimension, a message has both faces of a tile. Large ones copy
 # more quickly one after the other than interleaved.
 _HALVED_ELEMENTS = 512
+OWN = -1  # the peer of what a rank adds from its own tile
 
 
 class Message(NamedTuple):
@@ -36,6 +38,20 @@ class Messages(NamedTuple):
     sends: list[Message]
     receives: list[Message]
     kept: tuple[StridedBoxes, StridedBoxes]  # in the source and in the target
+
+
+class Addends(NamedTuple):
+    """What an exchange adds, after its `Messages` have brought the owners' values.
+
+    `receives` are in the order of the sum. One that is from `OWN` reads the boxes `own`.
+    """
+
+    sends: Sequence[Message] = ()
+    receives: Sequence[Message] = ()
+    own: StridedBoxes = ()
+    zeros: tuple[StridedBoxes, StridedBoxes] = (), ()  # of the target, at the start and at the end
+    piece: int = 0  # the most bytes of a field in one message, and on their way to a rank
+    nbytes: int = 0  # of a field, from other ranks
 
 
 class Load(NamedTuple):
@@ -83,10 +99,16 @@ class RankStep:
             members = indexing.member(step, mesh.position(rank), np.arange(step.group_size))
             self.places = {r: place for place, r in enumerate(mesh.ids[members].tolist())}
 
-        sends, receives = [], []
+        table = Transfers.of(step, rank)
+        adds = table.adds & (step.kind == "exchange_add")
+        self.messages = self._listed(table.select(~adds))
+        self._adding = table.select(adds)
+
+    def _listed(self, table: Transfers) -> Messages:
+        rank, sends, receives = self._rank, [], []
         kept: tuple[StridedBoxes, StridedBoxes] = (), ()
         # All rows between two ranks make one message.
-        for (sender, receiver), rows in groupby(Transfers.of(step, rank).rows(), lambda r: r[:2]):
+        for (sender, receiver), rows in groupby(table.rows(), lambda row: row[:2]):
             sources, targets = zip(*((row.source, row.target) for row in rows), strict=True)
             if sender == receiver:
                 kept = self._oriented(sources), self._oriented(targets)
@@ -94,7 +116,27 @@ class RankStep:
                 sends.append(Message(self._turn(rank, receiver), receiver, self._oriented(sources)))
             else:
                 receives.append(Message(self._turn(sender, rank), sender, self._oriented(targets)))
-        self.messages = Messages(sends, receives, kept)
+        return Messages(sends, receives, kept)
+
+    def addends(self, room: int) -> Addends:
+        """Those of the step, with an inbox of about `room` bytes, which all ranks give alike."""
+        step, rank, size = self.step, self._rank, self.step.dtype.itemsize
+        if step.kind != "exchange_add":
+            return Addends()
+        sends, receives, (own, place) = self._listed(self._adding)
+        nbytes = sum(strided.size(message.boxes) for message in receives) * size
+        order = dict.fromkeys(self._adding.sender[self._adding.receiver == rank].tolist())
+        by_peer = {message.peer: message for message in receives} | {rank: Message(0, OWN, place)}
+        shape, zeros = shape_on(step.after, rank), list[StridedBox]()
+        whole = [slice(0, n) for n in shape or ()]
+        if shape and has_owners(step.before) and (halo := halo_of(step.after)):
+            for d, inside in enumerate(halo.inside(rank)):
+                for side in slice(0, inside.start), slice(inside.stop, shape[d]):
+                    zeros += strided.of_box((*whole[:d], side, *whole[d + 1 :]))
+        first = [] if shape is None or has_owners(step.before) else strided.of_box(tuple(whole))
+        piece = max(room // size, memory.least_piece(step) // 2, 1) * size
+        both = self._oriented(tuple(first)), self._oriented(tuple(zeros))
+        return Addends(sends, [by_peer[peer] for peer in order], own, both, piece, nbytes)
 
     def _oriented(self, boxes: StridedBoxes) -> StridedBoxes:
         if self.chunks.chunk != self.chunks.block:

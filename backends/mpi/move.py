@@ -102,8 +102,8 @@ class Move:
             tile: an array on the host with any strides, which is only read; None outside the
                 source's mesh. Or a list of such fields: unless they are streamed or summed,
                 they go in one message to each peer.
-            out: where to write the result, or a list of such. From a halo layout to itself, it may
-                be `tile`.
+            out: where to write the result, or a list of such. If the layouts differ at most in a
+                halo, it may share its interior with `tile`.
 
         Returns:
             `out`, or else a new array or a list of them; None on a rank outside the target's mesh.
@@ -187,7 +187,7 @@ class Move:
         self, given: Sequence[Any], wanted: Sequence[Any], several: bool
     ) -> tuple[Fields, Fields]:
         """The tiles as arrays, and where their results go."""
-        plan, program = self._plan, self._program
+        plan, program, rank = self._plan, self._program, self._context.rank
         tiles, outs, read = [], [], {}
         written: dict[str, Array] = {}
         for number, (tile, out) in enumerate(zip(given, wanted, strict=True)):
@@ -198,7 +198,7 @@ class Move:
             else:
                 out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
                 written |= {} if out is None else {"out" + at: out}
-            if tile is not None and not in_place(plan.src, plan.dst, tile, out, self._context.rank):
+            if tile is not None and not in_place(plan.src, plan.dst, plan.op, tile, out, rank):
                 read["the input tile" + at] = tile
             tiles.append(tile)
             outs.append(out)

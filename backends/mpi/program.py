@@ -16,7 +16,7 @@ from redist.backends.host.strided import StridedBoxes
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.handles import Handles
-from redist.backends.mpi.messages import Load, RankStep, shape_on, view_on
+from redist.backends.mpi.messages import Addends, Load, RankStep, shape_on, view_on
 from redist.backends.mpi.methods.binding import Binding
 from redist.backends.mpi.methods.posted import Posted
 from redist.backends.mpi.methods.select import Loaded, all_at_once, make_stages
@@ -110,7 +110,9 @@ class RankProgram:
         self.scratch_bytes = self._buffer_bytes + packing
         # Whether each way of moving is one posting of messages, which can be bound to its arrays.
         self.run_posts = len(self._stages) == 1 and isinstance(self._stages[0][1].run, Posted)
-        self.start_posts = bool(self._stages) and plan.src.sums == plan.dst.sums
+        starts = [stage.start for _, stage in self._stages]
+        at_once = all(start.at_once for start in starts if isinstance(start, Posted))
+        self.start_posts = bool(starts) and at_once and plan.src.sums == plan.dst.sums
 
     def new_tile(self) -> Array | None:
         shape = self.target_shape
@@ -184,7 +186,7 @@ class RankProgram:
         plan, rank, whole = self.plan, self._context.rank, Chunks.whole(self.plan.src.shape)
         part = RankStep(plan.as_exchange().steps[0], whole, rank, self._order)
         shapes = [view_on(end, rank, whole) for end in (plan.src, plan.dst)]
-        return shapes, [], all_at_once(self._context, part, self._spare, self._handles)
+        return shapes, [], all_at_once(self._context, part, self._spare, self._handles, Addends())
 
     def _ends(self, shapes: list[Shape], *sides: Fields) -> list[list[Array]]:
         return [

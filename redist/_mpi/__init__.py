@@ -80,7 +80,7 @@ def redistribute(
             tree = Tree(x, dst=dst, src=src, plan=plan, out=out)
             if donate:
                 tree.rebuild()  # a container that cannot be rebuilt must fail while x is whole
-            tasks = _tasks(tree, context, agreement)
+            tasks = _tasks(tree, chosen.op, context, agreement)
             # Every leaf is planned before the first one moves, so a refusal leaves x as it was.
             plans = [_plan(task, chosen, context, agreement) for task in tasks]
             for task, found in zip(tasks, plans, strict=True):
@@ -105,7 +105,7 @@ def _tell_donated(error: BaseException, paths: list[str]) -> None:
         error.add_note(told)
 
 
-def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
+def _tasks(tree: Tree, op: str, context: Context, agreement: Agreement) -> list[_Task]:
     leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
     agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
     tasks = [_task(leaf, agreement) for leaf in leaves]
@@ -117,7 +117,7 @@ def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
         for task, dtype in zip(private, shared_dtypes(own, agreement), strict=True):
             task.dtype = dtype
     if any(task.leaf.specs["out"] is not None for task in tasks):
-        _check_outputs(tasks, tree, context)
+        _check_outputs(tasks, tree, op, context)
     return tasks
 
 
@@ -153,7 +153,7 @@ def _check_tile(task: _Task, context: Context, agreement: Agreement) -> None:
         agreement.state(f"the dtype of {name}", task.dtype)
 
 
-def _check_outputs(tasks: list[_Task], tree: Tree, context: Context) -> None:
+def _check_outputs(tasks: list[_Task], tree: Tree, op: str, context: Context) -> None:
     written, read = {}, {}
     checked = {task.leaf.path: task.tile for task in tasks}
     for leaf in tree.leaves:
@@ -165,7 +165,8 @@ def _check_outputs(tasks: list[_Task], tree: Tree, context: Context) -> None:
             task.out = out = check_out(given, name, task.dst, shape, task.dtype)
             if out is not None:
                 written[name] = out
-            if in_place(task.src, task.dst, task.tile, out, context.rank):
+            own = task.plan.op if task.plan else op
+            if in_place(task.src, task.dst, own, task.tile, out, context.rank):
                 del read["x" + task.leaf.path]
     check_writable(written, read)
 

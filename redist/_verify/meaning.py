@@ -130,6 +130,21 @@ def elements(layout: AnyLayout | Form, device: int, *, ghosts: bool) -> list[Int
     return sides
 
 
+def is_star(layout: AnyLayout) -> bool:
+    """Whether no move uses the ghost cells that stick out of a tile in several dimensions."""
+    form = layout.form if isinstance(layout, CustomLayout) else None
+    return isinstance(form, Haloed) and not form.corners
+
+
+def copy_number(layout: AnyLayout, device: int) -> int:
+    """For `op="add"`. Only replicas along a mesh's unused axes have the same."""
+    form = layout.form if isinstance(layout, CustomLayout) else layout
+    inner, position = form.inner if isinstance(form, Haloed) else form, form.mesh.position(device)
+    if not isinstance(inner, Layout):
+        return position
+    return int(_coordinate(_subaxes(sum(inner.axes, ()), inner.mesh), position))
+
+
 def _excerpted(excerpt: Excerpt, k: int, device: int, ghosts: bool) -> Ints:
     """From the first place of the inner tile that has an index of the excerpt, to the last."""
     if not (step := excerpt.steps[k]):

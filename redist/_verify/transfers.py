@@ -8,6 +8,7 @@ import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from redist._verify import meaning
 from redist._verify.prover import Refuted, Undecided
 from redist.typesys import AnyLayout, AnyStep, Layout, Step
+from redist.typesys.custom.layout import summands
 from redist.typesys.mesh import Ints
 from redist.typesys.steps import SUMMING, on_meshes
 from redist.typesys.strided import StridedBox, StridedSlice
@@ -48,10 +50,12 @@ def check_transfers(step: AnyStep, subject: str) -> bool:
 
 def _check_size(step: AnyStep, subject: str) -> None:
     """Each message is compared with the sides of its tile, and with the tile's other messages."""
-    old, new = step.before.read, step.after.held
+    old, new, first = step.before.read, step.after.held, step.before.read.first
+    if step.kind == "exchange_add":
+        old, new, first = step.before.held, step.after.read, summands(step.before)[0].first
     messages, work = old.mesh.size, _LISTING * sum(step.before.tile_shape) * old.mesh.size
     for position, shape in enumerate(new.shapes[: _MOST_MESSAGES + 1].tolist()):
-        count = max(len(np.unique(old.first[old.near(new.region(position))])), 1)
+        count = max(len(np.unique(first[old.near(new.region(position))])), 1)
         messages, work = messages + count, work + (_LISTING + count) * sum(shape) + (8 * count) ** 2
         if messages > _MOST_MESSAGES or work > _MOST_WORK:
             raise Undecided(
@@ -78,6 +82,8 @@ class _Tiles:
         self.sides: Callable[[int], Sequence[_Side]] = functools.lru_cache(maxsize=4096)(
             functools.partial(meaning.elements, layout, ghosts=ghosts)
         )
+        star = ghosts and meaning.is_star(layout)
+        self.core: Any = star and _Tiles(layout, ghosts=False, ranges=False).sides
         if ranges and isinstance(layout, Layout):
             held = meaning.holding(layout, np.arange(self.mesh.size))
             dims = zip(held.start, held.length, strict=True)
@@ -89,14 +95,31 @@ class _Tiles:
             self.addend.update(zip(self.mesh.order, held.addend.tolist(), strict=True))
 
     def size(self, device: int) -> int:
+        if self.core:
+            sizes = (
+                [np.sum(np.array(s) >= 0) for s in end(device)] for end in (self.core, self.sides)
+            )
+            return int(_star(*sizes))
         sides = self.sides(device)
         return math.prod(len(s) if isinstance(s, range) else int((s >= 0).sum()) for s in sides)
+
+    def has_corner(self, device: int, box: StridedBox) -> bool:
+        """Whether the box has a ghost cell that a star leaves out."""
+        sides = zip(self.core(device), box, strict=True) if self.core else ()
+        return sum(_at(side, cuts) is None for side, cuts in sides) > 1
+
+
+def _star(core: Sequence[Any], whole: Sequence[Any]) -> Any:
+    """A count for a star, from those of each dimension without and with its ghost cells."""
+    arms = (math.prod([*core[:d], n - core[d], *core[d + 1 :]]) for d, n in enumerate(whole))
+    return math.prod(core) + sum(arms)
 
 
 def faults(step: AnyStep, table: Transfers) -> Iterator[str]:
     """Only the first one found can be relied on."""
-    old = _Tiles(step.before, ghosts=False, ranges=on_meshes(step))
-    new = _Tiles(step.after, ghosts=True, ranges=on_meshes(step))
+    adds = step.kind == "exchange_add"
+    old = _Tiles(step.before, ghosts=adds, ranges=on_meshes(step))
+    new = _Tiles(step.after, ghosts=not adds, ranges=on_meshes(step))
     # The rows of each receiver, by the addend that they bring.
     arrivals: defaultdict[int, dict[int, list[Transfer]]] = defaultdict(dict)
     for row in table.rows():
@@ -109,6 +132,11 @@ def faults(step: AnyStep, table: Transfers) -> Iterator[str]:
             )
     if step.kind == "unreduce" and on_meshes(step):
         yield from _faults_in_addends(step, table, old, new)
+        return
+    if adds:
+        for device, count in _copies(step.before, old, new):
+            rows = arrivals[device].get(0, [])
+            yield from (f"device {device} {e}" for e in _faults_in_sums(step.before, rows, count))
         return
 
     terms = meaning.addends(step.before) // meaning.addends(step.after) if on_meshes(step) else 1
@@ -134,6 +162,8 @@ def _faults_of_row(step: AnyStep, row: Transfer, old: _Tiles, new: _Tiles) -> It
     for d, dim in enumerate(dims):
         if fault := (_misplaced_range if isinstance(dim[0], range) else _misplaced)(*dim):
             yield f"{fault}, in dimension {d}"
+    if old.has_corner(row.sender, row.source) or new.has_corner(row.receiver, row.target):
+        yield "has a corner of a halo without corners"
     addend = (new if step.kind in (*SUMMING, "unreduce") else old).addend[row.sender]
     if addend != new.addend[row.receiver] or row.operand:
         yield "brings an addend or an operand that belongs elsewhere"
@@ -163,6 +193,64 @@ def _at(side: _Side, cuts: _Cuts) -> _Side | None:
     if not len(indices) or indices.min() < 0 or indices.max() >= len(side):
         return None
     return None if meaning.NONE in (found := side[indices]) else found
+
+
+def _copies(src: AnyLayout, old: _Tiles, new: _Tiles) -> Iterator[tuple[int, int]]:
+    """Each device of the target, and how many addends its elements have in all."""
+    senders = {meaning.copy_number(src, device): device for device in old.mesh.order}.values()
+
+    def counter(sides: Sequence[Any]) -> Callable[[bytes], Ints]:
+        """For each sender, the pairs of equal indices in its side and in a given one."""
+        numbers = {side: n for n, side in enumerate(dict.fromkeys(s.tobytes() for s in sides))}
+        number, listed = [numbers[side.tobytes()] for side in sides], b"".join(numbers)
+        indices = np.frombuffer(listed, np.int64)
+        owner = np.arange(len(numbers)).repeat([len(side) // 8 for side in numbers])
+
+        @functools.cache
+        def count(side: bytes) -> Ints:
+            wanted = np.sort(np.frombuffer(side, np.int64))
+            times = wanted.searchsorted(indices, "right") - wanted.searchsorted(indices)
+            return np.bincount(owner, times * (indices >= 0), len(numbers)).astype(int)[number]
+
+        return count
+
+    ends = [old.core, old.sides] if old.core else [old.sides]
+    counters = [list(map(counter, zip(*map(end, senders), strict=True))) for end in ends]
+    for device in new.mesh.order:
+        sides = [np.asarray(side).tobytes() for side in new.sides(device)]
+        counts = [[count(s) for count, s in zip(each, sides, strict=True)] for each in counters]
+        total = (
+            _star(*counts) if old.core else math.prod(counts[0], start=np.ones(len(senders), int))
+        )
+        yield device, int(total.sum())
+
+
+def _faults_in_sums(src: AnyLayout, rows: list[Transfer], count: int) -> Iterator[str]:
+    """A receiver must get each of its `count` addends once, and none may be written over."""
+
+    def pairs(source: _Cuts, target: _Cuts) -> _Cuts:
+        """A number for each pair of a sender's index and a receiver's."""
+        ends, base = zip(source, target, strict=True), 2**31
+        return tuple(
+            s._replace(
+                start=s.start + (t.start - s.start) * base,
+                stride=s.stride + (t.stride - s.stride) * base,
+            )
+            for s, t in ends
+        )
+
+    adds = [row.adds for row in rows]
+    if adds != sorted(adds) or _twice(tuple(row.target for row in rows if not row.adds)):
+        yield "writes over an addend"
+    by_tile = defaultdict(list)
+    for row in rows:
+        by_tile[meaning.copy_number(src, row.sender)].append(
+            tuple(map(pairs, row.source, row.target))
+        )
+    if any(_twice(tuple(boxes)) for boxes in by_tile.values()):
+        yield "gets an addend twice"
+    if _elements(tuple(row.target for row in rows)) != count:
+        yield "lacks an addend"
 
 
 def _faults_in_addends(step: Step, table: Transfers, old: _Tiles, new: _Tiles) -> Iterator[str]:

@@ -14,6 +14,7 @@ from redist._via import tracing
 from redist.synthesis import Options, synthesize
 from redist.synthesis.plan import ViaPlan
 from redist.typesys import AnyLayout, Layout, Mesh, Plan, dtypes
+from redist.typesys.custom.layout import halo_of
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget, RedistError, show
 from redist.typesys.trees import Numbered
@@ -90,6 +91,8 @@ def checked_layout(layout: Any, name: str) -> Any:
             f"{name} is {layout}, and via takes no unreduced layout; move the partial sums in a "
             "call of their own"
         )
+    if name.startswith("dst") and (halo := halo_of(layout)) and not halo.corners:
+        raise RedistError(f"{name} is {layout}, but via fills corners; give it corners=True")
     return layout
 
 

@@ -55,8 +55,10 @@ def scheduled(
     plan = Plan(src, dst, dtype, steps, Schedule(method=options.schedule.method))
     held = memory.temp_bytes(steps, plan.schedule)
     room = min(PRESETS["mpi"].scratch_bytes or 0, schedules.most_bytes(steps, None))
+    least = 2 * max(map(memory.least_piece, steps)) * dtype.itemsize
     if budget is not None:
-        if budget < held:
-            raise OverBudget(budget, f"{src} -> {dst}", held)
+        if budget < held + least:
+            raise OverBudget(budget, f"{src} -> {dst}", held + least)
         room = min(room, budget - held)
-    return replace(plan, schedule=plan.schedule._replace(piece=room // 2 // dtype.itemsize or None))
+    piece = max(room, least) // 2 // dtype.itemsize
+    return replace(plan, schedule=plan.schedule._replace(piece=piece or None))

@@ -82,14 +82,17 @@ def _block_cyclic(draw: st.DrawFn, shape: Shape, most: int) -> CustomLayout:
     grid = draw(_grids(len(shape), most))
     blocks = [draw(st.sampled_from([2, 1, 3, 5, 8])) for _ in shape]
     first = [draw(st.integers(0, count - 1)) for count in grid]
-    return CustomLayout.block_cyclic(shape, blocks, grid, first, draw(st.sampled_from("CF")))
+    order, ranks = draw(st.sampled_from("CF")), draw(st.permutations(range(math.prod(grid))))
+    return CustomLayout.block_cyclic(shape, blocks, grid, first, order, ranks)
 
 
 @st.composite
 def _halos(draw: st.DrawFn, shape: Shape, most: int) -> CustomLayout:
     inner = draw(layouts(None, shape, max_devices=most, uneven=True) | _boxes(shape, most))
-    widths = [draw(st.sampled_from([1, 1, 0, 2, 5][: 5 if len(shape) < 4 else 3])) for _ in shape]
-    return CustomLayout.with_halo(inner, widths, [draw(st.booleans()) for _ in shape])
+    width = st.sampled_from([1, 1, 0, 2, 5][: 5 if len(shape) < 4 else 3])
+    widths = [draw(width | st.tuples(width, width)) for _ in shape]
+    periodic, clip = ([draw(st.booleans()) for _ in shape] for _ in range(2))
+    return CustomLayout.with_halo(inner, widths, periodic, not draw(st.booleans()), clip)
 
 
 @st.composite

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from redist.typesys import AnyLayout, CustomLayout, Layout, Mesh, RedistError, SubAxis, dtypes
 from redist.typesys.custom.forms import BlockCyclic, Form, Haloed
+from redist.typesys.custom.layout import halo_of
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
 
@@ -38,7 +39,7 @@ def assert_redistributes(
 
     Tiles are `{device id: array}`. Their values are whole numbers whose sums are exact in `dtype`,
     so the comparison is exact. The `AssertionError` names the device and the index that differ.
-    A source's ghost cells hold zero, and so must a target's past an edge that is not periodic.
+    A source's ghost cells hold zero, and so must those of a target that no move fills.
 
     >>> mesh = Mesh({"x": 2})
     >>> rows, columns = Layout(mesh, (2, 2), ["x"]), Layout(mesh, (2, 2), [None, "x"])
@@ -105,7 +106,11 @@ def addends(layout: AnyLayout, dtype: Any) -> list[Array]:
 def scatter(layout: AnyLayout, parts: list[Array], *, ghosts: bool = True) -> Tiles:
     """Fresh tiles of the array whose partial sums are `parts`; zero in ghost cells not filled."""
     addend, tiles = _addend_of(layout), places(layout, ghosts=ghosts)
-    return {device: _take(parts[addend[device]], each) for device, each in tiles.items()}
+    taken = {device: _take(parts[addend[device]], each) for device, each in tiles.items()}
+    if (halo := halo_of(layout)) and not halo.corners:
+        for device, sides in places(layout, ghosts=False).items():
+            taken[device][sum(np.ix_(*(1 * (side == _NOWHERE) for side in sides))) > 1] = 0
+    return taken
 
 
 def _take(array: Array, where: Places) -> Array:
@@ -238,12 +243,11 @@ def _fault(result: object, dst: AnyLayout, array: Array) -> str | None:
             )
     if isinstance(dst, Layout) and dst.unreduced:
         return _fault_in_sums(tiles, dst, array)
-    wrong = [
-        device for device, tile in tiles.items() if (tile != _take(array, where[device])).any()
-    ]
+    right = scatter(dst, [array])
+    wrong = [device for device, tile in tiles.items() if (tile != right[device]).any()]
     if not wrong:
         return None
-    first = _difference(tiles[wrong[0]], where[wrong[0]], array)
+    first = _difference(tiles[wrong[0]], right[wrong[0]], where[wrong[0]], array)
     return f"device {wrong[0]} has {first}. {len(wrong)} of {len(tiles)} devices are wrong."
 
 
@@ -258,16 +262,17 @@ def _fault_in_sums(tiles: Tiles, dst: Layout, array: Array) -> str | None:
             return f"device {device} and its replica, device {twin}, differ at index {index}"
     for group in (list(by_addend.values()) for by_addend in holders.values()):
         total, box = _total(tiles[device] for device in group), where[group[0]]
-        if (total != _take(array, box)).any():
-            return f"the sum over devices {show(group)} has {_difference(total, box, array)}"
+        if (total != (right := _take(array, box))).any():
+            return f"the sum over devices {show(group)} has {_difference(total, right, box, array)}"
     return None
 
 
-def _difference(tile: Array, where: Places, array: Array) -> str:
-    local = np.argwhere(tile != _take(array, where))[0].tolist()
+def _difference(tile: Array, right: Array, where: Places, array: Array) -> str:
+    local = np.argwhere(tile != right)[0].tolist()
     index = [int(side[i]) for side, i in zip(where, local, strict=True)]
-    if _NOWHERE in index:
-        return f"{tile[tuple(local)]} at index {local} of its tile, past an edge, and not 0"
+    if _NOWHERE in index or right[tuple(local)] != array[tuple(index)]:
+        place = "past an edge" if _NOWHERE in index else "in a corner"
+        return f"{tile[tuple(local)]} at index {local} of its tile, {place}, and not 0"
     found, origins = tile[tuple(local)], np.argwhere(array == tile[tuple(local)])
     origin = f"; {found} is element {origins[0].tolist()}" if len(origins) == 1 else ""
     return (

@@ -2,6 +2,7 @@
 
 import itertools
 import tracemalloc
+from dataclasses import replace
 from unittest import mock
 
 import ml_dtypes
@@ -10,8 +11,10 @@ from mpi4py import MPI
 
 import redist
 from redist import CustomLayout, Layout, Mesh
+from redist.backends import reference
 from redist.backends.mpi import prepare
 from redist.backends.mpi.methods import binding, posted
+from tests import halos
 from tests.on_mpi.support import (
     METHODS,
     as_bytes,
@@ -147,6 +150,47 @@ def halos_in_place(comm, methods=METHODS):
             update(tile, out=tile[::-1])
         with refused(r"out\[.\] overlaps out\[.\]"):
             update([tile, tile], out=[tile, tile])
+
+
+def random_halos_both_ways(comm):
+    for seed in range(60 if comm.size <= 2 else 24):
+        op, rng = ("add", "add", "copy")[seed % 3], np.random.default_rng([comm.size, seed])
+        src, dst, given, wanted = halos.random_move(rng, comm.size, op)
+        tile, want = given.get(comm.rank), wanted.get(comm.rank)
+        assert_same(redist.redistribute(tile, dst, src=src, comm=comm, op=op), want, seed)
+        plan = redist.plan(src, dst, "f8", op=op, max_temp_bytes=[None, 3000][seed % 2])
+        with prepare(by(plan, METHODS[seed % 4]), comm, order="CF"[seed % 5 == 0]) as move:
+            out = None if want is None else np.full_like(want, -1 if op == "add" else 0)
+            assert_same(move(tile, out=out), want, (seed, plan))
+            for result in move.start([tile, tile]).wait():
+                assert_same(result, want, (seed, plan))
+
+
+def halos_both_ways_in_place(comm):
+    """Sums of random numbers have the reference's bits only if they are taken in its order."""
+    for seed in range(40 if comm.size <= 2 else 16):
+        rng = np.random.default_rng([comm.size, seed])
+        shape = rng.integers(1, 40, rng.integers(1, 4)).tolist()
+        inner, twin = halos.random_inner(rng, comm.size, shape)
+        if not isinstance(inner, Layout):
+            continue
+        cells, inside = halos.random_halo(rng, inner, twin), comm.rank in inner.mesh
+        halo = cells.layout
+        given = {d: rng.random(halo.local_shape(d)) for d in cells.counted}
+        given = {d: given[twin[d]] for d in twin}
+        for dst, op in (halo, "add"), (inner, "add"), (halo, "copy"):
+            plan = redist.plan(halo, dst, "f8", op=op)
+            plan = replace(plan, schedule=plan.schedule._replace(piece=None)) if seed % 2 else plan
+            want = reference.run(plan, given).get(comm.rank)
+            if inside and op == "copy":  # which leaves the other ghost cells alone
+                want = np.where(cells.used[comm.rank] < 0, given[comm.rank], want)
+            with prepare(plan, comm, check=False) as move:
+                for call in move, lambda *arrays: move.start(*arrays).wait():
+                    tile = out = given[comm.rank].copy() if inside else None
+                    if inside and dst is inner:
+                        out = tile[halo.form.inside(comm.rank)]
+                    assert call(tile, out) is out
+                    assert_same(out, want, (seed, plan))
 
 
 def long_halos_are_split_alike(comm):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+from redist.typesys import coverage
 from redist.typesys.custom import slices
 from redist.typesys.custom.forms import BlockCyclic, Form, Haloed, ListedTiles
 from redist.typesys.errors import RedistError, show
@@ -124,6 +125,12 @@ class CustomLayout:
         """What each tile gives as a source: no ghost cell, and no index twice."""
         return self.form.read
 
+    @property
+    def filled(self) -> tuple[Tiling, ...]:
+        """`held` in parts that do not meet, less any corners that stay empty."""
+        halo = halo_of(self)
+        return (halo.interior, *halo.faces) if halo and not halo.corners else (self.held,)
+
     def local_shape(self, device: Any) -> Shape:
         """The shape of `device`'s tile, with any ghost cells."""
         return tuple(self.held.shapes[self.mesh.position(device)].tolist())
@@ -180,9 +187,17 @@ def halo_of(layout: AnyLayout) -> Haloed | None:
     return form if isinstance(form, Haloed) else None
 
 
-def without_halo(layout: AnyLayout) -> Layout | Form:
-    form = layout.form if isinstance(layout, CustomLayout) else layout
-    return form.inner if isinstance(form, Haloed) else form
+def without_halo(layout: AnyLayout) -> AnyLayout:
+    if not (halo := halo_of(layout)):
+        return layout
+    return halo.inner if isinstance(halo.inner, Layout) else CustomLayout.of(halo.inner)
+
+
+def has_owners(layout: AnyLayout) -> bool:
+    """Whether each element is in the interior of just one tile, and of that tile's replicas."""
+    inner, size = without_halo(layout), math.prod(layout.shape)
+    once = inner.held.exact or sum(map(math.prod, inner.held.shapes.tolist())) == size
+    return once and coverage.covers(inner.read, size)
 
 
 def interior(layout: AnyLayout) -> Tiling:
@@ -192,15 +207,13 @@ def interior(layout: AnyLayout) -> Tiling:
 
 def filled(layout: AnyLayout) -> tuple[Tiling, ...]:
     """What a move writes of a target, in parts that do not meet."""
-    halo = halo_of(layout)
-    return (halo.interior, *halo.faces) if halo and not halo.corners else (layout.held,)
+    return layout.filled if isinstance(layout, CustomLayout) else (layout.held,)
 
 
 def summands(layout: AnyLayout) -> tuple[Tiling, ...]:
     """What `op="add"` reads of a source: its interior, and then any faces."""
     parts = interior(layout), *(halo.faces if (halo := halo_of(layout)) else ())
-    listed = isinstance(without_halo(layout), ListedTiles)
-    return tuple(replace(part, replicas=False) for part in parts) if listed else parts
+    return parts if parts[0].exact else tuple(replace(part, replicas=False) for part in parts)
 
 
 def has_blanks(layout: AnyLayout) -> bool:

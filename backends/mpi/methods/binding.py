@@ -6,9 +6,12 @@ hand that to MPI: as the bytes lie, packed into scratch memory, or by a derived 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -19,7 +22,7 @@ from redist.backends.host.strided import StridedBoxes
 from redist.backends.mpi.agreement import Wait
 from redist.backends.mpi.comm import Work
 from redist.backends.mpi.handles import Handles
-from redist.backends.mpi.messages import Messages, wrapped
+from redist.backends.mpi.messages import OWN, Addends, Messages, wrapped
 from redist.backends.mpi.methods import datatypes
 from redist.backends.mpi.tiles import Strided, address
 
@@ -30,6 +33,7 @@ _COPY_BYTES, _FEW_COPIES = 1280, 24  # the kept views of a copy; so many are kep
 _APART_BYTES = 4096  # a box of this size repays a message of its own
 # After those of `pipeline`. Each part of a message has its own, as Startall keeps no order.
 _TAGS = range(5, 2**15)
+_ZERO: Any = 0
 _START_ALL, _MEMORY = MPI.Prequest.Startall, MPI.buffer.fromaddress
 
 
@@ -47,42 +51,69 @@ class Packing(NamedTuple):
         return run_bytes < self.run_bytes and nbytes >= self.least_runs * run_bytes
 
 
+class _Wave(NamedTuple):
+    """What a binding does, in this order. Only addends that overflow the inbox take several."""
+
+    packs: list[Any]
+    started: list[Any]
+    keeps: list[Any]
+    awaited: list[Any]
+    unpacks: list[Any]
+    sums: list[Any]
+    zeros: list[Any]
+
+    @classmethod
+    def empty(cls) -> _Wave:
+        return cls._make([] for _ in cls._fields)
+
+
 class Binding:
     """A rank's messages between particular arrays: persistent requests, and ready-made views.
 
     It knows the arrays by their addresses alone, and does not keep them alive.
     """
 
-    __slots__ = ("keeps", "live", "packs", "requests", "unpacks")
+    __slots__ = ("_add", "_waves", "live")
 
-    def __init__(
-        self, requests: list[Any], packs: list[Pair], keeps: list[Pair], unpacks: list[Pair]
-    ) -> None:
-        self.requests, self.packs, self.keeps, self.unpacks = requests, packs, keeps, unpacks
-        self.live = True
+    def __init__(self, waves: list[_Wave]) -> None:
+        self._waves, self._add, self.live = list(map(tuple, waves)), copy.quietly(_add), True
 
     def run(self, wait: Wait) -> None:
         """All of `work`, without the cost of a generator."""
-        for source, target in self.packs:
-            target[...] = source
-        _START_ALL(self.requests)
-        for source, target in self.keeps:
-            target[...] = source
-        wait(self.requests)
-        for source, target in self.unpacks:
-            target[...] = source
+        for packs, started, keeps, awaited, unpacks, sums, zeros in self._waves:
+            for source, target in packs:
+                target[...] = source
+            _START_ALL(started)
+            for source, target in keeps:
+                target[...] = source
+            wait(awaited)
+            for source, target in unpacks:
+                target[...] = source
+            if sums:
+                self._add(sums)
+            for source, target in zeros:
+                target[...] = source
 
     def work(self) -> Work:
-        copy.assign(self.packs)
-        _START_ALL(self.requests)
-        copy.assign(self.keeps)
-        yield self.requests
-        copy.assign(self.unpacks)
+        for packs, started, keeps, awaited, unpacks, sums, zeros in self._waves:
+            copy.assign(packs)
+            _START_ALL(started)
+            copy.assign(keeps)
+            yield awaited
+            copy.assign(unpacks)
+            self._add(sums)
+            copy.assign(zeros)
 
     def free(self) -> None:
         self.live = False
-        while self.requests:
-            self.requests.pop().free()
+        for _, started, *_ in self._waves:
+            while started:
+                started.pop().free()
+
+
+def _add(sums: Iterable[Pair]) -> None:
+    for addend, total in sums:
+        total += addend
 
 
 class _Field(NamedTuple):
@@ -104,29 +135,42 @@ class _Field(NamedTuple):
         return strided.views(self.tile, self.boxes)
 
 
-class _Lazy(NamedTuple):
-    """The target of copies whose views are made only as they run, to take no memory."""
+@dataclass(slots=True)
+class _Lazy:
+    """The target of copies or sums whose views are made only as they run, to take no memory."""
 
     place: Any
     old: StridedBoxes
     new: StridedBoxes
 
     def at(self, starts: Sequence[int]) -> Any:
-        return self._replace(place=self.place.at(starts))
+        return _Lazy(self.place.at(starts), self.old, self.new)
 
     def __setitem__(self, everything: object, source: Array) -> None:
         sides = strided.views(source, self.old), strided.views(self.place, self.new)
         for pair in zip(*sides, strict=True):
             copy.copy(*pair)
 
+    def __iadd__(self, source: Array) -> _Lazy:
+        sides = strided.views(source, self.old), strided.views(self.place, self.new)
+        for pair in zip(*sides, strict=True):
+            _add(copy.addable(*pair))
+        return self
+
 
 _Copy = tuple[Strided, Strided | _Lazy]
+_Cut = Callable[[int, Array, int, Array], Iterator[_Copy]]
+_Place = tuple[int, Array, MPI.Datatype]
 
 
-class _Envelope(NamedTuple):
+class _Posting(NamedTuple):
+    """A message, as a count of what lies at some places: an array's number, an offset, a type."""
+
     incoming: bool
     peer: int
     tag: int
+    count_: int
+    places: list[tuple[int, int, MPI.Datatype]]
 
 
 class Recipe:
@@ -135,70 +179,96 @@ class Recipe:
     `spare` bytes for each field."""
 
     def __init__(
-        self, messages: Messages, packing: Packing, spare: int, arrays: Sequence[Array]
+        self,
+        messages: Messages,
+        addends: Addends,
+        packing: Packing,
+        spare: int,
+        arrays: Sequence[Array],
     ) -> None:
-        self._handles, self._packing = Handles(), packing
-        self._starts, self._scratch = list(map(address, arrays)), arrays[-1]
-        # With a count of what lies at some places: an array's number, an offset and a datatype.
-        self._postings: list[tuple[_Envelope, int, list[tuple[int, int, MPI.Datatype]]]] = []
-        self._packs: list[_Copy] = []
-        self._unpacks: list[_Copy] = []
-        self._keeps: list[_Copy] = []
-
-        count = len(arrays) // 2
+        self._handles, self._packing, count = Handles(), packing, len(arrays) // 2
+        self._starts, self._waves = list(map(address, arrays)), [wave := _Wave.empty()]
+        self._tags: dict[tuple[bool, int], Iterator[int]] = defaultdict(partial(cycle, _TAGS))
         self._copies_left = _FEW_COPIES + count * spare // _COPY_BYTES
+        inbox, self._scratch = np.split(arrays[-1], [count * min(addends.nbytes, addends.piece)])
         sources, targets = list(enumerate(arrays[:count])), list(enumerate(arrays[count:-1], count))
+
         in_place = all(map(copy.coincide, arrays[:count], arrays[count:]))
         sends = messages.sends
         # A message past the limit is cut box by box, so its two ends must have the same boxes.
         sizes = (count * strided.size(m.boxes) * arrays[0].itemsize for m in sends)
         if in_place and all(nbytes <= MAX_MESSAGE_BYTES for nbytes in sizes):
             sends = wrapped(messages, arrays[0].shape)
-        first, keep = self._keeps, self._copies
+        first, keep = wave.keeps, cast(_Cut, self._copies)
         if sends != messages.sends:
-            first, keep = self._packs, self._wraps
+            first, keep = wave.packs, self._wraps
         old, new = messages.kept
         for source, target in zip(sources, targets, strict=True):
             first += self._by_box(keep, _Field(*source, old), _Field(*target, new))
-        for side, tiles in ((messages.receives, targets), (sends, sources)):
+        piece = min(count * addends.piece, MAX_MESSAGE_BYTES)
+        for side, tiles, most in (
+            (messages.receives, targets, MAX_MESSAGE_BYTES),
+            (sends, sources, MAX_MESSAGE_BYTES),
+            (addends.sends, sources, piece),
+        ):
             for _, peer, boxes in side:
-                for tag, fields in zip(cycle(_TAGS), _parts(tiles, boxes)):
-                    self._post(_Envelope(tiles is targets, peer, tag), fields)
+                for fields in _parts(tiles, boxes, most):
+                    self._post(tiles is targets, peer, *self._placed(tiles is targets, fields))
+
+        # Addends arrive in the inbox. When that is full, the next ones wait for another wave.
+        self._scratch = inbox
+        for _, peer, boxes in addends.receives:
+            if peer == OWN:
+                for source, target in zip(sources, targets, strict=True):
+                    ends = _Field(*source, addends.own), _Field(*target, boxes)
+                    self._waves[-1].sums.extend(self._by_box(self._sums, *ends))
+                continue
+            for fields in _parts(targets, boxes, piece):
+                if (nbytes := sum(field.nbytes for field in fields)) > self._scratch.size:
+                    self._waves.append(_Wave.empty())
+                    self._scratch = inbox
+                self._post(True, peer, nbytes, [(-1, self._scratch, MPI.BYTE)])
+                for there, packed in self._packed(fields):
+                    self._waves[-1].sums.extend(self._by_box(self._sums, packed, there))
+        for copies, boxes in zip((wave.packs, self._waves[-1].zeros), addends.zeros, strict=True):
+            views = ((n, box) for n, tile in targets for box in strided.views(tile, boxes))
+            copies += [(_ZERO, Strided.of(box, n, self._starts)) for n, box in views if box.size]
         del self._scratch
 
-    def _post(self, envelope: _Envelope, fields: list[_Field]) -> None:
-        nbytes, (number, tile, boxes) = sum(field.nbytes for field in fields), fields[0]
-        box = next(strided.views(tile, boxes))
-        if box.nbytes == nbytes and box.flags.c_contiguous:
-            count, places = nbytes, [(number, box, MPI.BYTE)]
-        elif nbytes <= self._scratch.size and self._packing.suits(tile, boxes, nbytes):
-            count, places = nbytes, [(-1, self._scratch, MPI.BYTE)]
-            self._pack(envelope.incoming, fields)
-        else:
-            count, places = 1, [(field.number, field.tile, self._kind(field)) for field in fields]
+    def _post(self, incoming: bool, peer: int, count: int, places: list[_Place]) -> None:
         offsets = [(n, address(array) - self._starts[n], kind) for n, array, kind in places]
-        self._postings.append((envelope, count, offsets))
+        tag = next(self._tags[incoming, peer])
+        self._waves[-1].started.append(_Posting(incoming, peer, tag, count, offsets))
+
+    def _placed(self, incoming: bool, fields: list[_Field]) -> tuple[int, list[_Place]]:
+        nbytes, (number, tile, boxes) = sum(field.nbytes for field in fields), fields[0]
+        box, wave = next(strided.views(tile, boxes)), self._waves[0]
+        if box.nbytes == nbytes and box.flags.c_contiguous:
+            return nbytes, [(number, box, MPI.BYTE)]
+        if nbytes > self._scratch.size or not self._packing.suits(tile, boxes, nbytes):
+            return 1, [(field.number, field.tile, self._kind(field)) for field in fields]
+        place = -1, self._scratch, MPI.BYTE
+        for there, packed in self._packed(fields):
+            if incoming:
+                wave.unpacks.extend(self._by_box(self._copies, packed, there))
+            else:
+                wave.packs.extend(self._by_box(self._copies, there, packed))
+        self._scratch = self._scratch[(self._starts[-1] - address(self._scratch)) % 64 :]
+        return nbytes, [place]
 
     def _kind(self, field: _Field) -> MPI.Datatype:
         tile = field.tile
         return self._handles.own(datatypes.describe(field.boxes, tile.strides, tile.itemsize))
 
-    def _pack(self, incoming: bool, fields: list[_Field]) -> None:
+    def _packed(self, fields: list[_Field]) -> Iterator[tuple[_Field, _Field]]:
+        """Each box, and the place that it takes in the scratch memory."""
         for number, tile, boxes in fields:
             for box in boxes:
                 dense: Array = np.ndarray(strided.extent(box), tile.dtype, self._scratch)
                 self._scratch = self._scratch[dense.nbytes :]
-                there = _Field(number, tile, (box,))
-                packed = _Field(-1, dense, (strided.packed(box),))
-                if incoming:
-                    self._unpacks += self._by_box(self._copies, packed, there)
-                else:
-                    self._packs += self._by_box(self._copies, there, packed)
-        self._scratch = self._scratch[(self._starts[-1] - address(self._scratch)) % 64 :]
+                yield _Field(number, tile, (box,)), _Field(-1, dense, (strided.packed(box),))
 
-    def _by_box(
-        self, how: Callable[[int, Array, int, Array], Iterator[_Copy]], old: _Field, new: _Field
-    ) -> list[_Copy]:
+    def _by_box(self, how: _Cut, old: _Field, new: _Field) -> list[_Copy]:
         """The copies of each box, unless their views would take more memory than is left."""
         boxes = zip(old.views(), new.views(), strict=True)
         each = (one for a, b in boxes for one in how(old.number, a, new.number, b))
@@ -220,8 +290,18 @@ class Recipe:
         else:
             yield from self._copies(i, old, j, new)
 
-    def _copies(self, i: int, old: Array, j: int, new: Array) -> Iterator[_Copy]:
-        few = list(islice(copy.pairs(old, new), _MOST_SEGMENTS + 1))
+    def _sums(self, i: int, old: Array, j: int, new: Array) -> Iterator[_Copy]:
+        return self._copies(i, old, j, new, copy.addable)
+
+    def _copies(
+        self,
+        i: int,
+        old: Array,
+        j: int,
+        new: Array,
+        cut: Callable[..., Iterator[Pair]] = copy.pairs,
+    ) -> Iterator[_Copy]:
+        few = list(islice(cut(old, new), _MOST_SEGMENTS + 1))
         if len(few) > _MOST_SEGMENTS:
             yield self._lazy(_Field.whole(i, old), _Field.whole(j, new))
             return
@@ -233,25 +313,41 @@ class Recipe:
         return source, _Lazy(target, old.boxes, new.boxes)
 
     def bind(self, comm: MPI.Intracomm, starts: Sequence[int]) -> Binding:
-        requests = []
-        for (incoming, peer, tag), count, places in self._postings:
-            number, offset, kind = places[0]
-            start = starts[number] + offset
-            if places[1:]:
-                offsets = [starts[n] + offset - start for n, offset, _ in places]
-                kind = datatypes.joined(offsets, [kind for *_, kind in places])
-            make = comm.Recv_init if incoming else comm.Send_init
-            requests.append(make((_MEMORY(start, 0), count, kind), peer, tag))
-            if places[1:]:
-                kind.Free()  # the request keeps it
-        lists = self._packs, self._keeps, self._unpacks
-        return Binding(requests, *([(a.at(starts), b.at(starts)) for a, b in x] for x in lists))
+        def views(copies: list[_Copy]) -> list[Pair]:
+            return [(a if a is _ZERO else a.at(starts), b.at(starts)) for a, b in copies]
+
+        waves, sends = [], []
+        for packs, postings, keeps, _, *rest in self._waves:
+            awaited = [_request(comm, starts, each) for each in postings if each.incoming]
+            sent = [_request(comm, starts, each) for each in postings if not each.incoming]
+            waves.append(
+                _Wave(views(packs), awaited + sent, views(keeps), awaited, *map(views, rest))
+            )
+            sends += sent
+        waves[-1].awaited.extend(sends)  # a peer may take them only in its own last wave
+        return Binding(waves)
 
     def free(self) -> None:
         self._handles.free()
 
 
-def _parts(tiles: list[tuple[int, Array]], boxes: StridedBoxes) -> Iterator[list[_Field]]:
+def _request(comm: MPI.Intracomm, starts: Sequence[int], posting: _Posting) -> MPI.Prequest:
+    incoming, peer, tag, count, places = posting
+    number, offset, kind = places[0]
+    start = starts[number] + offset
+    if places[1:]:
+        offsets = [starts[n] + offset - start for n, offset, _ in places]
+        kind = datatypes.joined(offsets, [kind for *_, kind in places])
+    make = comm.Recv_init if incoming else comm.Send_init
+    request = make((_MEMORY(start, 0), count, kind), peer, tag)
+    if places[1:]:
+        kind.Free()  # the request keeps it
+    return request
+
+
+def _parts(
+    tiles: list[tuple[int, Array]], boxes: StridedBoxes, most: int
+) -> Iterator[list[_Field]]:
     """The fields of what goes as one message. That is all of them, unless it is very long, or is
     a lone field's large boxes, each of which may then go as it lies."""
     boxes = tuple(strided.clipped(each, tiles[0][1].shape) for each in boxes)
@@ -259,11 +355,11 @@ def _parts(tiles: list[tuple[int, Array]], boxes: StridedBoxes) -> Iterator[list
     apart = [[whole[0]._replace(boxes=(each,))] for each in boxes]
     large = len(tiles) == 1 and all(field.nbytes >= _APART_BYTES for [field] in apart)
     for fields in apart if large else [whole]:
-        if len(fields) * fields[0].nbytes <= MAX_MESSAGE_BYTES:
+        if len(fields) * fields[0].nbytes <= most:
             own = tuple(map(strided.coalesced, fields[0].boxes))
             yield [field._replace(boxes=own) for field in fields]
             continue
         for number, tile, own in fields:
             for box in strided.views(tile, own):
-                for part in copy.typed(box, MAX_MESSAGE_BYTES):
+                for part in copy.typed(box, most):
                     yield [_Field.whole(number, part)]

@@ -15,7 +15,7 @@ from redist.backends.host.copy import CACHE_BYTES, Array, copy
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.handles import Handles
-from redist.backends.mpi.messages import Load, Messages, RankStep
+from redist.backends.mpi.messages import Addends, Load, Messages, RankStep
 from redist.backends.mpi.methods import sums
 from redist.backends.mpi.methods.binding import MOST_BOXES, Packing
 from redist.backends.mpi.methods.direct import Direct
@@ -150,27 +150,40 @@ def _stage(
     (part, own, load), step = loaded, loaded.part.step
     if step.kind == "unreduce":
         return _new_addends(part)
+    addends = part.addends(room // 2)
+    inbox = min(addends.nbytes, addends.piece)
+    inbox, room = inbox + -inbox % 64, max(room - addends.piece, 0)
     chosen = _method(method, step, load, room, context)
     if step.kind in SUMMING:
         if chosen == "datatypes":
             return _reduction(context, agreement, part, room, owner)
         return _streamed(context, agreement, part, load, chosen, room)
-    sends, receives, _ = part.messages
-    aligned = own.total_bytes + 64 * sum(len(message.boxes) for message in sends + receives)
-    packed_bytes = min(aligned, room, _PACKED_BYTES)
     if chosen == "datatypes":
-        posted = all_at_once(context, part, spare + room - packed_bytes, owner)
-        return Stage(posted, posted, packed_bytes)
-    run, _, scratch_bytes = _streamed(context, agreement, part, load, chosen, room)
-    return Stage(run, all_at_once(context, part, spare, owner), scratch_bytes)
+        every = [*part.messages.sends, *part.messages.receives, *addends.sends]
+        total = sum(strided.size(m.boxes) for m in addends.sends) * step.dtype.itemsize
+        aligned = own.total_bytes + total + 64 * sum(len(message.boxes) for message in every)
+        packed_bytes = min(aligned, room, _PACKED_BYTES)
+        posted = all_at_once(context, part, spare + room - packed_bytes, owner, addends)
+        return Stage(posted, posted, inbox + packed_bytes)
+    copies, _, scratch_bytes = _streamed(context, agreement, part, load, chosen, room)
+    sums = Posted(context, Messages([], [], ((), ())), addends, _LIBRARY.packing, spare, owner)
+
+    def both(sources: Sequence[Array], targets: Sequence[Array], scratch: Array) -> Work:
+        yield from copies(sources, targets, scratch)
+        yield from sums(sources, targets, scratch)
+
+    start = all_at_once(context, part, spare, owner, addends)
+    return Stage(both if addends.piece else copies, start, max(scratch_bytes, inbox))
 
 
-def all_at_once(context: Context, part: RankStep, spare: int, owner: Handles) -> Posted:
-    """The method "datatypes" for a step that only copies. A rank sets it up alone."""
+def all_at_once(
+    context: Context, part: RankStep, spare: int, owner: Handles, addends: Addends
+) -> Posted:
+    """The method "datatypes" for any step but a collective sum. A rank sets it up alone."""
     kept = KEPT_BINDINGS
     if part.chunks.count > 1:  # each chunk has a binding of its own
         kept = min(max(spare // _BINDING_BYTES, 1), kept)
-    return Posted(context, part.messages, _LIBRARY.packing, spare, owner, kept)
+    return Posted(context, part.messages, addends, _LIBRARY.packing, spare, owner, kept)
 
 
 def _in_turn(run: Callable[[Array, Array, Array], Work]) -> _Run:

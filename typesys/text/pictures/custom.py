@@ -1,7 +1,7 @@
 """A custom layout for `grids`: the array is cut wherever any tile begins or ends."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def cut(layout: Tiled, dim: int, most: int) -> Partition:
     return Partition.listed(np.diff(sorted({*edges, last, size})).tolist() or [0])
 
 
-def holders(layout: Tiled, index: Mapping[int, int], room: int) -> tuple[str, int | None]:
+def holders(layout: Any, index: Mapping[int, int], room: int) -> tuple[str, int | None]:
     """A label for the devices with this index in some dimensions, and the first of them."""
 
     def devices(tiling: Tiling) -> list[int]:
@@ -56,5 +56,5 @@ def holders(layout: Tiled, index: Mapping[int, int], room: int) -> tuple[str, in
         return listed if len(ids) < 2 or len(listed) <= room // 2 else f"{ids[0]} x{len(ids)}"
 
     owners = devices(layout.read)
-    ghosts = sorted({*devices(layout.held)} - {*owners})
+    ghosts = sorted({device for part in layout.filled for device in devices(part)} - {*owners})
     return text(owners) + f"({text(ghosts)})" * bool(ghosts), min(owners, default=None)
