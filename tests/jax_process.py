@@ -1,5 +1,6 @@
 """One of two JAX processes, each with two devices: `jax_process.py PORT NUMBER`."""
 
+import functools
 import re
 import sys
 
@@ -13,6 +14,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import NamedSharding
 from jax_helpers import assert_holds, bytes_written, grid, noise, numbers, planned
 
+import redist
 from redist import RedistError, audit, estimate, jit, redistribute
 from redist._jax import request
 
@@ -107,6 +109,18 @@ tree = redistribute(values, src)
 for y, small in zip(redistribute(tree, dst, donate=True), values, strict=True):
     assert_holds(y, small, dst)
 assert all(leaf.is_deleted() for leaf in tree)
+
+# Halos: filled, updated in place, and added inside jit. Both processes must ask for the same.
+rows = NamedSharding(mesh, P(("x", "y")))
+halo = redist.CustomLayout.with_halo(redist.Layout.from_jax(rows, (8,)), 1, periodic=True)
+index = (np.arange(0, 8, 2)[:, None] + np.arange(-1, 3)).ravel() % 8
+padded = redistribute(redistribute(numbers(8), halo), halo, src=halo, donate=True)
+assert_holds(padded, numbers(8)[index], rows)
+add = functools.partial(redistribute, dst=rows, src=halo, op="add")
+for how in (add, jax.jit(add)):
+    assert_holds(how(padded), 2 * numbers(8), rows)
+with pytest.raises(RedistError, match="give all the same arguments"):
+    add(padded, op=("copy", "add")[number])
 
 # One process alone may lower and audit.
 if jax.process_index() == 0:

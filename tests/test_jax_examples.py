@@ -28,6 +28,12 @@ def test_fft():
     assert "complex64[16,16@rows,16@cols]: equal to numpy" in run("fft_jax.py", "--size", "16")
 
 
+def test_particle_mesh():
+    output = run("particle_mesh.py", "--size", "16")
+    ours, by_hand = map(int, re.findall(r"as on one device, (\d+) bytes", output))
+    assert 0 < ours <= by_hand
+
+
 def test_weight_sync():
     sizes = [float(n) for n in re.findall(r"mean square (\S+);", run("weight_sync.py"))]
     assert len(sizes) == 3 and sizes[2] < sizes[1] < sizes[0]

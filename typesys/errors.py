@@ -49,7 +49,8 @@ class OverMemory(RedistError):
 def not_for_jax(subject: str) -> RedistError:
     return RedistError(
         f"{subject} has tiles that JAX cannot represent: a sharding gives each device one box of a "
-        "regular grid, with no ghost cells. Run it on MPI, with comm="
+        "regular grid. Only redistribute takes a halo of one, as src or dst and without via. Run "
+        "it on MPI, with comm="
     )
 
 

@@ -14,6 +14,7 @@ from redist.backends.jax.compilers import platforms
 from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
+from redist.backends.jax.halos import HaloMove
 from redist.backends.jax.slices import Start, Tile, View
 from redist.typesys import Layout, Plan, RedistError, Schedule, chunks
 from redist.typesys.chunks import Chunks
@@ -170,7 +171,7 @@ def run_stack(plan: Plan, stack: jax.Array, where: NamedSharding) -> jax.Array:
 
 
 def run(
-    plan: Plan,
+    plan: Plan | HaloMove,
     x: jax.Array,
     src: NamedSharding,
     dst: NamedSharding,

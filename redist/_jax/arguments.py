@@ -22,6 +22,7 @@ from redist.backends.jax.program import Spec
 from redist.typesys import CustomLayout, Layout, RedistError, SubAxis, interop
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import not_for_jax, show
+from redist.typesys.ghosts import Halos
 from redist.typesys.layout import Shape
 
 PLACEMENTS = (NamedSharding, PartitionSpec, Layout, Sharding, jax.Device)
@@ -40,6 +41,7 @@ class Leaf(NamedTuple):
         out: the sharding of the array whose memory the result takes over.
         device_layout: the one that `dst` or `out` asks of the result.
         arranged: whether `x` has that device layout already.
+        halos: the ghost cells of `src` and `dst`. `aval` counts the source's, and `shape` none.
     """
 
     aval: Any
@@ -52,6 +54,7 @@ class Leaf(NamedTuple):
     out: Sharding | None = None
     device_layout: DeviceLayout | None = None
     arranged: bool = True
+    halos: Halos | None = None
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from redist._jax import primitive, shardings
 from redist._jax.request import Request
 from redist.backends.jax import compat
 from redist.backends.jax.program import cached
+from redist.typesys import interop
 
 Arrays = Sequence[jax.Array]
 
@@ -22,6 +23,8 @@ class Compiled:
 
     A program has one device order, the source's. If the target has another, the plan still brings
     each device the tile that it is to have, and only the result's label needs putting right.
+
+    The results take the memory of old arrays if it `overwrites`, or of the sources if it `updates`.
     """
 
     def __init__(
@@ -30,6 +33,7 @@ class Compiled:
         avals: Sequence[ShapedArray],
         group: Sequence[Request],
         overwrites: bool = False,
+        updates: bool = False,
     ) -> None:
         self.results = [request.result(aval) for aval, request in zip(avals, group, strict=True)]
         self.targets = [request.dst for request in group]
@@ -41,7 +45,10 @@ class Compiled:
             return tuple(fun(*arrays))
 
         self.jitted = jax.jit(
-            redistribute, out_shardings=self.outputs, donate_argnums=1, keep_unused=True
+            redistribute,
+            out_shardings=self.outputs,
+            donate_argnums=int(not updates),
+            keep_unused=True,
         )
         operands = tuple(map(_struct, avals, (request.src for request in group)))
         old = tuple(map(_struct, self.results, self.outputs)) if overwrites else ()
@@ -67,13 +74,18 @@ def _struct(aval: ShapedArray, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
 
 
 @cached
-def single(aval: ShapedArray, request: Request, overwrites: bool) -> Compiled:
+def single(
+    aval: ShapedArray, request: Request, overwrites: bool, updates: bool = False
+) -> Compiled:
     settled = settle(request, aval)
-    return Compiled(lambda x: [primitive.bind(settled, x)], [aval], [request], overwrites)
+    return Compiled(lambda x: [primitive.bind(settled, x)], [aval], [request], overwrites, updates)
 
 
 def settle(request: Request, aval: ShapedArray) -> Request:
     """`request` with its plan made, as a program on the source's devices sees it."""
+    if request.halos:
+        halos = request.halos._replace(mesh=interop.mesh_from_jax(request.dst.mesh))
+        return replace(request, dst=target_in_source_order(request), halos=halos)
     plan = request.plan_for(aval, request.platform)  # a given one is fitted when it is lowered
     return replace(request, dst=target_in_source_order(request), plan=request.plan or plan)
 

@@ -30,7 +30,7 @@ from redist.typesys.layout import Shape
 _SMALL_BYTES = 2**14
 
 Checked = dict[int, tuple[Leaf, Request]]  # by their places in the tree
-Way = Literal["staying", "host", "copies", "program", "crossing"]
+Way = Literal["staying", "host", "copies", "program", "crossing", "halo"]
 
 
 def prepare(
@@ -63,6 +63,8 @@ def jobs(
                 found.append(_staying(i, leaf, request, donate))
             elif i in ways["host"] or i in ways["copies"]:
                 found.append(_uncompiled(i, leaf, request))
+            elif i in ways["halo"]:
+                found.append(_haloed(i, leaf, request, donate))
     found += [*_compiled(ways["program"]), *_crossing(ways["crossing"])]
     if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
         found = [_narrowing(each, fewer) for each in found]
@@ -90,6 +92,9 @@ def routed(
 
 def _way(leaf: Leaf, request: Request) -> Way:
     aval, budget = leaf.aval, request.budget
+    if request.halos:
+        request.halo_move(aval, request.platform, _dealt_bytes(leaf, request))
+        return "halo"
     if placed.stays(leaf, request):
         return "staying"
     _within(budget, outputs.rearranging_bytes(leaf, request), outputs.REARRANGING)
@@ -162,6 +167,29 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job:
         return job(alone, lambda values, _: [put(*values)])
     copy = _host_copy(request.sent(aval).dtype, result, src, dst, budget)
     return job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
+
+
+def _haloed(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
+    """The job for a leaf with a halo at either end. A donated one is updated in place."""
+    aval, budget = leaf.aval, request.budget
+    rest = request.within(budget and budget - _dealt_bytes(leaf, request))
+    spent = donate and leaf.committed and leaf.out is None
+    updates = spent and rest.halo_move(aval, request.platform).update
+    compiled.single(aval, rest, leaf.out is not None, updates)
+
+    def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
+        if not leaf.committed:
+            values = [_from_numpy(aval.dtype, aval, request.src, budget)(*values)]
+        if old[0] is values[0]:
+            return compiled.single(aval, rest, False, True)(values)
+        return compiled.single(aval, rest, leaf.out is not None, False)(values, old)
+
+    return job({i: (leaf, request)}, run, overwrites=True)._replace(updates=updates)
+
+
+def _dealt_bytes(leaf: Leaf, request: Request) -> int:
+    """The tile of a value from the host, which a device holds until the program has run."""
+    return 0 if leaf.committed else request.tile_bytes(leaf.aval)[0]
 
 
 def _within(budget: int | None, least: int, task: str) -> None:

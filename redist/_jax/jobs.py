@@ -24,6 +24,7 @@ class Job(NamedTuple):
         reuses: whether a result with no old array is made of its donated source's buffers.
         overwrites: whether `run` donates the old arrays. If not, they are freed before it.
         makes: the places of its results, unless they take those of `leaves`.
+        updates: whether its one source, if nothing else needs that, is to be its old array.
     """
 
     leaves: tuple[int, ...]
@@ -32,6 +33,7 @@ class Job(NamedTuple):
     reuses: bool = False
     overwrites: bool = False
     makes: tuple[int, ...] = ()
+    updates: bool = False
 
     @property
     def results(self) -> tuple[int, ...]:
@@ -62,6 +64,8 @@ class Call:
             if not job.overwrites:
                 _delete(old)
                 old = [None] * len(old)
+            if job.updates and any(x is values[job.leaves[0]] for x in spent.get(turn, ())):
+                old = [values[job.leaves[0]]]
             given = [y if y is None else compat.data(y) for y in old]
             moved = job.run([values[i] for i in job.leaves], given)
             if donate or out or self.bounded:

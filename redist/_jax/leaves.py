@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from redist._jax import arguments, eager, outputs, traced
+from redist._jax import arguments, eager, halos, outputs, traced
 from redist._jax.arguments import Leaf
 from redist._jax.jobs import Call
 from redist.backends.jax import compat
@@ -40,8 +40,8 @@ class Trees:
             self.old = arguments.per_leaf("out", out, x, tree, spreads=False)
         for i, value in enumerate(self._given):
             try:
-                old = self.old[i] if self.old else None
-                self.values[i], leaf = describe(value, targets[i], sources[i], old, shapes=shapes)
+                given = value, targets[i], sources[i], self.old[i] if self.old else None
+                self.values[i], leaf = describe(*given, shapes=shapes, ghosts=not shapes)
             except RedistError as error:
                 raise arguments.AtLeaf(i, error) from None
             described.append(leaf)
@@ -80,10 +80,17 @@ def describe(
     dtype: DType | None = None,
     *,
     shapes: bool = False,
+    ghosts: bool = False,
 ) -> tuple[Any, Leaf | None]:
-    """The data to move, which for PRNG keys is not the value itself, and its description."""
+    """The data to move, which for PRNG keys is not the value itself, and its description.
+
+    With `ghosts`, either end may be a halo.
+    """
     if dst is None:
         return value, None
+    ends = dst, src
+    if ghosts:
+        dst, src = halos.inner("dst", dst), halos.inner("src", src)
     if isinstance(dst, arguments.MESHES):
         arguments.check_placement("src", src)
         dst = arguments.keeping_spec(value, src, dst)
@@ -91,6 +98,7 @@ def describe(
         arguments.check_placement("dst", dst)
     arguments.check_placement("src", src)
     data, leaf = _described(value, dst, src, shapes)
+    leaf = leaf and halos.around(leaf, *ends)
     return data, leaf and modelled(
         leaf if dtype is None else leaf._replace(dtype=dtype), value, out
     )

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from redist._jax import planners, shardings
 from redist._jax.request import Request, cache_key, plan_on
-from redist.backends.jax import compat, conversion, cpu_direct, host_offload, program, swaps
+from redist.backends.jax import compat, conversion, cpu_direct, halos, host_offload, program, swaps
 from redist.backends.jax.program import Spec
 from redist.synthesis import fitting
 from redist.typesys import Layout, RedistError
@@ -108,6 +108,9 @@ def _untyped(request: Request) -> tuple[NamedSharding, ...]:
 def _run(
     request: Request, aval: ShapedArray, platform: str, apart: bool, exporting: bool
 ) -> Callable[..., jax.Array]:
+    if request.halos:
+        move = request.halo_move(aval, platform)
+        return functools.partial(program.run, move, on_tile=halos.run_tile)
     dtype = request.result(aval).dtype
     plan, buffers = request.program_plan(aval, platform)
     if request.host_kind is None:

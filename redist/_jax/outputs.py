@@ -80,8 +80,12 @@ def into(leaf: Leaf, x: Any, out: Any) -> Leaf:
     if not isinstance(out, jax.Array):
         raise RedistError(f"out must be a JAX array or None, got {show(out)}")
     wanted = dtype_of(leaf, x) if leaf.dtype is None else leaf.dtype
-    if out.shape != leaf.shape:
-        raise RedistError(f"out has shape {out.shape}, but x has shape {leaf.shape}")
+    shape = leaf.shape
+    if leaf.halos and isinstance(leaf.dst, Layout) and leaf.dst.shape == shape:
+        shape = leaf.halos.dst.added(shape, leaf.dst)
+    if out.shape != shape:
+        whose = "x" if shape == jnp.shape(x) else "the result"
+        raise RedistError(f"out has shape {out.shape}, but {whose} has shape {shape}")
     if out.dtype != wanted:
         raise RedistError(
             f"out has dtype {out.dtype}, but the result has {wanted}; to convert, pass out as "

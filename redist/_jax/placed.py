@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from redist._jax import arguments, outputs, shardings
+from redist._jax import arguments, halos, outputs, shardings
 from redist._jax.agreement import Share
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, check_side
@@ -25,7 +25,7 @@ def checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     own = leaf.sharding.mesh if isinstance(leaf.sharding, NamedSharding) else None
     meshes = arguments.meshes_at_hand(own, leaf.dst, leaf.src)
     dst = arguments.resolve("dst", leaf.dst, leaf.shape, meshes)
-    arguments.check_array("dst", dst, shape)
+    arguments.check_array("dst", dst, leaf.shape)
     if leaf.sharding is None:
         src = NamedSharding(dst.mesh, Spec())
     else:
@@ -50,7 +50,9 @@ def checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
             )
     if plan is None:
         src = shardings.narrowed(src, dst.device_set)
-    request = Request(src, dst, options, plan, dtype=leaf.dtype)
+    if leaf.halos and not leaf.committed:  # it is first dealt out, with the ghost cells that it has
+        src = given if leaf.src is not None and leaf.halos.src.any else dst
+    request = halos.attached(Request(src, dst, options, plan, dtype=leaf.dtype), leaf)
     arguments.check_conversion(leaf, src, dst)
     check_ends(actual, Layout.from_jax(dst, shape), np.dtype(request.sent(aval).dtype))
     outputs.check_layout(leaf, dst)
@@ -113,6 +115,7 @@ def share(leaf: Leaf, request: Request) -> Share:
     source = f"{leaf.aval.dtype}{old} on {old.mesh} in {request.src.memory_kind} memory"
     dtype = request.result(leaf.aval).dtype
     target = f"{dtype}{new} on {new.mesh} in {request.dst.memory_kind} memory"
+    target += f" with {request.halos}" * bool(request.halos)
     senders, receivers = map(compat.device_order, (request.src, request.dst))
     if on_host(leaf, request):
         return Share(f"{leaf.aval.dtype} on the host -> {target}", receivers, bool(leaf.aval.size))

@@ -21,6 +21,7 @@ from redist._jax.request import Request
 from redist.backends.jax import compat
 from redist.backends.jax.compilers import cpu
 from redist.typesys import RedistError
+from redist.typesys.ghosts import Halos
 
 redistribute_p = compat.Primitive("redistribute")
 # The same in a `shard_map`, where JAX must lower each call in its place, to show what is around it.
@@ -64,6 +65,8 @@ def _transpose(cotangent: Any, x: Any, *like: Any, request: Request, devices: An
         # `linear_transpose` has no primal to go by, so its result is laid out as its type says.
         unknown="dst" if request.unknown == "src" and like else request.unknown and "src",
     )
+    if halos := request.halos:  # filling and adding trade places
+        back = replace(back, halos=Halos(halos.dst, halos.src, not halos.adds))
     return [bind(back, cotangent, *like), *[None] * len(like)]
 
 
@@ -88,6 +91,9 @@ def _batch(
         request = replace(request, src=src, dst=dst, plan=plan)
         return jax.jit(lambda x: bind(request, x))(x), dim  # which brings a split batch to `src`
 
+    if halos := request.halos:
+        halos = halos._replace(src=halos.src.batched(dim), dst=halos.dst.batched(dim))
+        request = replace(request, halos=halos)
     ties = [d + (d >= dim) for d in request.ties]
     if like and like_dim[0] is not None:
         ties.insert(like_dim[0], dim)

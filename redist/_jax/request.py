@@ -13,7 +13,8 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist._jax import planners, shardings, targets
-from redist.backends.jax import compat, cpu_direct, host_offload, store
+from redist.backends.jax import compat, cpu_direct, halos, host_offload, store
+from redist.backends.jax.halos import HaloMove
 from redist.synthesis import Options, fitting, synthesize
 from redist.typesys import (
     Layout,
@@ -28,6 +29,7 @@ from redist.typesys import (
 from redist.typesys.chunks import Buffers, Schedule
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget, show
+from redist.typesys.ghosts import Halos
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +43,7 @@ class Request:
         ties: for each dimension of the operand `like`, the dimension that it stands for.
         batch: dimensions from `vmap` that stay split as they are, as far as `dst` allows.
         dtype: the result's, if that is not the source's or is to lose its weak type.
+        halos: the ghost cells around the tiles of `src` and `dst`, if there are any.
     """
 
     src: NamedSharding
@@ -51,8 +54,13 @@ class Request:
     ties: tuple[int, ...] = ()
     batch: tuple[int, ...] = ()
     dtype: DType | None = None
+    halos: Halos | None = None
 
     def result(self, aval: ShapedArray) -> ShapedArray:
+        if self.halos:
+            src, dst = shardings.layouts(self.src, self.dst, aval.shape)
+            shape = self.halos.dst.added(self.halos.src.added(aval.shape, src, -1), dst)
+            aval = compat.array_type(ShapedArray(shape, aval.dtype, aval.weak_type), self.dst)
         return aval if self.dtype is None else aval.update(dtype=self.dtype, weak_type=False)
 
     def sent(self, aval: ShapedArray) -> ShapedArray:
@@ -147,6 +155,14 @@ class Request:
             return plan.fitted(memory.ACCELERATOR, plan.temp_bytes)  # it may be cut for a CPU
         return plan
 
+    def halo_move(self, aval: ShapedArray, platform: str, spare: int = 0) -> HaloMove:
+        """The same for halos, within what `spare` bytes leave of the budget."""
+        assert self.halos
+        src, _ = shardings.layouts(self.src, self.dst, aval.shape)
+        _, dst = shardings.layouts(self.src, self.dst, self.result(aval).shape)
+        dst = Layout(self.halos.mesh or dst.mesh, dst.shape, dst.axes)
+        return halos.fitted(src, dst, self.halos, aval.dtype, platform, self.budget, spare)
+
     def program_plan(self, aval: ShapedArray, platform: str) -> tuple[Plan, Buffers]:
         """The plan that one program runs, and the buffers that it holds."""
         if self.host_kind is None:
@@ -177,8 +193,9 @@ class Request:
 
     def tile_bytes(self, aval: ShapedArray) -> tuple[int, int]:
         """The sizes of the source's tile and the target's, where both are even."""
-        src, dst = (math.prod(side.shard_shape(aval.shape)) for side in (self.src, self.dst))
-        return src * aval.dtype.itemsize, dst * self.result(aval).dtype.itemsize
+        ends = (self.src, aval), (self.dst, self.result(aval))
+        src, dst = (math.prod(side.shard_shape(a.shape)) * a.dtype.itemsize for side, a in ends)
+        return src, dst
 
     def __repr__(self) -> str:
         src, dst = (

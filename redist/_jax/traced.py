@@ -10,7 +10,7 @@ import jax
 from jax.experimental.layout import with_layout_constraint
 from jax.sharding import NamedSharding, Sharding
 
-from redist._jax import agreement, arguments, eager, outputs, primitive, shardings
+from redist._jax import agreement, arguments, eager, halos, outputs, primitive, shardings
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, check_side, shares
 from redist.backends.jax import compat
@@ -40,7 +40,11 @@ def redistribute(
     limits = _shares(checked, budget) if together and budget is not None else {}
     for i, (request, _) in checked.items():
         with arguments.at_leaf(i):
-            results[i] = primitive.bind(request.within(limits.get(i, budget)), values[i])
+            request = request.within(limits.get(i, budget))
+            if request.halos and request.unknown:  # mostly it lies so already, and this is free
+                results[i] = primitive.bind(replace(request, halos=None), results[i])
+                request = replace(request, src=request.dst, unknown=None)
+            results[i] = primitive.bind(request, results[i])
     for i, (layout, _) in copies.items():
         results[i] = with_layout_constraint(results[i], layout)
     return results
@@ -72,7 +76,8 @@ def _least(request: Request, aval: Any) -> int:
         if not request.unknown:
             request = request.within(0).in_one_program()
             placed = shardings.devices(request.src.mesh)
-            request.plan_for(aval, request.platform if placed else jax.default_backend())
+            planned = request.halo_move if request.halos else request.plan_for
+            planned(aval, request.platform if placed else jax.default_backend())
     except OverBudget as error:
         return error.least
     return 0
@@ -86,16 +91,15 @@ def requested(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     if src is None:
         # Outside jit, the array itself will tell, and with it the devices that a type leaves out.
         shown = not (aval.sharding.mesh.empty or shardings.hides_axes(typed.mesh))
-        request = Request(
-            typed, dst, options, unknown=None if shown and compat.is_staging() else "src"
-        )
+        known = shown and (leaf.halos is not None or compat.is_staging())
+        request = Request(typed, dst, options, unknown=None if known else "src")
     else:
         name = "plan.src" if leaf.src is None else "src"
         given = arguments.resolve(name, src, aval.shape if leaf.src is None else leaf.shape, meshes)
         given = _in_context(name, given, plan)
         _check_source(name, given, aval)
         request = Request(given.update(memory_kind=typed.memory_kind), dst, options, plan)
-    request = replace(request, dtype=leaf.dtype)
+    request = halos.attached(replace(request, dtype=leaf.dtype), leaf)
     arguments.check_conversion(leaf, request.src, dst)
     if plan is not None:
         check_side(plan, "src", request.src, request.sent(aval))
@@ -156,6 +160,9 @@ def _check_source(name: str, given: NamedSharding, aval: Any) -> None:
 
 def _evaluate(x: Any, *like: Any, request: Request, devices: Any) -> jax.Array:
     """The primitive with no `jit` around it: the arrays tell what their types left open."""
+    if request.halos and request.halos.src.any and getattr(x, "sharding", None) != request.src:
+        placing = replace(request, dst=request.src, halos=None)  # as of a cotangent on Auto axes
+        x = _evaluate(x, request=placing, devices=devices)
     own = getattr(x, "sharding", None)
     dst, aval = request.dst, jax.typeof(x)
     if request.unknown == "dst" and getattr(like[0], "committed", False):
@@ -166,6 +173,9 @@ def _evaluate(x: Any, *like: Any, request: Request, devices: Any) -> jax.Array:
         left = [d for d in request.batch if request.unknown == "src" or d not in request.ties]
         dst = _keeping(dst, own, left, aval.ndim)
     leaf = Leaf(aval, aval.shape, own, getattr(x, "committed", False), dst, None, request.dtype)
+    if request.halos:
+        shape = request.halos.src.added(aval.shape, Layout.from_jax(request.src, aval.shape), -1)
+        leaf = leaf._replace(shape=shape, halos=request.halos)
     call, leaves = eager.prepare((leaf,), request.plan, request.options, donate=False), [x]
     call.agree(agreement.involved(x, dst, None), leaves)
     call.run(leaves, donate=False)

@@ -51,6 +51,9 @@ class CpuLowering(BitsLowering):
         """It drops barriers before it schedules, so each round has buffers of its own."""
         return source, target
 
+    def apart(self, values: Any) -> Any:
+        return _lasting_barrier(values)
+
 
 def _to_bits(x: jax.Array) -> jax.Array:
     """`x` with each narrow element in an unsigned integer of at least a byte."""
@@ -133,7 +136,7 @@ class FlatTile(Tile):
         ]
 
 
-def _lasting_barrier(x: jax.Array) -> Any:
+def _lasting_barrier(x: Any) -> Any:
     """A loop of no trips. XLA drops a plain barrier, and fuses the reshapes around it as a copy."""
     state = lax.optimization_barrier((False, x))
     return lax.while_loop(lambda state: state[0], lax.optimization_barrier, state)[1]

@@ -7,7 +7,7 @@ tiles are padded to the largest. A compiler that needs something else has a subc
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,10 @@ class Lowering:
         """Both tiles, once `target` is written, so that the next round reuses the buffers."""
         old, new = lax.optimization_barrier((source.array, target.array))
         return replace(source, array=old), replace(target, array=new)
+
+    def apart(self, values: Any) -> Any:
+        """`values`, whose users are not fused with what makes them."""
+        return lax.optimization_barrier(values)
 
     # The rules.
 
