@@ -32,7 +32,7 @@ from redist._xla.sdy import (
 
 
 def propagate(module: Module) -> None:
-    _inline_calls(module)
+    inline_calls(module)
     for op in filter(mlir.is_chlo, mlir.walk(module)):
         if (rule := _rule(op)) is not None:
             op.attributes[RULE] = rule
@@ -56,7 +56,7 @@ def propagate(module: Module) -> None:
 def without_calls(original: Module) -> Module:
     """A copy, in which each operation has its whole stack."""
     with original.context, ir.Location.unknown():
-        _inline_calls(module := mlir.copy_module(original))
+        inline_calls(module := mlir.copy_module(original))
         mlir.run_passes(module, "symbol-dce")
     return module
 
@@ -131,7 +131,7 @@ def _ragged_factors(op: Op) -> tuple[list[list[int]], list[int]] | None:
     return dims, [sizes[f] for f in used]
 
 
-def _inline_calls(module: Module) -> None:
+def inline_calls(module: Module) -> None:
     """Left in, calls would also hide chains from the rules, and Shardy would reshard every uneven
     argument to something even, which spoils a halo exchange."""
     symbols = ir.SymbolTable(module.operation)

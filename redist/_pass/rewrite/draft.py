@@ -42,10 +42,11 @@ class Draft:
         self, original: Module, options: PassOptions, target: Target, definition: str
     ) -> None:
         self.options, self.target, self.definition = options, target, definition
-        budget = options.planner.max_temp_bytes
-        self._module, self.plain, self.planner, self._dropped = pipeline.prepare(
-            original, lambda m: Planner(m, target.synthesize, budget), options.constraints == "hint"
+        budget, hints = options.planner.max_temp_bytes, options.constraints == "hint"
+        self._module, self.plain, self.planner, self._dropped, haloed = pipeline.prepare(
+            original, lambda m: Planner(m, target.synthesize, budget), hints, target.platform
         )
+        self._edited = haloed or bool(self._dropped)
         self.graph = Graph(self._module, self.planner)
         self.remarks: Remarks | None = None  # on the last rewrite
 
@@ -57,7 +58,7 @@ class Draft:
             if vertex.clashes or (factors and factors.split(given, factors.reduced)):
                 return True
         pairs = ([vertex.given[place] for vertex, place in edge[:2]] for edge in self.graph.edges)
-        return bool(self._dropped) or not all(old.same_as(new) for old, new in pairs)
+        return self._edited or not all(old.same_as(new) for old, new in pairs)
 
     @property
     def is_suspect(self) -> bool:
@@ -110,7 +111,7 @@ class Draft:
                 return True
         moves = ((edge.source.value, ends(edge, chosen)) for edge in self.graph.edges)
         specs = (ReshardSpec.between(value, *move) for value, move in moves if move)
-        return bool(self._dropped) or not all(spec.is_plain for spec in specs)
+        return self._edited or not all(spec.is_plain for spec in specs)
 
     def rewritten(self, search: Search, thorough: bool, frugal: bool) -> Module:
         module, (platform, *_, callbacks) = mlir.copy_module(self._module), self.target

@@ -37,11 +37,7 @@ def substitute(op: Op, shardings: Sequence[Sharding], linker: Linker) -> None:
     padded = [layout.padded_shape for layout in layouts]
 
     def compute(*operands: Value) -> list[Value]:
-        local = mlir.clone(op, operands, list(map(mlir.tensor, tiles[count:], op.results)))
-        for name in {ADDENDS, ANNOTATION, RULE} & set(local.attributes):
-            del local.attributes[name]
-        _fit_attributes(local)
-        return list(local.results)
+        return list(on_tile(op, operands, tiles[count:]).results)
 
     with ir.InsertionPoint(op), op.location:
         given = map(linker.resize, op.operands, padded, shardings)
@@ -52,6 +48,15 @@ def substitute(op: Op, shardings: Sequence[Sharding], linker: Linker) -> None:
     if ADDENDS in op.attributes:
         values[0].owner.attributes[ADDENDS] = op.attributes[ADDENDS]
     mlir.replace(op, values)
+
+
+def on_tile(op: Op, operands: Sequence[Value], shapes: Sequence[Sequence[int]]) -> Op:
+    """A copy of `op` on one device's `operands`, with results of these `shapes`."""
+    local = mlir.clone(op, operands, list(map(mlir.tensor, shapes, op.results)))
+    for name in {ADDENDS, ANNOTATION, RULE} & set(local.attributes):
+        del local.attributes[name]
+    _fit_attributes(local)
+    return local
 
 
 def _fit_attributes(op: Op) -> None:
