@@ -202,7 +202,7 @@ def what_is_none_in_x_and_src_is_no_leaf(comm):
 def repeated_calls_are_cached(comm):
     """They are traced again but planned once, even where one rank alone has a new function."""
     x, src, dst, wanted = problem(comm)
-    via = mock.Mock(side_effect=fused)
+    via = mock.Mock(fused, side_effect=fused)  # a mock that has every attribute passes for jitted
     with mock.patch.object(planning, "planned", wraps=planning.planned) as planned:
         other = comm.Dup()
         for number in range(3):
