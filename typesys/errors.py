@@ -1,5 +1,6 @@
 """The library's one exception, and the checks that many entry points share."""
 
+import difflib
 import itertools
 import operator
 import reprlib
@@ -67,6 +68,13 @@ def show(value: object) -> str:
         return _brief.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits
         return f"<a huge {type(value).__name__}>"
+
+
+def nearest(name: object, known: Iterable[object]) -> str:
+    """The end of a message on a `name` that is not among the `known` ones."""
+    names = {each for each in known if isinstance(each, str)}
+    close = difflib.get_close_matches(str(name), names, cutoff=0)
+    return f"; the nearest names are {', '.join(map(show, close))}" if close else ""
 
 
 def printable(text: str) -> str:

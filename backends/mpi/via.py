@@ -29,6 +29,8 @@ from redist.typesys.via import memory as via_memory
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.plan import ViaPlan
 
+Parts = list[tuple[DevicePart, RankProgram | None]]
+
 
 @lru_cache(maxsize=32)
 def identify(plan: ViaPlan) -> str:
@@ -81,7 +83,7 @@ class ViaProgram:
         room = max(bound - max(held, default=0), 0) // (2 if len(moves) > 1 else 1)
 
         self._programs: dict[PieceMove, RankProgram] = {}
-        self.parts: list[list[tuple[DevicePart, RankProgram | None]]] = [[] for _ in plan.results]
+        self.parts: list[Parts] = [[] for _ in plan.results]
         for part in plan.parts:
             move = moves.get(part.move, part.move)
             own = DevicePart(part._replace(move=move), rank)
@@ -131,7 +133,7 @@ class ViaProgram:
         return None if shape is None else allocate(shape, result.dtype, order=self._order)
 
     def __call__(
-        self, tiles: Fields, outs: Fields, scratch: Array, only: int | None = None
+        self, tiles: Fields, outs: Fields, scratch: Array, only: Parts | None = None
     ) -> None:
         try:
             for requests in self.work(tiles, outs, scratch, at_once=False, only=only):
@@ -141,10 +143,16 @@ class ViaProgram:
             raise
 
     def work(
-        self, tiles: Fields, outs: Fields, scratch: Array, *, at_once: bool, only: int | None = None
+        self,
+        tiles: Fields,
+        outs: Fields,
+        scratch: Array,
+        *,
+        at_once: bool,
+        only: Parts | None = None,
     ) -> Work:
-        """The parts of all results, or `only` of one."""
-        for parts in self.parts if only is None else [self.parts[only]]:
+        """All parts, or `only` some."""
+        for parts in self.parts if only is None else [only]:
             for part, program in parts:
                 tile = tiles[part.leaf] if isinstance(part.leaf, int) else None
                 with part.target(outs[part.result]) as target:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from redist._mpi.programs import cached, options_on, shared_dtypes
+from redist.backends.host.copy import Array
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import check_meshes, check_planned, check_tile, digest
 from redist.backends.mpi.comm import Context, context_of
@@ -18,8 +19,10 @@ from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.via import ViaProgram, identify, paths
 from redist.synthesis import Options
 from redist.synthesis.options import checked_options
+from redist.synthesis.via import ViaRequest, checked_layout, planned
 from redist.typesys import RedistError
 from redist.typesys.trees import Numbered, Tree, TreeLeaf, filled
+from redist.typesys.via.moves import Typed
 
 _describe: Callable[[Any], str] = functools.lru_cache(maxsize=32)(digest)
 
@@ -57,7 +60,7 @@ def redistribute(
             def move(number: int) -> None:
                 nonlocal partial  # set after a vote, so on all ranks or on none
                 partial = sources, trees[1], results
-                program(tiles, outs, scratch, number)
+                program(tiles, outs, scratch, program.parts[number])
 
             for number, result in enumerate(program.plan.results):
                 outs[number] = program.new_tile(result) if given[number] is None else outs[number]
@@ -73,34 +76,52 @@ def redistribute(
         raise
 
 
-def _traced(
-    x: Any, dst: Any, src: Any, via: Any, options: Options, context: Context, agreement: Agreement
-) -> tuple[ViaProgram, tuple[Any, Any]]:
-    from redist._via import planning
-
+def sources(
+    x: Any, src: Any, context: Context, agreement: Agreement, check: Callable[[Any, str], Any]
+) -> tuple[Any, list[Typed], list[Array | None]]:
+    """A tree like `x` of numbers, and by those the leaves' types and this rank's tiles."""
     tree = Tree(x, src=src)
     # What is None in both trees is no leaf, as for JAX and `redist.plan`.
     leaves = [e for e in tree.leaves if e.value is not None or e.specs["src"] is not None]
-    layouts = [planning.checked_layout(leaf.specs["src"], "src" + leaf.path) for leaf in leaves]
+    layouts = [check(leaf.specs["src"], "src" + leaf.path) for leaf in leaves]
     agreement.state("the leaves of x", tuple("x" + leaf.path for leaf in leaves))
     check_meshes((layout.mesh for layout in layouts), context.size)
-    own = {}
+    own, tiles = {}, []
     for number, (leaf, layout) in enumerate(zip(leaves, layouts, strict=True)):
         agreement.state("src" + leaf.path, layout)
         tile = check_tile(leaf.value, "x" + leaf.path, layout, shape_on(layout, context.rank), None)
         own[leaf.path] = layout.mesh, None if tile is None else tile.dtype
         leaf.value = number
-    types, numbers = shared_dtypes(own, agreement), tree.rebuild()
-    request, trees = planning.read(filled(numbers, layouts), dst, filled(numbers, types), via)
+        tiles.append(tile)
+    types: list[Any] = shared_dtypes(own, agreement)
+    return tree.rebuild(), list(map(Typed, layouts, types)), tiles
+
+
+def compiled(
+    request: ViaRequest,
+    trees: tuple[Any, Any],
+    options: Options,
+    context: Context,
+    agreement: Agreement,
+    names: Sequence[str] = (),
+) -> ViaProgram:
+    placed = functools.partial(options_on, options, context=context)
+    plan = planned(request, trees, replace(options, platform="mpi"), placed, names)
+    agreement.state("the plan", identify(plan))  # other versions of Z3 might plan apart
+    return ViaProgram(plan, context, agreement, options.max_temp_bytes)
+
+
+def _traced(
+    x: Any, dst: Any, src: Any, via: Any, options: Options, context: Context, agreement: Agreement
+) -> tuple[ViaProgram, tuple[Any, Any]]:
+    from redist._via import planning
+
+    numbers, typed, _ = sources(x, src, context, agreement, checked_layout)
+    layouts, types = (filled(numbers, [each[k] for each in typed]) for k in (0, 1))
+    request, trees = planning.read(layouts, dst, types, via)
     agreement.state("the order of the leaves", paths(trees))
     agreement.state("what via and dst make of x", key := _describe(request))
-    placed = functools.partial(options_on, options, context=context)
-
-    def make() -> ViaProgram:
-        plan = planning.planned(request, trees, replace(options, platform="mpi"), placed)
-        agreement.state("the plan", identify(plan))  # other versions of Z3 might plan apart
-        return ViaProgram(plan, context, agreement, options.max_temp_bytes)
-
+    make = functools.partial(compiled, request, trees, options, context, agreement)
     return cached(context, (key, options), make), trees
 
 

@@ -14,7 +14,8 @@ from jax.extend.core import Literal
 from redist._via import rules
 from redist._xla.frames import Frame, is_users, users_frame
 from redist.backends.jax import compat
-from redist.typesys.errors import RedistError, show
+from redist.typesys.dtypes import DType
+from redist.typesys.errors import RedistError, nearest, show
 from redist.typesys.via.arrays import Pieced
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -33,6 +34,15 @@ class Traced(NamedTuple):
     results: tuple[Pieced, ...]
     tree: Any
     others: dict[int, Any]
+
+
+@functools.cache
+def has_dtype(dtype: DType) -> bool:
+    try:
+        jax.typeof(np.zeros((), dtype))
+    except TypeError:
+        return False
+    return True
 
 
 def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> Traced:
@@ -67,8 +77,12 @@ def _trace(via: Callable[[Any], Any], tree: Any, leaves: tuple[Any, ...], x64: b
         except RedistError:
             raise
         except Exception as error:
+            paths, _ = jax.tree.flatten_with_path(tree.unflatten(range(len(leaves))))
+            keys = (getattr(key, "key", None) for path, _ in paths for key in path)
+            hint = nearest(error.args[0], keys) if type(error) is KeyError and error.args else ""
             raise RedistError(
                 f"via failed on arrays of the shapes of x, with {type(error).__name__}: {error}"
+                + hint
             ) from error
         sources = [Pieced.whole(i, leaf.shape, leaf.dtype) for i, leaf in arrays.items()]
         results = _follow(jaxpr, sources, ())

@@ -15,7 +15,7 @@ from mpi4py import MPI
 import redist
 from benchmarks.conversions_catalogue import Sizes
 from redist import CustomLayout, Layout, Mesh
-from redist._via import planning
+from redist._mpi import via as front
 from redist.backends.mpi import prepare
 from redist.backends.mpi.comm import context_of
 from redist.backends.mpi.methods import pipeline, select
@@ -203,7 +203,7 @@ def repeated_calls_are_cached(comm):
     """They are traced again but planned once, even where one rank alone has a new function."""
     x, src, dst, wanted = problem(comm)
     via = mock.Mock(fused, side_effect=fused)  # a mock that has every attribute passes for jitted
-    with mock.patch.object(planning, "planned", wraps=planning.planned) as planned:
+    with mock.patch.object(front, "planned", wraps=front.planned) as planned:
         other = comm.Dup()
         for number in range(3):
             new = (lambda x: fused(x)) if comm.rank and number == 2 else via
