@@ -54,7 +54,7 @@ class Pieced(NamedTuple):
         lasts = [d for d, e in itertools.pairwise(dims) if old[d] != old[e] * self.shape[e]]
         lasts += dims[-1:]
         units = [(old[d], new[d]) for d in sorted(lasts)]
-        pieces = _separated(self.pieces, [unit for unit, _ in units])
+        pieces = separated_at(self.pieces, [unit for unit, _ in units])
         return Pieced(shape, self.dtype, few(_readdressed(piece, units) for piece in pieces))
 
     def shifted(self, d: int, run: Run, size: int) -> Pieced:
@@ -78,7 +78,7 @@ class Pieced(NamedTuple):
         low, high = start * unit // grain, (start + length) * unit // grain
         kept = (
             part
-            for piece in _separated(self.pieces, [top, grain])
+            for piece in separated_at(self.pieces, [top, grain])
             for part in clipped(piece, grain, top, low, high)
         )
         units = [(top, unit * size), (grain, grain * to_step), (1, 1)]
@@ -162,9 +162,9 @@ def at_most(pieces: Iterable[Piece], most: int) -> list[Piece]:
     return found
 
 
-def _separated(pieces: Iterable[Piece], units: Sequence[int]) -> Iterator[Piece]:
+def separated_at(pieces: Iterable[Piece], units: Sequence[int]) -> Iterator[Piece]:
     for piece in pieces:
-        yield from _separated(separated(piece, units[0]), units[1:]) if units else [piece]
+        yield from separated_at(separated(piece, units[0]), units[1:]) if units else [piece]
 
 
 def _readdressed(piece: Piece, units: Sequence[tuple[int, int]], shift: int = 0) -> Piece:
