@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from redist._estimate import estimate
     from redist._jax.targets import target_devices
     from redist._pass.entry.api import enabled, jit, suggest
+    from redist._storage.api import load, save
     from redist._tune import tune
     from redist._verify import verify
 
@@ -29,8 +30,10 @@ __all__ = [
     "enabled",
     "estimate",
     "jit",
+    "load",
     "plan",
     "redistribute",
+    "save",
     "suggest",
     "target_devices",
     "tune",
@@ -43,6 +46,8 @@ _LAZY = {
     "enabled": "_pass.entry.api",
     "estimate": "_estimate",
     "jit": "_pass.entry.api",
+    "load": "_storage.api",
+    "save": "_storage.api",
     "suggest": "_pass.entry.api",
     "target_devices": "_jax.targets",
     "tune": "_tune",

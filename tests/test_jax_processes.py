@@ -13,7 +13,13 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize(
     ("script", "count"),
-    [("jax_process.py", 2), ("jax_via.py", 2), ("jax_agreement.py", 3), ("jax_survivors.py", 3)],
+    [
+        ("jax_process.py", 2),
+        ("jax_via.py", 2),
+        ("jax_storage.py", 2),
+        ("jax_agreement.py", 3),
+        ("jax_survivors.py", 3),
+    ],
 )
 def test_processes(script, count, tmp_path):
     with socket.socket() as probe:

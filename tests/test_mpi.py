@@ -93,6 +93,9 @@ CHECKS = {
         "systems.one_rank_cannot_yield",
         "systems.as_on_windows",
         "systems.the_collector_makes_no_mpi_call",
+        "storage.paths_need_no_jax",
+        "storage.errors_reach_every_rank",
+        "storage.buffers_keep_the_budget_at_any_size",
         # These import JAX, so they come after the check that nothing else does.
         "via.a_donated_source_goes_after_its_last_use",
         "via.random_chains",
@@ -110,6 +113,8 @@ CHECKS = {
         "trees.idle_ranks",
         "failures.anywhere_in_a_call",
         "systems.communicators_run_out",
+        "storage.random_layouts",
+        "storage.partial_sums",
     ],
     4: [
         *ANYWHERE,
@@ -131,6 +136,8 @@ CHECKS = {
         "via.conversions_go_chunk_by_chunk",
         "via.many_random_chains",
         "via.temporaries_keep_the_budget",
+        "storage.a_restart_file_goes_from_four_ranks_to_three",
+        "storage.random_chains",
     ],
     6: [*ANYWHERE, "custom.custom_layouts", "values.sums_are_added_in_the_order_of_their_axis"],
     8: ANYWHERE,

@@ -53,7 +53,8 @@ def test_the_public_names():
         "CustomLayout",
         *("Layout", "Mesh", "Plan", "RedistError", "Topology", "__version__", "audit", "backends"),
         *("enabled", "estimate"),
-        *("jit", "plan", "redistribute", "suggest", "target_devices", "testing", "tune", "verify"),
+        *("jit", "load", "plan", "redistribute", "save", "suggest", "target_devices", "testing"),
+        *("tune", "verify"),
     ]
     assert all(callable(getattr(redist, name)) for name in set(redist.__all__) - {"backends"})
 
@@ -129,9 +130,10 @@ MAY_IMPORT = {
     "_audit": ["_pass.entry", "_audit.report"],
     "_api": ["_jax", "_mpi"],
     "_tune": ["_api"],
+    "_storage": ["_jax", "_mpi"],
     "_estimate": ["_jax", "_xla"],
     "testing": ["backends.reference", "hypothesis"],
-    "": ["_audit", "_estimate", "_tune", "_verify", "testing"],
+    "": ["_audit", "_estimate", "_storage", "_tune", "_verify", "testing"],
     "_cli": [""],
     "__main__": ["_cli"],
 }

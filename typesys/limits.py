@@ -22,6 +22,7 @@ PIECES = 2**12
 PARTS = 2**10
 COMPILED_PARTS = 2**8
 OPERATIONS = 2**7  # on one element, where a value that is used twice may count twice
+SLABS = 2**20  # of one stored array
 
 
 def check(count: int, limit: int, what: str) -> None:

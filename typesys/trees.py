@@ -125,7 +125,11 @@ def _outline(node: Any) -> str:
 def _build(node: _Node | TreeLeaf) -> Any:
     if isinstance(node, TreeLeaf):
         return node.value
-    like, values = node.like, {key: _build(child) for key, child in node.children.items()}
+    return rebuilt(node.like, {key: _build(child) for key, child in node.children.items()})
+
+
+def rebuilt(like: Any, values: dict[Any, Any]) -> Any:
+    """A container of the same type, with other values."""
     if isinstance(like, dict):
         new = copy.copy(like)  # keeps the subclass and the order
         new.update(values)

@@ -61,7 +61,7 @@ class Terms:
         contents = {f"{i} {_VALUES}": store.contents(values[i]) for i in self._on_host}
         if dispute := store.compare(processes, self._topics | contents):
             place = dispute.topic.split()[0]
-            error = RedistError(_explain(dispute))
+            error = RedistError(explain(dispute))
             raise AtLeaf(int(place), error) if place.isdigit() else error
 
 
@@ -144,7 +144,7 @@ def withdraw(processes: Sequence[int], reason: BaseException) -> None:
         store.leave(processes, str(reason) or type(reason).__name__)
 
 
-def _explain(dispute: store.Dispute) -> str:
+def explain(dispute: store.Dispute) -> str:
     topic, words = dispute
     if topic == store.LEFT:
         [(process, reason)] = words.items()

@@ -43,7 +43,7 @@ def _one_a_line(value: object) -> str:
 
 
 def loads(text: str | bytes, expected: FileFormat) -> Entry:
-    fields, noun = _json(text, expected), expected.noun
+    fields, noun = parse(text, expected), expected.noun
     if not isinstance(fields, dict) or fields.get("format") != expected.name:
         article = "an" if noun[0] in "aeiou" else "a"
         raise RedistError(f'this is not {article} {noun}: it lacks "format": "{expected.name}"')
@@ -56,7 +56,7 @@ def loads(text: str | bytes, expected: FileFormat) -> Entry:
     return Entry(fields, "", noun)
 
 
-def _json(text: str | bytes, expected: FileFormat) -> object:
+def parse(text: str | bytes, expected: FileFormat) -> object:
     file = f"the {expected.noun}"
     if not isinstance(text, str | bytes | bytearray):
         raise RedistError(f"{file}'s text must be str or bytes, got {show(text)}")

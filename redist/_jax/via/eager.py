@@ -49,7 +49,7 @@ def _prepare(
     jobs = [
         job._replace(leaves=(*(whole[j] for j in job.leaves),), makes=job.leaves) for job in plain
     ]
-    jobs += (_job(group, routing) for group in itinerary.dealt(routing))
+    jobs += piece_jobs(routing)
     terms = None
     if jax.distributed.is_initialized():
         read = routing.sources | {whole[j]: each for j, each in checked.items()}
@@ -62,6 +62,11 @@ def _prepare(
             shares[j] = Share(f"{words} by via (#{store.digest(made[j].made)[:12]})", devices)
         terms = agreement.Terms([], options, shares)
     return Call(jobs, options.max_temp_bytes is not None, terms)
+
+
+def piece_jobs(routing: Itinerary) -> list[Job]:
+    """They keep those elements of an old array that no piece writes."""
+    return [_job(group, routing) for group in itinerary.dealt(routing)]
 
 
 def _job(group: groups.Group, routing: Itinerary) -> Job:

@@ -128,7 +128,8 @@ def routed(
             routing.deliveries[j].append(Delivery(i, origins, leg))
     least, j, task = max(needs)
     if budget is not None and budget < least:
-        raise arguments.AtLeaf(j, OverBudget(budget, task, least))
+        with arguments.at_leaf(j):
+            raise OverBudget(budget, task, least)
     return routing._replace(room=room)
 
 

@@ -1,0 +1,1 @@
+"""`redist.load` and `redist.save`: stored arrays as the sources and the targets of pieces."""

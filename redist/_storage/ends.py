@@ -1,0 +1,186 @@
+"""From the argument `source` or `target` to stored arrays, on JAX and on MPI alike."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from redist._storage import formats
+from redist._storage.drafts import Unpublished
+from redist._storage.pipeline import Team
+from redist._storage.stores import InFile, Sliced, Stored, attempt, flushing
+from redist.typesys import RedistError, limits
+from redist.typesys.errors import nearest, show
+from redist.typesys.via.arrays import Pieced
+
+Keys = tuple[Any, ...]
+TreeMap = Callable[[Callable[[Keys, Any], Any], Any], Any]  # gives a function each leaf's keys too
+
+
+def path_of(keys: Keys) -> str:
+    return "".join(f"[{key!r}]" for key in keys)
+
+
+def numbered(tree: Any, tree_map: TreeMap) -> tuple[list[Any], Any]:
+    """Its leaves, and a tree of their numbers."""
+    leaves = list[Any]()
+
+    def number(_: Keys, leaf: Any) -> int:
+        leaves.append(leaf)
+        return len(leaves) - 1
+
+    return leaves, tree_map(number, tree)
+
+
+def keyed(numbers: Any, tree_map: TreeMap) -> list[Keys]:
+    """The keys of each number in such a tree."""
+    found = dict[int, Keys]()
+    tree_map(lambda keys, number: found.setdefault(number, keys), numbers)
+    return [found[number] for number in range(len(found))]
+
+
+def _dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
+
+
+def _is_array(node: Any) -> bool:
+    return all(hasattr(node, name) for name in ("shape", "dtype", "__getitem__"))
+
+
+def _entry(tree: Any, keys: Keys, name: str) -> Any:
+    """What `tree`, which is called `name`, has under these keys."""
+    if isinstance(tree, formats.Tensors):
+        tree, keys = tree if keys else dict(tree), keys and (_dotted(keys),)
+    for key in keys:
+        if isinstance(tree, Stored) or _is_array(tree):
+            raise RedistError(f"{name} is one array, so it has no {show(key)}")
+        try:
+            named = isinstance(key, str) and not hasattr(tree, "keys")
+            tree, name = getattr(tree, key) if named else tree[key], name + path_of((key,))
+        except (LookupError, AttributeError, TypeError):
+            known = tree.keys() if hasattr(tree, "keys") else ()
+            raise RedistError(f"{name} has no {show(key)}{nearest(key, known)}") from None
+    return tree
+
+
+def _stored(array: Any, name: str, *, writes: bool) -> Stored:
+    if not _is_array(array):
+        raise RedistError(
+            f"{name} must be a stored array, with shape, dtype and slicing, but is {show(array)}"
+        )
+    with attempt(f"use {name}"):
+        return Sliced(name, array, writes=writes)
+
+
+def sources(source: Any, wanted: Any, tree_map: TreeMap, files: ExitStack) -> Any:
+    """A tree like `wanted`, with the stored array or arrays that each of its leaves names."""
+    name = "source"
+    if isinstance(source, str | os.PathLike):
+        path = formats.checked_path(source, name)
+        source, name = formats.opened(path, files), str(path)
+
+    def wrapped(keys: Keys, node: Any) -> Any:
+        limits.check(len(keys), limits.NESTING, "the depth of source")
+        if isinstance(node, Stored):
+            return node
+        if hasattr(node, "keys") and not _is_array(node):  # a group, as of HDF5 or Zarr
+            with attempt(f"list source{path_of(keys)}"):
+                members = {key: node[key] for key in sorted(node.keys())}
+            return tree_map(lambda inner, leaf: wrapped(keys + inner, leaf), members)
+        return _stored(node, "source" + path_of(keys), writes=False)
+
+    def named(keys: Keys, _: Any) -> Any:
+        return tree_map(lambda inner, leaf: wrapped(keys + inner, leaf), _entry(source, keys, name))
+
+    return tree_map(named, wanted)
+
+
+class Targets(NamedTuple):
+    """The store of each result, and the processes that can write to them."""
+
+    stores: Sequence[Stored]
+    writers: Sequence[int]
+
+
+@contextlib.contextmanager
+def targets(
+    target: Any, results: Sequence[tuple[Keys, Pieced]], of: str, team: Team
+) -> Iterator[Targets]:
+    """Once the block has ended on every process, all that it wrote is in `target`."""
+    arrays = [Stored(of + path_of(keys), made.shape, made.dtype) for keys, made in results]
+    is_path = isinstance(target, str | os.PathLike)
+    team.votes.state("whether target is a path", is_path)
+    with ExitStack() as files:
+        if not is_path:
+            with _in_place(target, [keys for keys, _ in results], arrays, team) as found:
+                yield found
+            return
+        names = [_dotted(keys) for keys, _ in results]
+        token = team.votes.broadcast(secrets.token_hex(4), 0)
+        draft = Unpublished(formats.checked_path(target, "target"), names, arrays, token)
+        if not team.rank:
+            files.callback(draft.discard)
+            draft.start()
+        team.votes.run(lambda: None)
+        with ExitStack() as written:
+            stores = draft.opened(written)
+            team.votes.run(lambda: None)  # or a refusal in the first would take the files away
+            yield Targets(stores, range(team.size))
+        team.votes.run(lambda: None)
+        if not team.rank:
+            draft.publish()
+
+
+@contextlib.contextmanager
+def _in_place(
+    target: Any, leaves: Sequence[Keys], arrays: Sequence[Stored], team: Team
+) -> Iterator[Targets]:
+    writers = [rank for rank, has in enumerate(team.votes.gather(target is not None)) if has]
+    if not writers:
+        raise RedistError("target is None; one process at least must pass a path or stored arrays")
+    with ExitStack() as files:
+        stores = []
+        for keys, array in zip(leaves, arrays, strict=True) if target is not None else ():
+            given, name = _entry(target, keys, "target"), "target" + path_of(keys)
+            stores.append(store := _writable(given, name, len(writers) > 1, files))
+            if (store.shape, store.dtype) != (array.shape, array.dtype):
+                raise RedistError(
+                    f"{name} has shape {store.shape} and dtype {store.dtype}, but {array.name} has "
+                    f"{array.shape} and {array.dtype}; create it with those, or convert with via"
+                )
+        forms = team.votes.broadcast([(s.storage.chunks, s.fortran) for s in stores], writers[0])
+        yield Targets(
+            stores
+            or [
+                Stored("target" + path_of(keys), a.shape, a.dtype, chunks and (*chunks,), fortran)
+                for keys, a, (chunks, fortran) in zip(leaves, arrays, forms, strict=True)
+            ],
+            writers,
+        )
+
+
+def _writable(array: Any, name: str, shared: bool, files: ExitStack) -> Stored:
+    store = _stored(array, name, writes=True)
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise RedistError(f"{name} is read-only")
+    mapped = isinstance(array, np.memmap) and array.mode != "c"
+    if mapped and isinstance(array.base, mmap.mmap) and Path(array.filename or "").is_file():
+        file = formats.written(Path(array.filename), name, files)
+        return InFile(name, array.shape, array.dtype, file, array.offset, store.fortran)
+    driver = getattr(getattr(array, "file", None), "driver", "mpio")  # h5py's
+    if shared and (driver != "mpio" or (isinstance(array, np.ndarray) and not mapped)):
+        raise RedistError(
+            f"{name} is {'in a file of serial HDF5' if driver != 'mpio' else 'in memory'}, which "
+            "several processes cannot write; pass it in one process, and None in all others"
+        )
+    if flush := getattr(array, "flush", None):
+        files.enter_context(flushing(flush, name))
+    return store

@@ -1,0 +1,147 @@
+"""Runs the stages of a load or a save: threads read or write while the caller's thread moves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from redist._storage.stores import Stored
+from redist.synthesis import Options
+from redist.typesys import RedistError, limits
+from redist.typesys.errors import OverBudget
+from redist.typesys.via.slabs import Ranges
+
+DEFAULT_BYTES = 2**28
+_THREADS = 4
+_SLABS = (
+    8  # in the budget: one for each thread or two for each of two batches, and the moves' share
+)
+_MOVES = 4  # and that is one in so many
+
+Task = Callable[[], object]
+
+
+class Votes(Protocol):
+    """As MPI's `Agreement`: whatever one process raises, all do at their next vote."""
+
+    def state(self, name: str, value: Hashable) -> None: ...
+    def gather(self, value: Any) -> list[Any]: ...
+    def broadcast(self, value: Any, root: int) -> Any: ...
+    def run(self, move: Callable[..., object], *arguments: Any) -> None: ...
+
+
+class Team(NamedTuple):
+    """The processes of a call, and this one's place among them."""
+
+    votes: Votes
+    rank: int
+    size: int
+
+
+class Budget(NamedTuple):
+    """How `max_temp_bytes` is shared out in a process."""
+
+    total: int
+
+    @classmethod
+    def of(cls, options: Options, stores: Iterable[Stored]) -> Budget:
+        """The default grows with the largest chunk, since a store reads and writes whole ones."""
+        if options.direct:
+            raise RedistError('strategy="direct" copies whole tiles, so it excludes load and save')
+        needs = [(1, "anything")]
+        for store in stores:
+            chunk, size = map(store.storage.nbytes, (store.storage.grain, store.shape))
+            needs.append((_SLABS * max(chunk, size // limits.SLABS), f"the slabs of {store.name}"))
+        (least, task), total = max(needs), options.max_temp_bytes
+        if total is None:
+            total = max(DEFAULT_BYTES, least)
+        if total < least:
+            raise OverBudget(total, task, least)
+        return cls(total)
+
+    @property
+    def slab(self) -> int:
+        return self.total // _SLABS
+
+    def planned(self, plan: Callable[[Options], Any], options: Options, sharing: int = 1) -> Any:
+        """What `plan` makes of options for devices, `sharing` of which have one memory."""
+        try:
+            return plan(
+                replace(options, max_temp_bytes=self.total // _MOVES // sharing, frugal=True)
+            )
+        except RedistError as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OverBudget):
+                cause = cause.__context__
+            if isinstance(cause, OverBudget):
+                raise OverBudget(
+                    self.total, "moving slabs", cause.least * _MOVES * sharing
+                ) from None
+            raise
+
+
+class SlabStage(NamedTuple):
+    """Its `steps` yield tasks for threads, and go on once those are done. Meanwhile it holds
+    `nbytes`, which all processes must count alike. Between processes, only the steps communicate.
+    """
+
+    nbytes: int
+    steps: Iterator[Sequence[Task]]
+
+
+def step(function: Callable[[], object]) -> Iterator[Sequence[Task]]:
+    """The steps of a stage that only calls `function`, once all stages before it have ended."""
+    yield ()
+    function()
+
+
+def reads(store: Stored, box: Ranges | None, padded: Any) -> list[Task]:
+    """The tasks that read a slab, if there is one, into the corner of an array."""
+    tasks: list[Task] = []
+    for part in store.storage.slabs(box, store.ample_bytes) if box else ():
+        dims = zip(part, box or (), strict=True)
+        place = padded[tuple(slice(r.start - at.start, r.stop - at.start) for r, at in dims)]
+        tasks.append(functools.partial(store.read, part, place))
+    return tasks
+
+
+def write(store: Stored, box: Ranges, tiles: Sequence[Any], along: int = 0) -> None:
+    """A slab, from the corner of `tiles` that lie side by side."""
+    padded = np.concatenate(tiles, along) if tiles[1:] else np.asarray(tiles[0])
+    store.write(box, padded[tuple(map(slice, map(len, box)))])
+
+
+def run(stages: Sequence[SlabStage], budget: Budget, votes: Votes) -> None:
+    """The threads work on one batch of stages while the last is finished, or the next begun."""
+    pool = ThreadPoolExecutor(_THREADS, "redist")
+
+    def advance(batch: Sequence[SlabStage], futures: list[Future[object]]) -> None:
+        for stage in batch:
+            futures += map(pool.submit, next(stage.steps, ()))
+
+    last, waiting = list[SlabStage](), list[Future[object]]()
+    try:
+        for batch in [*_batches(stages, budget.slab), []]:
+            votes.run(advance, batch, begun := list[Future[object]]())
+            while waiting:
+                waiting.pop(0).result()
+            votes.run(advance, last, [])
+            last, waiting = batch, begun
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batches(stages: Iterable[SlabStage], most: int) -> list[list[SlabStage]]:
+    batches, size = [list[SlabStage]()], 0
+    for stage in stages:
+        if batches[-1] and size + stage.nbytes > most:
+            batches.append([])
+            size = 0
+        batches[-1].append(stage)
+        size += stage.nbytes
+    return batches

@@ -1,0 +1,149 @@
+"""The rounds of a store on JAX: its slabs are a staged array on devices, and move as pieces."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.sharding import Mesh, NamedSharding
+
+from redist._jax.arguments import AtLeaf, Leaf
+from redist._jax.jobs import Job
+from redist._jax.via import eager, itinerary
+from redist._jax.via.itinerary import ResultLeaf, SourceLeaves
+from redist._storage import host_tiles, links, pipeline
+from redist._storage.links import Linked
+from redist._storage.pipeline import Budget, SlabStage, Task
+from redist.backends.jax import carrier, compat
+from redist.backends.jax.pieces import Sharded
+from redist.backends.jax.program import Spec
+from redist.synthesis import Options
+from redist.typesys import RedistError
+from redist.typesys.via.arrays import Pieced
+from redist.typesys.via.pieces import Piece
+from redist.typesys.via.slabs import Ranges, Rounds
+
+
+class _Staged(NamedTuple):
+    """A store's rounds, their array, this process's readers, and the most that a process holds."""
+
+    rounds: Rounds
+    side: Sharded
+    readers: list[int]
+    nbytes: int
+
+
+class Stager(NamedTuple):
+    """Makes the stages of stores whose slabs go through `devices`."""
+
+    devices: Sequence[Any]
+    options: Options
+    budget: Budget
+
+    def loading(
+        self, linked: Sequence[Linked], wanted: Mapping[int, tuple[Sharded, Pieced]], made: Any
+    ) -> list[SlabStage]:
+        """Stages that build the `wanted` results in `made`, a dict by their numbers."""
+        sides, stages, uses = {j: side for j, (side, _) in wanted.items()}, [], Counter[Any]()
+
+        def move(jobs: dict[Job, list[int]], staged: Any = None) -> None:
+            for job, numbers in jobs.items():
+                moved = job.run([staged] * len(job.leaves), [made.pop(j, None) for j in numbers])
+                made.update(zip(numbers, moved, strict=True))
+
+        def steps(each: Linked, staged: _Staged, first: Ranges, jobs: Any) -> Iterator[list[Task]]:
+            rounds, side, readers, _ = staged
+            boxes = [rounds.own(first, reader) for reader in readers]
+            held = host_tiles.empty(boxes, each.store.dtype, rounds.padded)
+            yield [task for box in held for task in pipeline.reads(each.store, box, held[box])]
+            tiles = [t for box in boxes for t in np.split(held[box], rounds.devices, rounds.along)]
+            move(jobs, host_tiles.put(side, tiles, carrier.own_devices(side.sharding.mesh)))
+
+        for each in linked:
+            staged = self._staged(each)
+            source = Leaf(
+                staged.side.aval, staged.rounds.shape, staged.side.sharding, True, (), None
+            )
+            for first, found in each.rounds(staged.rounds):
+                jobs = self._jobs([source], sides, found, each.store.name)
+                stages.append(SlabStage(staged.nbytes, steps(each, staged, first, jobs)))
+                uses.update(found.keys())
+        # A result of several rounds starts as zeros, so that its first needs no program of its own.
+        constants = {j: links.constants(result) for j, (_, result) in wanted.items()}
+        begun = {j: own for j, own in constants.items() if own or uses[j] != 1}
+        jobs = self._jobs([], sides, begun, "constants")
+        return [SlabStage(0, pipeline.step(functools.partial(move, jobs))), *stages]
+
+    def saving(
+        self, linked: Linked, values: Sequence[Any], leaves: Sequence[Leaf], writers: Sequence[int]
+    ) -> Iterator[SlabStage]:
+        rounds, side, readers, nbytes = self._staged(linked, writers)
+
+        def steps(first: Ranges, job: Job) -> Iterator[list[Task]]:
+            [staged] = job.run([values[i] for i in job.leaves], [None])
+            tiles, count = compat.buffers(staged), rounds.devices
+            yield [
+                functools.partial(pipeline.write, linked.store, box, own, rounds.along)
+                for k, reader in enumerate(readers)
+                if (box := rounds.own(first, reader)) and (own := tiles[k * count :][:count])
+            ]
+
+        for first, found in linked.rounds(rounds):
+            [job] = self._jobs(leaves, {0: side}, {0: links.numbered(found)}, linked.store.name)
+            yield SlabStage(nbytes, steps(first, job))
+
+    def _staged(self, linked: Linked, only: Sequence[int] = ()) -> _Staged:
+        """A process reads for all its devices at once, if one round will do or chunks are large.
+        Else each device is a reader, so that every round brings some of every tile."""
+        storage, box, most = linked.store.storage, linked.box, self.budget.slab
+        own = self._by_process()
+        active = [devices for process, devices in own.items() if not only or process in only]
+        count, shared = math.gcd(*map(len, own.values())), 1
+        order = [device for devices in active for device in devices[:count]]
+        rounds = Rounds.of(storage, box, most, len(active), len(self.devices) // count, count)
+        largest = max(map(len, active))
+        if rounds.slab != rounds.tile and storage.nbytes(storage.grain) * largest <= most:
+            order, count, shared = [device for devices in active for device in devices], 1, largest
+            rounds = Rounds.of(storage, box, most // shared, len(order), len(self.devices))
+        order = list(dict.fromkeys([*order, *(d for devices in own.values() for d in devices)]))
+
+        layout, me = rounds.layout(range(len(order))), jax.process_index()
+        mesh = Mesh(np.reshape(order, [*layout.mesh.shape.values()]), (*layout.mesh.shape,))
+        aval = ShapedArray(layout.shape, linked.store.dtype)
+        readers = [k for k, device in enumerate(order[::count]) if device.process_index == me]
+        side = Sharded(aval, NamedSharding(mesh, Spec(*layout.spec)))
+        return _Staged(rounds, side, readers, rounds.nbytes * shared)
+
+    def _by_process(self) -> dict[int, list[Any]]:
+        found = defaultdict(list)
+        for device in self.devices:
+            found[device.process_index].append(device)
+        return found
+
+    def _jobs(
+        self,
+        sources: Sequence[Leaf],
+        sides: Mapping[int, Sharded],
+        pieces: Mapping[Any, Sequence[Piece]],
+        name: str,
+    ) -> dict[Job, list[int]]:
+        """Those that write `pieces`, and the numbers in `sides` of each one's results."""
+        numbers, wanted = dict(enumerate(pieces, len(sources))), []
+        for (aval, dst), own in zip(map(sides.__getitem__, pieces), pieces.values(), strict=True):
+            made = Pieced(aval.shape, aval.dtype, tuple(own))
+            wanted.append(ResultLeaf(made, Leaf(aval, aval.shape, None, False, dst, None)))
+        given = SourceLeaves(len(sources), tuple(enumerate(sources)))
+        on_cpu = self.devices[0].platform == "cpu"
+        sharing = max(map(len, self._by_process().values())) if on_cpu else 1
+        try:
+            route = functools.partial(itinerary.routed, given, wanted)
+            jobs = eager.piece_jobs(self.budget.planned(route, self.options, sharing))
+        except AtLeaf as error:
+            raise RedistError(f"cannot move {name}: {error}") from None
+        return {job: [numbers[place] for place in job.makes] for job in jobs}
