@@ -43,7 +43,7 @@ _READ_AGAIN = 0.02  # the part of a checkpoint that may be, so that small arrays
 _SHARE_BYTES = 2**20  # the least that each of the processes with the same tile writes of it
 
 
-class _Loaded(NamedTuple):
+class _ToLoad(NamedTuple):
     """A result is built as `side`. If its `dst` asks for more, a move to that gives it."""
 
     side: Sharded
@@ -54,7 +54,7 @@ class _Loaded(NamedTuple):
 def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
     processes = agreement.involved(None, dst, None, paired=False) or [jax.process_index()]
     with meetings.team("load", processes) as team, ExitStack() as files:
-        options, of = Options.parse(**given), "source" if via is None else "via(source)"
+        options, of = pipeline.parsed(given), "source" if via is None else "via(source)"
         stored = ends.sources(source, dst if via is None else True, _tree_map, files)
         stores, numbers = ends.numbered(stored, _tree_map)
         tree, made = links.converted(via, numbers, [(s.shape, s.dtype) for s in stores], x64=False)
@@ -77,7 +77,7 @@ def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
         return outline.unflatten(map(results.get, range(len(made))))
 
 
-def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bool]]) -> _Loaded:
+def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bool]]) -> _ToLoad:
     _, leaf = leaves.describe(np.broadcast_to(np.zeros((), made.dtype), made.shape), dst, None)
     if leaf is None or (leaf.aval.dtype != made.dtype and not hasattr(dst, "dtype")):
         raise RedistError(
@@ -85,7 +85,7 @@ def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bo
             "with via, or with a dst that has a dtype"
         )
     side, is_all = side_for(leaf)
-    return _Loaded(side, rules.cast(made, side.aval.dtype), None if is_all else dst)
+    return _ToLoad(side, rules.cast(made, side.aval.dtype), None if is_all else dst)
 
 
 def _side(leaf: Leaf) -> tuple[Sharded, bool]:
@@ -98,7 +98,7 @@ def _side(leaf: Leaf) -> tuple[Sharded, bool]:
 
 def _loading(
     linked: Sequence[Linked],
-    wanted: dict[int, _Loaded],
+    wanted: dict[int, _ToLoad],
     results: dict[int, Any],
     options: Options,
     budget: Budget,
@@ -191,7 +191,7 @@ def save(target: Any, x: Any, via: Any, src: Any, given: dict[str, Any]) -> None
     if jax.process_index() not in processes:
         return
     with meetings.team("save", processes) as team:
-        options, described = Options.parse(**given), list[Any]()
+        options, described = pipeline.parsed(given), list[Any]()
         numbers = tree.unflatten(range(len(values)))
         claims = arguments.per_leaf("src", src, x, tree)
         for i, keys in enumerate(ends.keyed(numbers, _tree_map)):

@@ -161,7 +161,7 @@ class _OnRanks:
 def _call(name: str, comm: Any, given: dict[str, Any]) -> Iterator[_OnRanks]:
     context = context_of(comm)
     with context.call(name) as agreement, ExitStack() as files:
-        agreement.state("the options", options := Options.parse(**given))
+        agreement.state("the options", options := pipeline.parsed(given))
         yield _OnRanks(context, agreement, options, files)
 
 

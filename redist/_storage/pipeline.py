@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from redist._storage.stores import Stored
-from redist.synthesis import Options
+from redist.synthesis.options import NAMES, Options, check_names
 from redist.typesys import RedistError, limits
 from redist.typesys.errors import OverBudget
 from redist.typesys.via.slabs import Ranges
@@ -43,6 +43,13 @@ class Team(NamedTuple):
     size: int
 
 
+def parsed(given: dict[str, Any]) -> Options:
+    check_names(given, NAMES)
+    if (options := Options.parse(**given)).direct:
+        raise RedistError('strategy="direct" copies whole tiles, so it excludes load and save')
+    return options
+
+
 class Budget(NamedTuple):
     """How `max_temp_bytes` is shared out in a process."""
 
@@ -51,8 +58,6 @@ class Budget(NamedTuple):
     @classmethod
     def of(cls, options: Options, stores: Iterable[Stored]) -> Budget:
         """The default grows with the largest chunk, since a store reads and writes whole ones."""
-        if options.direct:
-            raise RedistError('strategy="direct" copies whole tiles, so it excludes load and save')
         needs = [(1, "anything")]
         for store in stores:
             chunk, size = map(store.storage.nbytes, (store.storage.grain, store.shape))
