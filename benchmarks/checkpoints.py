@@ -169,7 +169,10 @@ def measure(folder: Path, system: str, target: str, job: dict[str, Any]) -> list
     ]
     jobs = (json.dumps(job | {"number": number}) for number in range(job["processes"]))
     running = [subprocess.Popen([*command, each], stdout=subprocess.PIPE) for each in jobs]
-    figures = np.array([json.loads(p.communicate()[0].splitlines()[-1]) for p in running])
+    outputs = [process.communicate()[0] for process in running]
+    if any(process.returncode for process in running):
+        sys.exit(f"{system} failed")
+    figures = np.array([json.loads(output.splitlines()[-1]) for output in outputs])
     return [*figures[:, :2].max(axis=0), *figures[:, 2:].sum(axis=0)]
 
 
