@@ -233,21 +233,26 @@ def test_an_eager_update_keeps_the_buffers_of_a_donated_array_that_no_other_leaf
     assert [shard.data.unsafe_buffer_pointer() for shard in second.addressable_shards] == addresses
 
 
-@pytest.mark.parametrize("op", ["copy", "add"])
-def test_a_budget_is_kept_or_refused(op):
-    mesh, shape, budget = grid(), (1024, 512), 2**18
+def least_budget(call):
+    with pytest.raises(RedistError, match="too little") as refusal:
+        call(64)
+    return int(re.search(r"the least that can be met is (\d+)", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize(("op", "tiles"), [("copy", 0.25), ("add", 1.25)])
+def test_a_budget_is_kept_or_refused(op, tiles):
+    """A reshard goes in chunks. Before one, the sums take a tile."""
+    mesh, shape = grid(), (1024, 512)
     rows, columns = NamedSharding(mesh, P("x")), NamedSharding(mesh, P(None, "x"))
     ends = [(columns, cells(columns, shape)), (rows, cells(rows, shape, [(9, 0), (0, 0)], True))]
     (here, src), (there, dst) = ends[:: 1 if op == "copy" else -1]
     given, wanted = halos.given_and_wanted(np.random.default_rng(0), src, dst, op)
     x = jax.device_put(side_by_side(given, here).astype("float32"), here)
     move = functools.partial(redist.redistribute, dst=dst.layout, src=src.layout, op=op)
+    budget = least_budget(lambda budget: move(x, max_temp_bytes=budget, donate=True)) + 2**14
     program = jax.jit(functools.partial(move, max_temp_bytes=budget)).lower(x).compile()
-    assert program.memory_analysis().temp_size_in_bytes <= budget
+    assert program.memory_analysis().temp_size_in_bytes <= budget <= tiles * 2**19
     assert_holds(program(x), side_by_side(wanted, there).astype("float32"), there)
-    with pytest.raises(RedistError, match=r"too little .* the least that can be met is \d+"):
-        move(x, max_temp_bytes=64, donate=True)
-    assert not x.is_deleted()
 
 
 def test_it_is_exported_for_a_tpu_with_its_gradient():

@@ -1,21 +1,30 @@
 """The halos that JAX holds: one even tile on every device, with the same ghost cells around it.
 
-Such a halo is a few *zones*: the tiles themselves, and on each side a strip of the tiles shifted
-by one place, or by more. A zone has no element twice, so its messages are those of a plain tiling,
-and zones that are added one after another give every replica the same rounding.
+As for a collective, the table of such a halo is given by formula. Its rows make up *zones*: a box
+of ghost cells that is the same in every tile, and belongs to the tile some places on. Each set of
+replicas keeps to itself. Layouts here are those of the padded tiles side by side.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from redist.typesys import transfers
+from redist.typesys.chunks import Box
 from redist.typesys.layout import Layout, Shape
-from redist.typesys.mesh import Mesh
-from redist.typesys.tiling import Dimension, Tiling
-from redist.typesys.transfers import Transfers
+from redist.typesys.mesh import Ints
+
+_Strip = tuple[int, slice, slice]  # one dimension of a zone: its shift, `ghosts` and `owned`
+
+
+class Zone(NamedTuple):
+    """The cells `ghosts` of the positions `holders` are copies of the cells `owned` of `owners`."""
+
+    ghosts: Box
+    owned: Box
+    holders: Ints
+    owners: Ints
 
 
 class Ghosts(NamedTuple):
@@ -25,90 +34,75 @@ class Ghosts(NamedTuple):
     corners: bool = True
 
     @property
-    def any(self) -> bool:
-        return any(before or after for before, after, _ in self.dims)
+    def widths(self) -> list[tuple[int, int]]:
+        return [dim[:2] for dim in self.dims]
 
     @property
-    def has_blanks(self) -> bool:
-        return not (self.corners and all(ring or not (a or b) for a, b, ring in self.dims))
+    def any(self) -> bool:
+        return any(map(any, self.widths))
 
     def batched(self, dim: int) -> "Ghosts":
         return self._replace(dims=(*self.dims[:dim], (0, 0, False), *self.dims[dim:]))
 
     def added(self, shape: Shape, layout: Layout, sign: int = 1) -> Shape:
         """`shape` with the ghost cells of all tiles of `layout`, or for a `sign` of -1 without."""
-        dims = zip(shape, layout.partitions, self.dims, strict=False)
-        return tuple(size + sign * cut.parts * sum(widths[:2]) for size, cut, widths in dims)
+        dims = zip(shape, layout.partitions, self.widths, strict=False)
+        return tuple(size + sign * cut.parts * sum(sides) for size, cut, sides in dims)
 
-    def zones(self, layout: Layout) -> list[Tiling]:
-        """Those around the tiles of `layout`, the interior first."""
-        dims = [dict(_strips(*each)) for each in zip(layout.held.dims, self.dims, strict=True)]
-        return [
-            Tiling(layout.mesh, tuple(map(dict.__getitem__, dims, shifts)), exact=True)
-            for shifts in sorted(itertools.product(*dims), key=np.count_nonzero)
-            if self.corners or np.count_nonzero(shifts) < 2
-        ]
+    def interior(self, tile: Shape) -> Box:
+        return tuple(slice(a, n - b) for n, (a, b) in zip(tile, self.widths, strict=True))
 
+    def face(self, layout: Layout, d: int, *, relayed: bool = False) -> list[Zone]:
+        """The zones that stick out of dimension `d`, and of none before it, in row-major order.
 
-def _strips(tiles: Dimension, ghosts: tuple[int, int, bool]) -> Iterator[tuple[int, Dimension]]:
-    """For each shift, what a padded tile has of the tile so many places on."""
-    (before, after, periodic), part, n = ghosts, np.arange(len(tiles.lengths)), tiles.lengths[0]
-    if not (before or after):
-        yield 0, tiles
-        return
-    for shift in range(-before // n, (n + after - 1) // n + 1):
-        low, high = max(shift * n, -before), min(shift * n + n, n + after)
-        owner = (part + shift) % len(part)
-        length = (high - low) * (periodic | (owner == part + shift))
-        row = part, (owner - shift) * n + low, length, 1, 0, before + low, 0
-        yield shift, Dimension(tiles.part, tiles.lengths + before + after, row)
+        If the later faces have been filled, the corners can be `relayed` with their neighbours.
+        """
+        tile = layout.tile_shape
+        strips = [[(0, cells, cells)] for cells in self.interior(tile)]
+        strips[d] = [strip for strip in self._strips(d, tile[d]) if strip[0]]
+        for k in range(d + 1, len(tile)) if self.corners else ():
+            whole = slice(0, tile[k])
+            strips[k] = [(0, whole, whole)] if relayed else list(self._strips(k, tile[k]))
+        return [self._zone(layout, each) for each in itertools.product(*strips)]
+
+    def _strips(self, d: int, padded: int) -> Iterator[_Strip]:
+        before, after, _ = self.dims[d]
+        n = padded - before - after
+        for shift in range(-before // n, (n + after - 1) // n + 1):
+            start = before + shift * n
+            low, high = max(start, 0), min(start + n, padded)
+            yield shift, slice(low, high), slice(low - shift * n, high - shift * n)
+
+    def _zone(self, layout: Layout, strips: Sequence[_Strip]) -> Zone:
+        shifts, ghosts, owned = zip(*strips, strict=True)
+        tiles, counts = layout.held, [cut.parts for cut in layout.partitions]
+        parts = np.column_stack([dim.part for dim in tiles.dims])
+        grid = np.empty((*counts, tiles.copies[0]), np.int64)
+        grid[*parts.T, tiles.place] = np.arange(layout.mesh.size)
+        wrapped, periodic = (parts + shifts) % counts, [dim[2] for dim in self.dims]
+        holders = np.flatnonzero(((wrapped == parts + shifts) | periodic).all(axis=1))
+        return Zone(ghosts, owned, holders, grid[*wrapped.T, tiles.place][holders])
 
 
 class Halos(NamedTuple):
-    """The ghost cells of a move's two ends. It fills the target's, or else `adds` the source's.
-
-    `mesh` is the target's, where a program has those devices in another order.
-    """
+    """The ghost cells of a move's two ends. It fills the target's, or else `adds` the source's."""
 
     src: Ghosts
     dst: Ghosts
     adds: bool = False
-    mesh: Mesh | None = None
 
 
-class Turn(NamedTuple):
-    """A round whose rows have one extent. One that is `inside` reads the target, too."""
-
-    table: Transfers
-    inside: bool
-    adds: bool
-
-
-def turns(src: Layout, dst: Layout, halos: Halos) -> tuple[bool, list[Turn]]:
-    """Whether the source's interior is in its place, and the rounds. The layouts are those of
-    the padded tiles side by side. Each set of replicas keeps to itself."""
-    old, new = (
-        Layout(end.mesh, around.added(end.shape, end, -1), end.axes)
-        for end, around in ((src, halos.src), (dst, halos.dst))
-    )
-    if not old.tile_size:
-        return False, []
-    (given, *addends), (interior, *wanted) = halos.src.zones(old), halos.dst.zones(new)
-    first = transfers.between(given, interior, shared=old.free)
-    stays = bool(first.local.all())
-    update = stays and halos.src == halos.dst and src.tile_shape == dst.tile_shape
-    # Once a reshard has brought the interior, each zone takes one round from there.
-    inside = update or not (stays or halos.adds)
-    owners, free = (interior, new.free) if inside else (given, old.free)
-    pairs = [(a, interior) for a in addends] if halos.adds else [(owners, b) for b in wanted]
-    found = [] if update else [Turn(rows, False, False) for rows in _rounds(first)]
-    for pair in pairs:
-        table = transfers.between(*pair, shared=free)
-        found += [Turn(rows, inside, halos.adds) for rows in _rounds(table)]
-    return update, found
-
-
-def _rounds(table: Transfers) -> list[Transfers]:
-    """None of them pads a message."""
-    kinds = np.unique(np.column_stack([~table.local, table.extent]), axis=0, return_inverse=True)[1]
-    return [rows for k in np.unique(kinds) for rows in table.select(kinds.ravel() == k).rounds()]
+def sums(layout: Layout, zones: Sequence[Zone]) -> Iterator[tuple[Box, Ints, Ints]]:
+    """Boxes of the interior, each with the zones that it is in, and in which order each position
+    adds those. That is the table's order, by the holders' tiles, so all back ends round alike."""
+    holder = np.full((layout.mesh.size, len(zones)), layout.mesh.size)
+    for k, zone in enumerate(zones):
+        holder[zone.owners, k] = layout.held.first[zone.holders]
+    bounds = np.array([[(each.start, each.stop) for each in zone.owned] for zone in zones])
+    edges = (np.unique(dim).tolist() for dim in bounds.swapaxes(0, 1))
+    for box in itertools.product(*map(itertools.pairwise, edges)):
+        starts, stops = np.transpose(box)
+        among = np.flatnonzero(((bounds[..., 0] <= starts) & (stops <= bounds[..., 1])).all(axis=1))
+        if len(among):
+            order = np.argsort(holder[:, among], axis=1, kind="stable")
+            yield tuple(itertools.starmap(slice, box)), among, order

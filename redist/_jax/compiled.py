@@ -13,7 +13,6 @@ from redist._jax import primitive, shardings
 from redist._jax.request import Request
 from redist.backends.jax import compat
 from redist.backends.jax.program import cached
-from redist.typesys import interop
 
 Arrays = Sequence[jax.Array]
 
@@ -84,9 +83,9 @@ def single(
 def settle(request: Request, aval: ShapedArray) -> Request:
     """`request` with its plan made, as a program on the source's devices sees it."""
     if request.halos:
-        halos = request.halos._replace(mesh=interop.mesh_from_jax(request.dst.mesh))
-        return replace(request, dst=target_in_source_order(request), halos=halos)
-    plan = request.plan_for(aval, request.platform)  # a given one is fitted when it is lowered
+        plan = request.halo_move(aval, request.platform).plan
+    else:
+        plan = request.plan_for(aval, request.platform)  # a given one is fitted when it is lowered
     return replace(request, dst=target_in_source_order(request), plan=request.plan or plan)
 
 

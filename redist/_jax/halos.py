@@ -55,13 +55,14 @@ def attached(request: Request, leaf: Leaf) -> Request:
             f"only the compiler can tell how x, of type {leaf.aval}, lies; to fill a halo within "
             "max_temp_bytes, pass src= or use Explicit axes"
         )
+    strategy = request.options.strategy
     for asked, what in (
         (here and there and {*here} != {*there}, "a move to other devices"),
         (request.has_sums, "partial sums"),
         (request.host_kind, "host memory"),
         (request.converts(leaf.aval), f"a change of dtype to {request.dtype}"),
         (request.plan, f"plan = {show(request.plan)}"),
-        (request.options.direct, 'strategy="direct"'),
+        (strategy not in ("auto", "exchange"), f'strategy="{strategy}"'),
     ):
         if asked:
             raise RedistError(

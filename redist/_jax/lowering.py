@@ -109,7 +109,7 @@ def _run(
     request: Request, aval: ShapedArray, platform: str, apart: bool, exporting: bool
 ) -> Callable[..., jax.Array]:
     if request.halos:
-        move = request.halo_move(aval, platform)
+        move = request.halo_move(aval, platform, branch=apart)
         return functools.partial(program.run, move, on_tile=halos.run_tile)
     dtype = request.result(aval).dtype
     plan, buffers = request.program_plan(aval, platform)

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist._jax import planners, shardings, targets
-from redist.backends.jax import compat, cpu_direct, halos, host_offload, store
+from redist.backends.jax import compat, cpu_direct, host_offload, store
 from redist.backends.jax.halos import HaloMove
 from redist.synthesis import Options, fitting, synthesize
 from redist.typesys import (
@@ -155,13 +155,23 @@ class Request:
             return plan.fitted(memory.ACCELERATOR, plan.temp_bytes)  # it may be cut for a CPU
         return plan
 
-    def halo_move(self, aval: ShapedArray, platform: str, spare: int = 0) -> HaloMove:
+    def halo_move(
+        self, aval: ShapedArray, platform: str, spare: int = 0, branch: bool = False
+    ) -> HaloMove:
         """The same for halos, within what `spare` bytes leave of the budget."""
         assert self.halos
         src, _ = shardings.layouts(self.src, self.dst, aval.shape)
-        _, dst = shardings.layouts(self.src, self.dst, self.result(aval).shape)
-        dst = Layout(self.halos.mesh or dst.mesh, dst.shape, dst.axes)
-        return halos.fitted(src, dst, self.halos, aval.dtype, platform, self.budget, spare)
+        inner = ShapedArray(self.halos.src.added(aval.shape, src, -1), aval.dtype)
+        free = replace(self.options, strategy="exchange", max_temp_bytes=None)
+        plan = replace(self, halos=None, options=free)._plan(inner, platform)
+        spare += HaloMove(plan, self.halos).temp_bytes(platform)
+        path, own = "with ghost cells", memory.compiled_for(platform)
+        if not plan.steps and self.budget is not None and self.budget < spare:
+            raise OverBudget(self.budget, f"{plan.src} {path}", spare)
+        buffers = own._replace(temp_bytes=lambda *run: own.temp_bytes(*run) + spare)
+        plan = fitting.fitted(plan, buffers, self.budget, path)
+        plan = fitting.in_a_program(plan, buffers, self.budget, branch=branch)
+        return HaloMove(plan, self.halos)
 
     def program_plan(self, aval: ShapedArray, platform: str) -> tuple[Plan, Buffers]:
         """The plan that one program runs, and the buffers that it holds."""
