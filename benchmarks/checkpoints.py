@@ -3,8 +3,8 @@
     python -m benchmarks.checkpoints FOLDER [--scale 10] [--processes 2] [--cold]
 
 It needs `pip install safetensors orbax-checkpoint`, and writes its checkpoint to FOLDER. Each load
-has processes of its own, and is their first but for one of a tiny file, which imports what it needs.
-Each process reads its own copy, as hosts have a cache each. With `--cold`, that comes from the disk.
+runs in new processes, after one of a tiny file that imports what it needs. Each process reads its
+own copy, as hosts have a cache each. With `--cold`, that comes from the disk.
 """
 
 import argparse
@@ -158,15 +158,7 @@ def measure(folder: Path, system: str, target: str, job: dict[str, Any]) -> list
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         job = job | {"address": f"127.0.0.1:{probe.getsockname()[1]}"}
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.checkpoints",
-        str(folder),
-        "--worker",
-        system,
-        target,
-    ]
+    command = [sys.executable, "-m", __spec__.name, str(folder), "--worker", system, target]
     jobs = (json.dumps(job | {"number": number}) for number in range(job["processes"]))
     running = [subprocess.Popen([*command, each], stdout=subprocess.PIPE) for each in jobs]
     outputs = [process.communicate()[0] for process in running]
@@ -218,14 +210,8 @@ def main() -> None:
         ]
         for system, (seconds, peak, nbytes, reads) in zip(given.systems, medians, strict=True):
             io = ("mapped", "") if system == "load_file" else (f"{nbytes / size:.2f}", int(reads))
-            row(
-                target,
-                system,
-                f"{seconds:.2f}",
-                f"{seconds / medians[-1][0]:.2f}x",
-                round(peak),
-                *io,
-            )
+            speed = f"{seconds / medians[-1][0]:.2f}x"
+            row(target, system, f"{seconds:.2f}", speed, round(peak), *io)
 
 
 if __name__ == "__main__":

@@ -214,6 +214,21 @@ def test_any_pytree_and_any_kind_of_dst(way):
         assert_holds(redist.redistribute(y, ROWS), value.astype(y.dtype), ROWS)
 
 
+def test_ghost_cells_are_filled_by_load_and_left_out_by_save(way):
+    value = numbers(16, 4)
+    halo = redist.CustomLayout.with_halo(redist.Layout.from_jax(ROWS, (16, 4)), (1, 0), True)
+    y = load(Counted(value), halo)
+    assert_holds(y, value[(np.arange(0, 16, 2)[:, None] + np.arange(-1, 3)).ravel() % 16], ROWS)
+    save(target := Counted(0 * value), y.at[::4].set(-1), src=halo)
+    np.testing.assert_array_equal(target.array, value)
+
+
+def test_replicas_on_the_cpu_share_their_memory(way):
+    y = load(value := numbers(16, 8), COLUMNS)
+    assert_holds(y, value, COLUMNS)
+    assert len({shard.data.unsafe_buffer_pointer() for shard in y.addressable_shards}) == 4
+
+
 def test_tiles_in_another_device_layout_and_arrays_on_the_host_are_saved(way):
     value = numbers(8, 16)
     x = [jax.device_put(value, Format(Layout((1, 0)), COLUMNS)), value[::-1, ::2], 1.5]

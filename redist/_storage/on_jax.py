@@ -18,7 +18,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import Mesh, NamedSharding
 
-from redist._jax import agreement, api, arguments, leaves, placed, shardings
+from redist._jax import agreement, api, arguments, halos, leaves, placed, shardings
 from redist._jax.arguments import Leaf
 from redist._storage import ends, host_tiles, links, meetings, pipeline
 from redist._storage.ends import Keys
@@ -78,14 +78,16 @@ def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
 
 
 def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bool]]) -> _ToLoad:
-    _, leaf = leaves.describe(np.broadcast_to(np.zeros((), made.dtype), made.shape), dst, None)
+    like, inner = np.broadcast_to(np.zeros((), made.dtype), made.shape), halos.inner("dst", dst)
+    _, leaf = leaves.describe(like, inner, None)
     if leaf is None or (leaf.aval.dtype != made.dtype and not hasattr(dst, "dtype")):
         raise RedistError(
             f"it has dtype {made.dtype}, which JAX would narrow; set jax_enable_x64, or convert it "
             "with via, or with a dst that has a dtype"
         )
     side, is_all = side_for(leaf)
-    return _ToLoad(side, rules.cast(made, side.aval.dtype), None if is_all else dst)
+    rest = None if is_all and inner is dst else dst
+    return _ToLoad(side, rules.cast(made, side.aval.dtype), rest)
 
 
 def _side(leaf: Leaf) -> tuple[Sharded, bool]:
@@ -125,11 +127,17 @@ def _loading(
             functools.partial(host_tiles.fill, wanted[j].made, tiles[j]) for j in numbers
         ]
         for j in numbers:
-            each = [tiles[j][box] for box in boxes[j].values()]
-            results[j] = host_tiles.put(wanted[j].side, each, list(boxes[j]))
+            place(j, tiles[j])
+
+    def place(j: int, tiles: host_tiles.Tiles) -> None:
+        each = [tiles[box] for box in boxes[j].values()]
+        results[j] = host_tiles.put(wanted[j].side, each, list(boxes[j]))
 
     def finish(numbers: Sequence[int]) -> None:
         for j in numbers:
+            if (built := results[j]).sharding.num_devices < wanted[j].side.sharding.num_devices:
+                views, held = compat.host_views(built), boxes[j].items()
+                place(j, {box: views[device.id] for device, box in held if device.id in views})
             if (dst := wanted[j].dst) is not None:
                 results[j] = api.redistribute(results[j], dst, None, None, None, None, True, {})
 
@@ -138,8 +146,9 @@ def _loading(
         if k in affordable and held <= 2 * budget.slab:
             yield SlabStage(held, on_host(numbers, shares[k]))
         else:
-            stager = Stager(compat.device_order(wanted[numbers[0]].side.sharding), options, budget)
-            yield from stager.loading(stores, {j: wanted[j][:2] for j in numbers}, results)
+            sides = {j: (_distinct(wanted[j].side), wanted[j].made) for j in numbers}
+            stager = Stager(compat.device_order(sides[numbers[0]][0].sharding), options, budget)
+            yield from stager.loading(stores, sides, results)
         yield SlabStage(0, pipeline.step(functools.partial(finish, numbers)))
 
 
@@ -166,6 +175,24 @@ def _boxes(sharding: NamedSharding, shape: Shape, everywhere: bool = False) -> d
         for device in compat.device_order(sharding)
         if everywhere or device in sharding.addressable_devices
     }
+
+
+@functools.lru_cache(maxsize=256)
+def _distinct(side: Sharded) -> Sharded:
+    """Without the replicas that can share a buffer, as CPU devices of one process can."""
+    holders = defaultdict[Ranges, dict[int, Any]](dict)
+    for device, box in _boxes(side.sharding, side.aval.shape, True).items():
+        holders[box].setdefault(device.process_index, device)
+    replicas = {len(devices) for devices in holders.values()}
+    kept = [[*holders[box].values()] for box in sorted(holders, key=lambda b: [r.start for r in b])]
+    if _has_device_memory(side.sharding) or len(replicas) > 1 or not side.aval.size:
+        return side
+    if len(kept) * max(replicas) == side.sharding.num_devices:
+        return side
+    counts = [size // tile for size, tile in zip(side.aval.shape, side.tile_shape, strict=True)]
+    names = [f"tiles{d}" for d in range(len(counts))]
+    mesh = Mesh(np.reshape(kept, (*counts, -1)), (*names, "replicas"))
+    return side._replace(sharding=NamedSharding(mesh, jax.P(*names)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -221,6 +248,8 @@ def _source(value: Any, src: Any, *, alone: bool) -> tuple[Any, Leaf]:
     """An array that the other processes cannot know of is taken to be the same in all."""
     if not isinstance(value, tracing.ARRAYS):
         raise RedistError(f"it must be an array, but is {show(value)}")
+    if (inner := halos.inner("src", src)) is not src:
+        value, src = api.redistribute(value, inner, src, None, None, None, False, {}), None
     if isinstance(value, jax.Array):
         data, leaf = leaves.describe(value, value.sharding, src)
         if leaf is None or data is not value:
