@@ -45,7 +45,9 @@ def test_fused_sampler():
 
 @pytest.mark.network
 def test_gpt2():
-    assert "28 arrays moved exactly" in run("gpt2_fsdp_to_tp.py", "--layers", "2")
+    output = run("gpt2_checkpoint.py")
+    assert "next token: 6342" in output  # " Paris"
+    assert "160 tensors saved as they were published" in output
 
 
 @pytest.mark.frameworks
