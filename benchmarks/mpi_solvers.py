@@ -139,7 +139,10 @@ def halos(rounds: int, seed: int, op: str = "copy") -> Iterator[Row]:
                 if not np.array_equal(result, want):
                     raise RuntimeError(f"{name} is wrong")
             u[...] = 0  # or repeated sums would overflow
-            return race({name: run for name, (run, _) in runs.items()}, rounds)
+            calls = {name: run for name, (run, _) in runs.items()}
+            # PETSc passes over the whole tile, so whatever came next would find the caches cold.
+            apart = {"PETSc": calls.pop("PETSc")} if "PETSc" in calls else {}
+            return race(calls, rounds) | race(apart, min(rounds, 7))
 
     for shape in [(64,) * 2, (512,) * 2, (4096,) * 2, (32,) * 3, (128,) * 3, (256,) * 3]:
         for width in (1, 2):

@@ -20,6 +20,7 @@ CUSTOM = [
     "custom.halos_in_place",
     "custom.random_halos_both_ways",
     "custom.halos_both_ways_in_place",
+    "custom.overlapping_tiles_are_added",
 ]
 ANYWHERE = [*ALONE, "values.random_problems:direct"]
 CHECKS = {
@@ -37,6 +38,8 @@ CHECKS = {
         "custom.custom_layouts_in_any_views",
         "custom.halos_in_place:direct",
         "steps.requests_and_fields",
+        "custom.faces_go_with_their_blanks",
+        "custom.bad_sums_are_refused_everywhere",
         "custom.long_halos_are_split_alike",
         "custom.large_faces_wrap_within_a_tile",
         "steps.a_checked_move_lets_arrays_be_resized",

@@ -39,6 +39,7 @@ INTERLEAVED_BYTES = 32 * 1024  # between boxes of one array, NumPy copies throug
 # NumPy adds what is swapped, unaligned or strided in three buffers, by default of 8,192 elements.
 _BUFFERED_ELEMENTS = 512
 
+_SHORT_LOOP = 8  # elements that cost less to add than their loop does to start
 _HUGE_PAGE_BYTES = 2**21
 _THREAD_BYTES = 2**20  # less is copied before another thread has woken
 _THREADS = min(os.cpu_count() or 1, 8)
@@ -54,12 +55,22 @@ def copy(source: Array, target: Array) -> None:
 
 def pairs(source: Array, target: Array) -> Iterator[Pair]:
     """The assignments that copy a box, in whichever orders its two ends lie; none onto itself."""
-    if coincide(source, target):
+    if not target.size or coincide(source, target):
         return
-    how = ranks(source), ranks(target), _UNBUFFERED_BLOCK_BYTES
-    limit = INTERLEAVED_BYTES if np.may_share_memory(source, target) else CACHE_BYTES
+    how, limit = (ranks(source), ranks(target), _UNBUFFERED_BLOCK_BYTES), CACHE_BYTES
+    if np.may_share_memory(source, target):
+        run, loops = runs(source.shape, source.strides, source.itemsize)
+        if len(loops) == 1 and source.strides == target.strides and run <= CACHE_BYTES:
+            yield _vector(source, run), _vector(target, run)  # which NumPy copies with no temporary
+            return
+        limit = INTERLEAVED_BYTES
     for old, new in zip(blocks(source, *how), blocks(target, *how), strict=True):
         yield from paired(old, new, limit)
+
+
+def _vector(box: Array, run: int) -> Array:
+    """A box of evenly spaced runs, with each run as one element."""
+    return box.reshape(-1, run // box.itemsize).view((np.void, run))[:, 0]
 
 
 def coincide(a: Array, b: Array) -> bool:
@@ -133,15 +144,27 @@ def add(total: Array, *addends: Array, out: Array | None = None) -> None:
 def quietly(function: Callable[[Any], None]) -> Callable[[Any], None]:
     """`function` with the settings of `add`, which it then does not have to make at each call."""
     with np.errstate(all="ignore"):
-        np.setbufsize(_BUFFERED_ELEMENTS)
+        np.setbufsize(16)  # with less than a row, it does not copy rows
         run: Callable[..., None] = contextvars.copy_context().run
     return partial(run, function)
 
 
 def addable(source: Array, target: Array) -> Iterator[Pair]:
-    """A box in parts for which NumPy needs no large temporary."""
-    limit = INTERLEAVED_BYTES if np.may_share_memory(source, target) else sys.maxsize
-    return zip(typed(source, limit), typed(target, limit), strict=True)
+    """A box in parts that NumPy adds with small temporaries, and in long loops if in C order."""
+    if not target.size:
+        return iter(())
+    source, target = (np.atleast_1d(box.squeeze()) for box in (source, target))
+    order = list(slowest_first(target.shape, ranks(target)))
+    if target.shape[order[-1]] <= _SHORT_LOOP and (
+        long := [d for d in order if target.shape[d] > _SHORT_LOOP]
+    ):
+        order.append(order.pop(order.index(long[-1])))
+    limit = sys.maxsize
+    try:
+        np.shares_memory(source, target, 1)  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:  # as for NumPy itself, which then copies
+        limit = INTERLEAVED_BYTES
+    return zip(*(typed(box.transpose(order), limit) for box in (source, target)), strict=True)
 
 
 def folded(shape: Shape, old: Shape, new: Shape, itemsize: int) -> tuple[int, np.dtype[np.void]]:

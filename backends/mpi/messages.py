@@ -12,9 +12,8 @@ import numpy as np
 
 from redist.backends.host import strided
 from redist.backends.host.strided import StridedBoxes
-from redist.typesys import AnyLayout, AnyStep, indexing, memory
+from redist.typesys import AnyLayout, AnyStep, indexing
 from redist.typesys.chunks import Chunks
-from redist.typesys.custom.layout import halo_of, has_owners
 from redist.typesys.layout import Shape
 from redist.typesys.steps import POINT_TO_POINT, SUMMING, on_meshes
 from redist.typesys.strided import StridedBox, StridedSlice
@@ -23,7 +22,6 @@ from redist.typesys.transfers import Transfers
 # With two ranks along a periodic dimension, a message has both faces of a tile. Large ones copy
 # more quickly one after the other than interleaved.
 _HALVED_ELEMENTS = 512
-OWN = -1  # the peer of what a rank adds from its own tile
 
 
 class Message(NamedTuple):
@@ -38,20 +36,6 @@ class Messages(NamedTuple):
     sends: list[Message]
     receives: list[Message]
     kept: tuple[StridedBoxes, StridedBoxes]  # in the source and in the target
-
-
-class Addends(NamedTuple):
-    """What an exchange adds, after its `Messages` have brought the owners' values.
-
-    `receives` are in the order of the sum. One that is from `OWN` reads the boxes `own`.
-    """
-
-    sends: Sequence[Message] = ()
-    receives: Sequence[Message] = ()
-    own: StridedBoxes = ()
-    zeros: tuple[StridedBoxes, StridedBoxes] = (), ()  # of the target, at the start and at the end
-    piece: int = 0  # the most bytes of a field in one message, and on their way to a rank
-    nbytes: int = 0  # of a field, from other ranks
 
 
 class Load(NamedTuple):
@@ -91,8 +75,8 @@ class RankStep:
     """
 
     def __init__(self, step: AnyStep, chunks: Chunks, rank: int, order: str = "C") -> None:
-        self.step, self.chunks, self._rank = step, chunks, rank
-        self._dims = slice(None, None, -1 if order == "F" else 1)
+        self.step, self.chunks, self.rank = step, chunks, rank
+        self.dims = slice(None, None, -1 if order == "F" else 1)
         self.places: dict[int, int] = {}
         mesh = step.before.mesh
         if on_meshes(step) and step.kind not in POINT_TO_POINT and rank in mesh:
@@ -101,52 +85,33 @@ class RankStep:
 
         table = Transfers.of(step, rank)
         adds = table.adds & (step.kind == "exchange_add")
-        self.messages = self._listed(table.select(~adds))
-        self._adding = table.select(adds)
+        self.messages = self.listed(table.select(~adds))
+        self.adding = table.select(adds)
 
-    def _listed(self, table: Transfers) -> Messages:
-        rank, sends, receives = self._rank, [], []
+    def listed(self, table: Transfers) -> Messages:
+        rank, sends, receives = self.rank, [], []
         kept: tuple[StridedBoxes, StridedBoxes] = (), ()
         # All rows between two ranks make one message.
         for (sender, receiver), rows in groupby(table.rows(), lambda row: row[:2]):
             sources, targets = zip(*((row.source, row.target) for row in rows), strict=True)
             if sender == receiver:
-                kept = self._oriented(sources), self._oriented(targets)
+                kept = self.oriented(sources), self.oriented(targets)
             elif sender == rank:
-                sends.append(Message(self._turn(rank, receiver), receiver, self._oriented(sources)))
+                sends.append(Message(self._turn(rank, receiver), receiver, self.oriented(sources)))
             else:
-                receives.append(Message(self._turn(sender, rank), sender, self._oriented(targets)))
+                receives.append(Message(self._turn(sender, rank), sender, self.oriented(targets)))
         return Messages(sends, receives, kept)
 
-    def addends(self, room: int) -> Addends:
-        """Those of the step, with an inbox of about `room` bytes, which all ranks give alike."""
-        step, rank, size = self.step, self._rank, self.step.dtype.itemsize
-        if step.kind != "exchange_add":
-            return Addends()
-        sends, receives, (own, place) = self._listed(self._adding)
-        nbytes = sum(strided.size(message.boxes) for message in receives) * size
-        order = dict.fromkeys(self._adding.sender[self._adding.receiver == rank].tolist())
-        by_peer = {message.peer: message for message in receives} | {rank: Message(0, OWN, place)}
-        shape, zeros = shape_on(step.after, rank), list[StridedBox]()
-        whole = [slice(0, n) for n in shape or ()]
-        if shape and has_owners(step.before) and (halo := halo_of(step.after)):
-            for d, inside in enumerate(halo.inside(rank)):
-                for side in slice(0, inside.start), slice(inside.stop, shape[d]):
-                    zeros += strided.of_box((*whole[:d], side, *whole[d + 1 :]))
-        first = [] if shape is None or has_owners(step.before) else strided.of_box(tuple(whole))
-        piece = max(room // size, memory.least_piece(step) // 2, 1) * size
-        both = self._oriented(tuple(first)), self._oriented(tuple(zeros))
-        return Addends(sends, [by_peer[peer] for peer in order], own, both, piece, nbytes)
-
-    def _oriented(self, boxes: StridedBoxes) -> StridedBoxes:
+    def oriented(self, boxes: Sequence[StridedBox]) -> StridedBoxes:
         if self.chunks.chunk != self.chunks.block:
             [box] = strided.each_box(boxes)
             start, extent = [cut.start for cut in box], [cut.length for cut in box]
             boxes = strided.of_box(self.chunks.box(start, extent))
-        each = [one[self._dims] or ((StridedSlice(0, 1),),) for one in boxes]
-        if len(each) > 1 or strided.size(each) < _HALVED_ELEMENTS:
-            return tuple(each)
-        return tuple(strided.halves(each[0]))
+        each = [one[self.dims] or ((StridedSlice(0, 1),),) for one in boxes]
+        large = (strided.size([box]) >= _HALVED_ELEMENTS for box in each)
+        return tuple(
+            half for box in each for half in (strided.halves(box) if next(large) else [box])
+        )
 
     def load(self, hosts: Sequence[int], source: Shape, target: Shape) -> Load:
         """The step reads from a dense array of shape `source` and writes one of `target`."""
@@ -156,12 +121,12 @@ class RankStep:
             (sends, self.step.before, source),
             (receives, self.step.after, target),
         ):
-            chunk = view_on(layout, self._rank, self.chunks, self.chunks.chunk)[self._dims]
+            chunk = view_on(layout, self.rank, self.chunks, self.chunks.chunk)[self.dims]
             for message in side:
                 each = [strided.clipped(box, chunk) for box in message.boxes]
                 sizes.append(strided.size(each))
-                runs.append(sum(_runs(box, array[self._dims]) for box in each))
-        near = [hosts[message.peer] == hosts[self._rank] for message in sends + receives]
+                runs.append(sum(_runs(box, array[self.dims]) for box in each))
+        near = [hosts[message.peer] == hosts[self.rank] for message in sends + receives]
         return Load(
             peers=max(len(sends), len(receives)),
             message_bytes=max(sizes, default=0) * self.step.dtype.itemsize,
@@ -177,8 +142,8 @@ class RankStep:
 
         Each element is summed once, so all members end with the same bits.
         """
-        rank = self._rank
-        shape = view_on(self.step.after, rank, self.chunks, self.chunks.chunk)[self._dims]
+        rank = self.rank
+        shape = view_on(self.step.after, rank, self.chunks, self.chunks.chunk)[self.dims]
         if 0 in shape:
             return Messages([], [], ((), ())), Messages([], [], ((), ()))
         shares = dict(zip(self.places, _shares(shape, len(self.places)), strict=True))
@@ -212,27 +177,6 @@ class RankStep:
 def addend_turn(sender: int, receiver: int) -> int:
     """By places in the group. Each member gets its addends in order, a turn behind the last."""
     return sender + receiver
-
-
-def wrapped(messages: Messages, shape: Shape) -> list[Message]:
-    """The sends of a halo in place, for a rank that first copies what it keeps.
-
-    Along a periodic dimension that it holds whole, its ghost cells are then just what its peers
-    need for theirs, so a face goes with its corners in long runs.
-    """
-    old, new = messages.kept
-    if len(old) != 1:
-        return messages.sends
-    filled = [
-        cuts if sum(s.length for s in places) == size else None
-        for cuts, places, size in zip(old[0], new[0], shape, strict=True)
-    ]
-
-    def whole(box: StridedBox) -> StridedBox:
-        dims = zip(box, filled, shape, strict=True)
-        return tuple((StridedSlice(0, size),) if cuts == own else cuts for cuts, own, size in dims)
-
-    return [m._replace(boxes=tuple(map(whole, m.boxes))) for m in messages.sends]
 
 
 def _runs(box: StridedBox, shape: Shape) -> int:

@@ -15,11 +15,12 @@ from redist.backends.host.copy import Array
 from redist.backends.host.strided import StridedBoxes
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, Work
+from redist.backends.mpi.halos import Extras
 from redist.backends.mpi.handles import Handles
-from redist.backends.mpi.messages import Addends, Load, RankStep, shape_on, view_on
+from redist.backends.mpi.messages import Load, RankStep, shape_on, view_on
 from redist.backends.mpi.methods.binding import Binding
 from redist.backends.mpi.methods.posted import Posted
-from redist.backends.mpi.methods.select import Loaded, all_at_once, make_stages
+from redist.backends.mpi.methods.select import all_at_once, make_stages
 from redist.typesys import AnyPlan, memory
 from redist.typesys.chunks import Chunks
 from redist.typesys.custom.layout import has_blanks
@@ -91,7 +92,7 @@ class RankProgram:
                 self._between.insert(place, (dense[side], self._buffer_bytes))
                 self._buffer_bytes += -(-math.prod(dense[side]) * plan.dtype.itemsize // 64) * 64
 
-        loaded: list[Loaded] = []
+        loaded: list[tuple[RankStep, Load]] = []
         slices: list[list[StridedBoxes]] = [[]]  # before each stage
         arrays = pairwise(dense)
         for number, step in enumerate(plan.steps, 1):
@@ -100,7 +101,7 @@ class RankProgram:
                 slices[-1].append(part.messages.kept[0])
             else:
                 own = part.load(context.hosts, *next(arrays))
-                loaded.append(Loaded(part, own, Load(*agreement.largest(*own))))
+                loaded.append((part, Load(*agreement.largest(*own))))
                 slices.append([])
         how = plan.schedule.method, room, self._spare, self._handles
         self._stages = list(
@@ -186,7 +187,8 @@ class RankProgram:
         plan, rank, whole = self.plan, self._context.rank, Chunks.whole(self.plan.src.shape)
         part = RankStep(plan.as_exchange().steps[0], whole, rank, self._order)
         shapes = [view_on(end, rank, whole) for end in (plan.src, plan.dst)]
-        return shapes, [], all_at_once(self._context, part, self._spare, self._handles, Addends())
+        how = self._spare, self._handles, part.messages, Extras()
+        return shapes, [], all_at_once(self._context, part, *how)
 
     def _ends(self, shapes: list[Shape], *sides: Fields) -> list[list[Array]]:
         return [

@@ -14,6 +14,7 @@ from redist import CustomLayout, Layout, Mesh
 from redist.backends import reference
 from redist.backends.mpi import prepare
 from redist.backends.mpi.methods import binding, posted
+from redist.synthesis.options import OPS
 from tests import halos
 from tests.on_mpi.support import (
     METHODS,
@@ -152,8 +153,8 @@ def halos_in_place(comm, methods=METHODS):
             update([tile, tile], out=[tile, tile])
 
 
-def random_halos_both_ways(comm):
-    for seed in range(60 if comm.size <= 2 else 24):
+def random_halos_both_ways(comm, seeds=None):
+    for seed in seeds or range(60 if comm.size <= 2 else 24):
         op, rng = ("add", "add", "copy")[seed % 3], np.random.default_rng([comm.size, seed])
         src, dst, given, wanted = halos.random_move(rng, comm.size, op)
         tile, want = given.get(comm.rank), wanted.get(comm.rank)
@@ -166,31 +167,104 @@ def random_halos_both_ways(comm):
                 assert_same(result, want, (seed, plan))
 
 
-def halos_both_ways_in_place(comm):
+def both_ways_in_place(comm, rng, inner, cells, order="C", fields=1, **options):
     """Sums of random numbers have the reference's bits only if they are taken in its order."""
-    for seed in range(40 if comm.size <= 2 else 16):
+    halo, rank = cells.layout, comm.rank
+    given = {d: rng.random(halo.local_shape(d)) for d in cells.counted}
+    given = {d: given[twin] for d, twin in cells.twin.items()}
+    for dst, op in (halo, "add"), (inner, "add"), (halo, "copy"):
+        plan = redist.plan(halo, dst, "f8", op=op, **options)
+        if rng.random() < 0.3:  # the least room: addends take turns
+            plan = replace(plan, schedule=plan.schedule._replace(piece=None))
+        want = reference.run(plan, given).get(rank)
+        if rank in given and op == "copy":  # which leaves the other ghost cells alone
+            want = np.where(cells.used[rank] < 0, given[rank], want)
+        with prepare(plan, comm, check=False, order=order) as move:
+            for call in move, lambda *arrays: move.start(*arrays).wait():
+                tiles = outs = [None] * fields
+                if rank in given:
+                    tiles = outs = [given[rank].copy(order) for _ in range(fields)]
+                    if dst is inner:
+                        outs = [tile[halo.form.inside(rank)] for tile in tiles]
+                call(tiles, outs)
+                for out in outs:
+                    assert_same(out, want, plan)
+                if rank in given and dst is inner:  # the source's ghost cells are only read
+                    ghosts = cells.interior[rank] < 0
+                    assert_same(tiles[0][ghosts], given[rank][ghosts], plan)
+
+
+def halos_both_ways_in_place(comm, seeds=None):
+    for seed in seeds or range(40 if comm.size <= 2 else 16):
         rng = np.random.default_rng([comm.size, seed])
         shape = rng.integers(1, 40, rng.integers(1, 4)).tolist()
         inner, twin = halos.random_inner(rng, comm.size, shape)
-        if not isinstance(inner, Layout):
-            continue
-        cells, inside = halos.random_halo(rng, inner, twin), comm.rank in inner.mesh
-        halo = cells.layout
-        given = {d: rng.random(halo.local_shape(d)) for d in cells.counted}
-        given = {d: given[twin[d]] for d in twin}
-        for dst, op in (halo, "add"), (inner, "add"), (halo, "copy"):
-            plan = redist.plan(halo, dst, "f8", op=op)
-            plan = replace(plan, schedule=plan.schedule._replace(piece=None)) if seed % 2 else plan
-            want = reference.run(plan, given).get(comm.rank)
-            if inside and op == "copy":  # which leaves the other ghost cells alone
-                want = np.where(cells.used[comm.rank] < 0, given[comm.rank], want)
-            with prepare(plan, comm, check=False) as move:
-                for call in move, lambda *arrays: move.start(*arrays).wait():
-                    tile = out = given[comm.rank].copy() if inside else None
-                    if inside and dst is inner:
-                        out = tile[halo.form.inside(comm.rank)]
-                    assert call(tile, out) is out
-                    assert_same(out, want, (seed, plan))
+        if isinstance(inner, Layout):
+            both_ways_in_place(comm, rng, inner, halos.random_halo(rng, inner, twin))
+
+
+def faces_go_with_their_blanks(comm, seeds=range(8)):
+    """Large faces of slabs and pencils take the ghost cells past an edge along, as one run."""
+    for seed in seeds:
+        rng, order = np.random.default_rng([comm.size, seed]), "CF"[seed % 4 == 1]
+        counts = MPI.Compute_dims(comm.size, 2) if seed % 2 else [comm.size, 1]
+        dims = slice(None, None, -1 if order == "F" else 1)
+        shape, spec = [3 * comm.size + 1, *rng.integers(70, 90, 2).tolist()], ["x", "y", None]
+        inner = Layout(Mesh(dict(zip("xy", counts, strict=True))), shape[dims], spec[dims])
+        widths = rng.integers([[1], [0], [1]], 3, (3, 2)).tolist()
+        periodic = [bool(seed % 3), seed % 8 > 5, False]
+        how = widths[dims], periodic[dims], seed % 5 != 3
+        cells = halos.cells(inner, {rank: rank for rank in range(comm.size)}, *how)
+        both_ways_in_place(comm, rng, inner, cells, order, fields=1 + (seed % 3 == 2))
+
+    halo = CustomLayout.with_halo(Layout(Mesh({"x": comm.size}), (8, 64, 64), ["x"]), 1)
+    tile, runs = np.zeros(halo.local_shape(comm.rank)), []
+    with mock.patch.object(binding, "_request", wraps=binding._request) as request:
+        for op in "copy", "add":
+            redist.redistribute(tile, halo, src=halo, comm=comm, out=tile, op=op)
+            runs += [call.args[2].count_ for call in request.call_args_list]
+    assert {*runs} == {tile[0].nbytes}, runs
+
+
+def overlapping_tiles_are_added(comm):
+    """Equal listed tiles each count, and what no tile has is zero."""
+    boxes = {rank: S[: 5 + rank // 2, 1:] for rank in range(comm.size)}
+    src, dst = CustomLayout((9, 4), boxes), Layout(Mesh({"x": comm.size}), (9, 4))
+    for dtype in "i1", ">f4", "c16", ml_dtypes.bfloat16:
+        want, out = np.zeros(src.shape, dtype), np.full(src.shape, 9, dtype)
+        for rank, box in boxes.items():
+            want[box] += np.array(rank + 1, dtype)
+        tile = np.full(src.local_shape(comm.rank), comm.rank + 1, dtype)
+        redist.redistribute(tile, dst, src=src, comm=comm, op="add", out=out)
+        assert_same(out, want, dtype)
+
+
+def bad_sums_are_refused_everywhere(comm):
+    rows = Layout(Mesh({"x": comm.size}), (8, 6), ["x"])
+    halo, last = CustomLayout.with_halo(rows, 1, periodic=True), comm.rank == comm.size - 1
+    padded = np.ones(halo.local_shape(comm.rank))
+
+    def add(x=padded, dst=rows, **options):
+        return redist.redistribute(x, dst, **{"src": halo, "comm": comm, "op": "add", **options})
+
+    for message, options in [
+        ("op must be one of", {"op": "max" if last else "add"}),
+        ("disagree about the options", {"op": "copy" if last else "add"}),
+        ("x has shape", {"x": padded[1:] if last else padded}),
+        ("op='add' needs a dtype of numbers", {"x": padded.astype(bool)}),
+        ("out overlaps x", {"out": padded[:-2, :-2] if last else None}),
+        ("excludes via", {"via": abs}),
+        ("plan= runs a plan as it is", {"plan": redist.plan(halo, rows, "f8")}),
+        ("max_temp_bytes", {"max_temp_bytes": 0}),
+    ]:
+        with refused(message):
+            add(**options)
+    with refused("disagree about the plan"):
+        prepare(redist.plan(halo, rows, "f8", op="add" if last else "copy"), comm)
+    both = CustomLayout.with_halo(CustomLayout((8, 6), dict.fromkeys(range(comm.size), ...)), 1)
+    with refused("out overlaps x"):  # a peer would read what this rank has added to
+        add(tile := np.ones((10, 8)), both, src=both, out=tile)
+    assert comm.allreduce(add().sum()) == comm.allreduce(padded.sum())
 
 
 def long_halos_are_split_alike(comm):
@@ -221,15 +295,17 @@ def a_halo_update_keeps_its_budget(comm):
     inner = Layout(Mesh({"x": comm.size}), (96, 96, 96), (None, None, "x"))
     halo = CustomLayout.with_halo(inner, 2, periodic=True)
     tile = np.ones(halo.local_shape(comm.rank))
-    for budget, call in itertools.product([200_000, None], ["__call__", "start"]):
-        plan = redist.plan(halo, halo, "f8", max_temp_bytes=budget)
+    for budget, call, op in itertools.product([200_000, None], ["__call__", "start"], OPS):
+        plan = redist.plan(halo, halo, "f8", op=op, max_temp_bytes=budget)
         prepare(plan, comm).close()  # fills the caches of the plan's figures
         tracemalloc.start()
         with prepare(plan, comm) as move:
-            getattr(move, call)(tile, out=tile)
+            result = getattr(move, call)(tile, out=tile)
+            assert (result if call == "__call__" else result.wait()) is tile
             used = tracemalloc.get_traced_memory()[1] + move._context.memory.rank_bytes
         tracemalloc.stop()
-        assert used <= plan.temp_bytes, (used, budget, call)
+        objects = 2**15 * (op == "add")  # it has a request and views for each piece
+        assert used <= plan.temp_bytes + objects, (used, budget, call, op)
 
 
 def bookkeeping_keeps_the_budget(comm):

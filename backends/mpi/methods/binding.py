@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -21,8 +21,9 @@ from redist.backends.host.copy import Array, Pair
 from redist.backends.host.strided import StridedBoxes
 from redist.backends.mpi.agreement import Wait
 from redist.backends.mpi.comm import Work
+from redist.backends.mpi.halos import OWN, Extras, wrapped
 from redist.backends.mpi.handles import Handles
-from redist.backends.mpi.messages import OWN, Addends, Messages, wrapped
+from redist.backends.mpi.messages import Messages
 from redist.backends.mpi.methods import datatypes
 from redist.backends.mpi.tiles import Strided, address
 
@@ -111,9 +112,12 @@ class Binding:
                 started.pop().free()
 
 
-def _add(sums: Iterable[Pair]) -> None:
+def _add(sums: Iterable[tuple[Array, Array | _Lazy]]) -> None:
     for addend, total in sums:
-        total += addend
+        if isinstance(total, _Lazy):
+            total.add(addend)
+        else:
+            np.add(total, addend, total, order="C")
 
 
 class _Field(NamedTuple):
@@ -151,15 +155,14 @@ class _Lazy:
         for pair in zip(*sides, strict=True):
             copy.copy(*pair)
 
-    def __iadd__(self, source: Array) -> _Lazy:
+    def add(self, source: Array) -> None:
         sides = strided.views(source, self.old), strided.views(self.place, self.new)
         for pair in zip(*sides, strict=True):
             _add(copy.addable(*pair))
-        return self
 
 
 _Copy = tuple[Strided, Strided | _Lazy]
-_Cut = Callable[[int, Array, int, Array], Iterator[_Copy]]
+_Cut = Callable[[Array, Array], Iterator[Pair]]
 _Place = tuple[int, Array, MPI.Datatype]
 
 
@@ -181,7 +184,7 @@ class Recipe:
     def __init__(
         self,
         messages: Messages,
-        addends: Addends,
+        extras: Extras,
         packing: Packing,
         spare: int,
         arrays: Sequence[Array],
@@ -190,26 +193,22 @@ class Recipe:
         self._starts, self._waves = list(map(address, arrays)), [wave := _Wave.empty()]
         self._tags: dict[tuple[bool, int], Iterator[int]] = defaultdict(partial(cycle, _TAGS))
         self._copies_left = _FEW_COPIES + count * spare // _COPY_BYTES
-        inbox, self._scratch = np.split(arrays[-1], [count * min(addends.nbytes, addends.piece)])
+        inbox, self._scratch = np.split(arrays[-1], [count * min(extras.nbytes, extras.piece)])
         sources, targets = list(enumerate(arrays[:count])), list(enumerate(arrays[count:-1], count))
 
         in_place = all(map(copy.coincide, arrays[:count], arrays[count:]))
-        sends = messages.sends
         # A message past the limit is cut box by box, so its two ends must have the same boxes.
-        sizes = (count * strided.size(m.boxes) * arrays[0].itemsize for m in sends)
-        if in_place and all(nbytes <= MAX_MESSAGE_BYTES for nbytes in sizes):
-            sends = wrapped(messages, arrays[0].shape)
-        first, keep = wave.keeps, cast(_Cut, self._copies)
-        if sends != messages.sends:
-            first, keep = wave.packs, self._wraps
-        old, new = messages.kept
+        sizes = (count * strided.size(m.boxes) * arrays[0].itemsize for m in messages.sends)
+        wraps = in_place and all(nbytes <= MAX_MESSAGE_BYTES for nbytes in sizes)
+        sends, _, (old, new) = wrapped(messages, arrays[0].shape) if wraps else messages
+        first = wave.keeps if sends == messages.sends else wave.packs
         for source, target in zip(sources, targets, strict=True):
-            first += self._by_box(keep, _Field(*source, old), _Field(*target, new))
-        piece = min(count * addends.piece, MAX_MESSAGE_BYTES)
+            first += self._by_box(_Field(*source, old), _Field(*target, new))
+        piece = min(count * extras.piece, MAX_MESSAGE_BYTES)
         for side, tiles, most in (
             (messages.receives, targets, MAX_MESSAGE_BYTES),
             (sends, sources, MAX_MESSAGE_BYTES),
-            (addends.sends, sources, piece),
+            (extras.sends, sources, piece),
         ):
             for _, peer, boxes in side:
                 for fields in _parts(tiles, boxes, most):
@@ -217,11 +216,14 @@ class Recipe:
 
         # Addends arrive in the inbox. When that is full, the next ones wait for another wave.
         self._scratch = inbox
-        for _, peer, boxes in addends.receives:
+        for there, saved in self._packed([_Field(*tile, extras.blanks) for tile in targets]):
+            wave.packs.extend(self._by_box(there, saved))
+            wave.unpacks.extend(self._by_box(saved, there))
+        for _, peer, boxes in extras.receives:
             if peer == OWN:
                 for source, target in zip(sources, targets, strict=True):
-                    ends = _Field(*source, addends.own), _Field(*target, boxes)
-                    self._waves[-1].sums.extend(self._by_box(self._sums, *ends))
+                    ends = _Field(*source, extras.own), _Field(*target, boxes)
+                    self._waves[-1].sums.extend(self._by_box(*ends, copy.addable))
                 continue
             for fields in _parts(targets, boxes, piece):
                 if (nbytes := sum(field.nbytes for field in fields)) > self._scratch.size:
@@ -229,8 +231,8 @@ class Recipe:
                     self._scratch = inbox
                 self._post(True, peer, nbytes, [(-1, self._scratch, MPI.BYTE)])
                 for there, packed in self._packed(fields):
-                    self._waves[-1].sums.extend(self._by_box(self._sums, packed, there))
-        for copies, boxes in zip((wave.packs, self._waves[-1].zeros), addends.zeros, strict=True):
+                    self._waves[-1].sums.extend(self._by_box(packed, there, copy.addable))
+        for copies, boxes in zip((wave.packs, self._waves[-1].zeros), extras.zeros, strict=True):
             views = ((n, box) for n, tile in targets for box in strided.views(tile, boxes))
             copies += [(_ZERO, Strided.of(box, n, self._starts)) for n, box in views if box.size]
         del self._scratch
@@ -250,9 +252,9 @@ class Recipe:
         place = -1, self._scratch, MPI.BYTE
         for there, packed in self._packed(fields):
             if incoming:
-                wave.unpacks.extend(self._by_box(self._copies, packed, there))
+                wave.unpacks.extend(self._by_box(packed, there))
             else:
-                wave.packs.extend(self._by_box(self._copies, there, packed))
+                wave.packs.extend(self._by_box(there, packed))
         self._scratch = self._scratch[(self._starts[-1] - address(self._scratch)) % 64 :]
         return nbytes, [place]
 
@@ -268,10 +270,10 @@ class Recipe:
                 self._scratch = self._scratch[dense.nbytes :]
                 yield _Field(number, tile, (box,)), _Field(-1, dense, (strided.packed(box),))
 
-    def _by_box(self, how: _Cut, old: _Field, new: _Field) -> list[_Copy]:
+    def _by_box(self, old: _Field, new: _Field, cut: _Cut = copy.pairs) -> list[_Copy]:
         """The copies of each box, unless their views would take more memory than is left."""
         boxes = zip(old.views(), new.views(), strict=True)
-        each = (one for a, b in boxes for one in how(old.number, a, new.number, b))
+        each = (one for a, b in boxes for one in self._copies(old.number, a, new.number, b, cut))
         most = max(self._copies_left, 1)
         copies = list(islice(each, most + 1))
         if len(copies) > most:
@@ -279,28 +281,7 @@ class Recipe:
         self._copies_left -= len(copies)
         return copies
 
-    def _wraps(self, i: int, old: Array, j: int, new: Array) -> Iterator[_Copy]:
-        """Copies within a tile, before anything is packed. A face that would go in many small
-        segments goes whole through the scratch memory, which is still free."""
-        fits = copy.INTERLEAVED_BYTES < old.nbytes <= self._scratch.size
-        if fits and np.may_share_memory(old, new) and not copy.coincide(old, new):
-            dense: Array = np.ndarray(old.shape, old.dtype, self._scratch)
-            yield from self._copies(i, old, -1, dense)
-            yield from self._copies(-1, dense, j, new)
-        else:
-            yield from self._copies(i, old, j, new)
-
-    def _sums(self, i: int, old: Array, j: int, new: Array) -> Iterator[_Copy]:
-        return self._copies(i, old, j, new, copy.addable)
-
-    def _copies(
-        self,
-        i: int,
-        old: Array,
-        j: int,
-        new: Array,
-        cut: Callable[..., Iterator[Pair]] = copy.pairs,
-    ) -> Iterator[_Copy]:
+    def _copies(self, i: int, old: Array, j: int, new: Array, cut: _Cut) -> Iterator[_Copy]:
         few = list(islice(cut(old, new), _MOST_SEGMENTS + 1))
         if len(few) > _MOST_SEGMENTS:
             yield self._lazy(_Field.whole(i, old), _Field.whole(j, new))
@@ -360,6 +341,9 @@ def _parts(
             yield [field._replace(boxes=own) for field in fields]
             continue
         for number, tile, own in fields:
+            if fields[0].nbytes <= most:
+                yield [_Field(number, tile, own)]
+                continue
             for box in strided.views(tile, own):
                 for part in copy.typed(box, most):
                     yield [_Field.whole(number, part)]

@@ -10,8 +10,9 @@ import numpy as np
 from redist.backends.host import strided
 from redist.backends.host.copy import Array
 from redist.backends.mpi.comm import Context, Work
+from redist.backends.mpi.halos import Extras
 from redist.backends.mpi.handles import Handles, free_before_finalize
-from redist.backends.mpi.messages import Addends, Message, Messages
+from redist.backends.mpi.messages import Message, Messages
 from redist.backends.mpi.methods.binding import MOST_BOXES, Binding, Packing, Recipe
 from redist.backends.mpi.tiles import address
 
@@ -26,7 +27,7 @@ class Posted:
         self,
         context: Context,
         messages: Messages,
-        addends: Addends,
+        extras: Extras,
         packing: Packing,
         spare: int,
         owner: Handles,
@@ -37,8 +38,8 @@ class Posted:
             sends = [*sends, Message(0, context.rank, old)]
             messages = Messages(sends, [*receives, Message(0, context.rank, new)], ((), ()))
         self._context, self._messages, self._packing = context, messages, packing
-        self._addends, self._spare, self._kept = addends, spare, kept
-        self.at_once = addends.nbytes <= addends.piece  # or addends take turns in the inbox
+        self._extras, self._spare, self._kept = extras, spare, kept
+        self.at_once = extras.nbytes <= extras.piece  # or addends take turns in the inbox
         self._recipes: dict[Hashable, Recipe] = {}
         self._bindings: dict[Hashable, Binding] = {}
         owner.own(self)
@@ -63,7 +64,7 @@ class Posted:
             if (key := (form, *shifts)) not in self._recipes:
                 free_before_finalize(self)
                 _make_room(self._recipes, _KEPT_STRIDES)
-                how = self._messages, self._addends, self._packing, self._spare
+                how = self._messages, self._extras, self._packing, self._spare
                 self._recipes[key] = Recipe(*how, arrays)
             _make_room(self._bindings, self._kept)
             binding = self._recipes[key].bind(self._context.comm, starts)

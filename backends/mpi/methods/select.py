@@ -12,10 +12,12 @@ from mpi4py import MPI
 
 from redist.backends.host import strided
 from redist.backends.host.copy import CACHE_BYTES, Array, copy
+from redist.backends.mpi import halos
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, Work
+from redist.backends.mpi.halos import WIDENING, Extras
 from redist.backends.mpi.handles import Handles
-from redist.backends.mpi.messages import Addends, Load, Messages, RankStep
+from redist.backends.mpi.messages import Load, Messages, RankStep
 from redist.backends.mpi.methods import sums
 from redist.backends.mpi.methods.binding import MOST_BOXES, Packing
 from redist.backends.mpi.methods.direct import Direct
@@ -114,76 +116,77 @@ class Stage(NamedTuple):
     scratch_bytes: int = 0
 
 
-class Loaded(NamedTuple):
-    part: RankStep
-    own: Load
-    largest: Load  # over all ranks
-
-
 def make_stages(
     context: Context,
     agreement: Agreement,
-    steps: Sequence[Loaded],
+    steps: Sequence[tuple[RankStep, Load]],
     method: str | None,
     room: int,
     spare: int,
     owner: Handles,
 ) -> list[Stage]:
     """Collectively set up steps that may use `room` bytes for buffers and `spare` for Python's
-    objects. `owner` gets their MPI handles."""
-    ways = {(_method(method, p.step, load, room, context), load.far) for p, _, load in steps}
+    objects. Each has the largest load of any rank. `owner` gets their MPI handles."""
+    ways = {(_method(method, p.step, load, room, context), load.far) for p, load in steps}
     if len(ways) > 1 and any(chosen in _SHARING for chosen, _ in ways):
         room = room * 3 // 5  # they take turns in scratch, but shared rings stay beside it
     spare //= max(len(steps), 1)
-    return [_stage(context, agreement, each, method, room, spare, owner) for each in steps]
+    return [_stage(context, agreement, *each, method, room, spare, owner) for each in steps]
 
 
 def _stage(
     context: Context,
     agreement: Agreement,
-    loaded: Loaded,
+    part: RankStep,
+    load: Load,
     method: str | None,
     room: int,
     spare: int,
     owner: Handles,
 ) -> Stage:
-    (part, own, load), step = loaded, loaded.part.step
+    step = part.step
     if step.kind == "unreduce":
         return _new_addends(part)
-    addends = part.addends(room // 2)
-    inbox = min(addends.nbytes, addends.piece)
-    inbox, room = inbox + -inbox % 64, max(room - addends.piece, 0)
+    messages, extras = part.messages, Extras()
+    if step.kind == "exchange_add":
+        extras = halos.addends(part, room // 2)
+        room = max(room - extras.piece, 0)
     chosen = _method(method, step, load, room, context)
+    if (step.kind, chosen) == ("exchange", "datatypes") and load.total_bytes <= WIDENING * room:
+        messages, extras = halos.widened(part)
+        room -= extras.piece
+    inbox = -(-min(extras.nbytes, extras.piece) // 64) * 64
     if step.kind in SUMMING:
         if chosen == "datatypes":
             return _reduction(context, agreement, part, room, owner)
         return _streamed(context, agreement, part, load, chosen, room)
     if chosen == "datatypes":
-        every = [*part.messages.sends, *part.messages.receives, *addends.sends]
-        total = sum(strided.size(m.boxes) for m in addends.sends) * step.dtype.itemsize
-        aligned = own.total_bytes + total + 64 * sum(len(message.boxes) for message in every)
+        every = *messages.sends, *messages.receives, *extras.sends
+        aligned = sum(
+            strided.size(m.boxes) * step.dtype.itemsize + 64 * len(m.boxes) for m in every
+        )
         packed_bytes = min(aligned, room, _PACKED_BYTES)
-        posted = all_at_once(context, part, spare + room - packed_bytes, owner, addends)
+        posted = all_at_once(context, part, spare + room - packed_bytes, owner, messages, extras)
         return Stage(posted, posted, inbox + packed_bytes)
     copies, _, scratch_bytes = _streamed(context, agreement, part, load, chosen, room)
-    sums = Posted(context, Messages([], [], ((), ())), addends, _LIBRARY.packing, spare, owner)
+    sums = Posted(context, Messages([], [], ((), ())), extras, _LIBRARY.packing, spare, owner)
 
     def both(sources: Sequence[Array], targets: Sequence[Array], scratch: Array) -> Work:
         yield from copies(sources, targets, scratch)
         yield from sums(sources, targets, scratch)
 
-    start = all_at_once(context, part, spare, owner, addends)
-    return Stage(both if addends.piece else copies, start, max(scratch_bytes, inbox))
+    start = all_at_once(context, part, spare, owner, messages, extras)
+    return Stage(both if extras.piece else copies, start, max(scratch_bytes, inbox))
 
 
 def all_at_once(
-    context: Context, part: RankStep, spare: int, owner: Handles, addends: Addends
+    context: Context, part: RankStep, spare: int, owner: Handles, messages: Messages, extras: Extras
 ) -> Posted:
     """The method "datatypes" for any step but a collective sum. A rank sets it up alone."""
     kept = KEPT_BINDINGS
     if part.chunks.count > 1:  # each chunk has a binding of its own
         kept = min(max(spare // _BINDING_BYTES, 1), kept)
-    return Posted(context, part.messages, addends, _LIBRARY.packing, spare, owner, kept)
+    return Posted(context, messages, extras, _LIBRARY.packing, spare, owner, kept)
 
 
 def _in_turn(run: Callable[[Array, Array, Array], Work]) -> _Run:
