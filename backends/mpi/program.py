@@ -20,7 +20,7 @@ from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import Load, RankStep, shape_on, view_on
 from redist.backends.mpi.methods.binding import Binding
 from redist.backends.mpi.methods.posted import Posted
-from redist.backends.mpi.methods.select import all_at_once, make_stages
+from redist.backends.mpi.methods.select import Loaded, all_at_once, make_stages
 from redist.typesys import AnyPlan, memory
 from redist.typesys.chunks import Chunks
 from redist.typesys.custom.layout import has_blanks
@@ -92,7 +92,7 @@ class RankProgram:
                 self._between.insert(place, (dense[side], self._buffer_bytes))
                 self._buffer_bytes += -(-math.prod(dense[side]) * plan.dtype.itemsize // 64) * 64
 
-        loaded: list[tuple[RankStep, Load]] = []
+        loaded: list[Loaded] = []
         slices: list[list[StridedBoxes]] = [[]]  # before each stage
         arrays = pairwise(dense)
         for number, step in enumerate(plan.steps, 1):
@@ -101,7 +101,7 @@ class RankProgram:
                 slices[-1].append(part.messages.kept[0])
             else:
                 own = part.load(context.hosts, *next(arrays))
-                loaded.append((part, Load(*agreement.largest(*own))))
+                loaded.append(Loaded(part, own, Load(*agreement.largest(*own))))
                 slices.append([])
         how = plan.schedule.method, room, self._spare, self._handles
         self._stages = list(

@@ -297,7 +297,8 @@ def a_halo_update_keeps_its_budget(comm):
     tile = np.ones(halo.local_shape(comm.rank))
     for budget, call, op in itertools.product([200_000, None], ["__call__", "start"], OPS):
         plan = redist.plan(halo, halo, "f8", op=op, max_temp_bytes=budget)
-        prepare(plan, comm).close()  # fills the caches of the plan's figures
+        with prepare(plan, comm) as move:
+            move(tile, out=tile)  # fills the caches of Python, NumPy and the plan's figures
         tracemalloc.start()
         with prepare(plan, comm) as move:
             result = getattr(move, call)(tile, out=tile)

@@ -116,35 +116,40 @@ class Stage(NamedTuple):
     scratch_bytes: int = 0
 
 
+class Loaded(NamedTuple):
+    part: RankStep
+    own: Load
+    largest: Load  # over all ranks
+
+
 def make_stages(
     context: Context,
     agreement: Agreement,
-    steps: Sequence[tuple[RankStep, Load]],
+    steps: Sequence[Loaded],
     method: str | None,
     room: int,
     spare: int,
     owner: Handles,
 ) -> list[Stage]:
     """Collectively set up steps that may use `room` bytes for buffers and `spare` for Python's
-    objects. Each has the largest load of any rank. `owner` gets their MPI handles."""
-    ways = {(_method(method, p.step, load, room, context), load.far) for p, load in steps}
+    objects. `owner` gets their MPI handles."""
+    ways = {(_method(method, p.step, load, room, context), load.far) for p, _, load in steps}
     if len(ways) > 1 and any(chosen in _SHARING for chosen, _ in ways):
         room = room * 3 // 5  # they take turns in scratch, but shared rings stay beside it
     spare //= max(len(steps), 1)
-    return [_stage(context, agreement, *each, method, room, spare, owner) for each in steps]
+    return [_stage(context, agreement, each, method, room, spare, owner) for each in steps]
 
 
 def _stage(
     context: Context,
     agreement: Agreement,
-    part: RankStep,
-    load: Load,
+    loaded: Loaded,
     method: str | None,
     room: int,
     spare: int,
     owner: Handles,
 ) -> Stage:
-    step = part.step
+    (part, own, load), step = loaded, loaded.part.step
     if step.kind == "unreduce":
         return _new_addends(part)
     messages, extras = part.messages, Extras()
@@ -161,10 +166,10 @@ def _stage(
             return _reduction(context, agreement, part, room, owner)
         return _streamed(context, agreement, part, load, chosen, room)
     if chosen == "datatypes":
-        every = *messages.sends, *messages.receives, *extras.sends
-        aligned = sum(
-            strided.size(m.boxes) * step.dtype.itemsize + 64 * len(m.boxes) for m in every
-        )
+        boxes = sum(len(m.boxes) for m in (*messages.sends, *messages.receives, *extras.sends))
+        more = strided.size(box for m in extras.sends for box in m.boxes)
+        more += 2 * strided.size(extras.blanks)  # sent and received
+        aligned = own.total_bytes + more * step.dtype.itemsize + 64 * boxes
         packed_bytes = min(aligned, room, _PACKED_BYTES)
         posted = all_at_once(context, part, spare + room - packed_bytes, owner, messages, extras)
         return Stage(posted, posted, inbox + packed_bytes)
