@@ -21,6 +21,7 @@ CUSTOM = [
     "custom.random_halos_both_ways",
     "custom.halos_both_ways_in_place",
     "custom.overlapping_tiles_are_added",
+    "custom.ghost_cells_are_added_beside_partial_sums",
 ]
 ANYWHERE = [*ALONE, "values.random_problems:direct"]
 CHECKS = {

@@ -14,7 +14,7 @@ from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
 from redist.typesys.layout import Layout
 from redist.typesys.mesh import Ints, Mesh
-from redist.typesys.steps import POINT_TO_POINT, AnyStep, Step, regular
+from redist.typesys.steps import POINT_TO_POINT, AnyStep, Kind, Step, regular
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,8 @@ class Plan(Generic[End]):
 
     def as_exchange(self) -> Self:
         """The same move as one exchange of whole tiles. It must keep its unreduced axes."""
-        exchange = Step("exchange", self.src, self.dst, self.dtype)
+        kind: Kind = "exchange_add" if self.op == "add" else "exchange"
+        exchange = Step(kind, self.src, self.dst, self.dtype)
         return replace(self, steps=(exchange,), schedule=Schedule())
 
     def batched(self: "Plan", dim: int, size: int, *, recast: bool) -> "Plan":

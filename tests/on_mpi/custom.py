@@ -106,6 +106,8 @@ def custom_layouts_are_tuned(comm):
     tile, want = given_and_wanted(best, comm.rank)
     assert len(set(comm.allgather(best.to_json()))) == 1
     assert_same(redist.redistribute(tile, dst, comm=comm, plan=best), want)
+    halo = CustomLayout.with_halo(src, 1, periodic=True)
+    assert redist.tune(halo, src, "f4", comm=comm, op="add").op == "add"
     other = CustomLayout((64, 64), {0: S[:, : 63 + comm.rank]})
     with refused("disagree about dst"):
         redist.redistribute(tile, other, src=src, comm=comm)
@@ -237,6 +239,20 @@ def overlapping_tiles_are_added(comm):
         tile = np.full(src.local_shape(comm.rank), comm.rank + 1, dtype)
         redist.redistribute(tile, dst, src=src, comm=comm, op="add", out=out)
         assert_same(out, want, dtype)
+
+
+def ghost_cells_are_added_beside_partial_sums(comm):
+    mesh = Mesh({"x": comm.size})
+    halo = CustomLayout.with_halo(Layout(mesh, (9, 4), ["x"]), 2, periodic=True)
+    partial, rng = Layout(mesh, (9, 4), unreduced="x"), np.random.default_rng(0)
+    for src, dst in (partial, halo), (halo, partial):
+        plan = redist.plan(src, dst, "f8", op="add")
+        given = {rank: rng.random(src.local_shape(rank)) for rank in range(comm.size)}
+        want = reference.run(plan, given)[comm.rank]
+        assert np.isclose(comm.allreduce(want.sum()), sum(map(np.sum, given.values())))
+        with prepare(plan, comm) as move:
+            assert_same(move(given[comm.rank], out=np.full_like(want, -1)), want, plan)
+            assert_same(move.start(given[comm.rank]).wait(), want, plan)
 
 
 def bad_sums_are_refused_everywhere(comm):
