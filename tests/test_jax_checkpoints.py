@@ -170,6 +170,17 @@ def test_a_save_replaces_the_earlier_files_and_no_others(tmp_path):
     assert_loads(folder, NEW)
 
 
+def test_a_single_file_is_loaded_whatever_its_old_index_lists(tmp_path):
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w": "model.safetensors"}}))
+    save(tmp_path / "model.safetensors", NEW)
+    assert_loads(tmp_path, NEW)
+
+    save_file({"v": OLD["v"]}, tmp_path / "extra.safetensors")
+    files = {"w": "model.safetensors", "v": "extra.safetensors"}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": files}))
+    assert_loads(tmp_path, {"w": NEW["w"], "v": OLD["v"]})
+
+
 def test_a_load_is_of_one_version_while_a_save_replaces_it(tmp_path):
     def saving_meanwhile(w):
         with jax.core.eval_context():
@@ -234,25 +245,41 @@ def test_a_file_that_cannot_grow_is_an_error(name, tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_a_killed_save_leaves_the_earlier_checkpoint_and_a_later_one_clears_up(tmp_path):
+@pytest.mark.parametrize("call", ["pwritev", "replace"])
+def test_a_killed_save_leaves_the_earlier_checkpoint_and_a_later_one_clears_up(call, tmp_path):
     save(tmp_path, OLD)
-    code = """
+    before = set(tmp_path.iterdir())
+    code = f"""
 import os, sys, numpy as np, redist
-os.pwritev = lambda *_: os.kill(os.getpid(), 9)
-redist.save(sys.argv[1], {"w": np.zeros((8, 16), "f4")})
+os.{call} = lambda *_: os.kill(os.getpid(), 9)
+redist.save(sys.argv[1], dict(w=np.zeros((8, 16), "f4")))
 """
     killed = subprocess.run(
         [sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parent.parent
     )
     assert killed.returncode == -signal.SIGKILL
     assert_loads(tmp_path, OLD)
-    assert sorted(tmp_path.glob("*.safetensors")) == sorted(tmp_path.glob("model-*-of-00002.*"))
-    recent, *abandoned = tmp_path.glob(".*.partial")
-    assert abandoned
-    for file in abandoned:
-        os.utime(file, (0, 0))
-    save(tmp_path, NEW)
-    assert list(tmp_path.glob(".*.partial")) == [recent]
+    left = set(tmp_path.iterdir()) - before
+    assert len(left) == 2
+
+    # That makes room even for a save that then fails, but only once they are old.
+    for remaining in (left, set()):
+        with pytest.raises(RedistError, match="too little"):
+            save(tmp_path, NEW, max_temp_bytes=1)
+        assert set(tmp_path.iterdir()) == before | remaining
+        for file in before | remaining:
+            os.utime(file, (0, 0))
+
+
+def test_a_mirror_that_caught_a_save_midway_keeps_its_checkpoint(tmp_path):
+    save(tmp_path, OLD)
+    token = next(tmp_path.glob("*.safetensors")).name.split(".")[1]
+    (stale := tmp_path / f".{INDEX}.{token}-0.partial").touch()
+    os.utime(stale, (0, 0))
+    with pytest.raises(RedistError, match="too little"):
+        save(tmp_path, NEW, max_temp_bytes=1)
+    assert not stale.exists()
+    assert_loads(tmp_path, OLD)
 
 
 def header_of(fields, data=b""):
@@ -331,6 +358,7 @@ def test_bad_npy_files_and_other_formats_are_refused(tmp_path):
         (tmp_path, "has neither model.safetensors nor"),
         (tmp_path / "pytorch_model.bin", "open anything else with its own library"),
         ("gs://bucket/model", "on a mounted file system"),
+        (Path("gs://bucket/model"), "on a mounted file system"),
     ]:
         with pytest.raises(RedistError, match=message):
             load(path, WHOLE)
@@ -357,6 +385,8 @@ def test_a_missing_tensor_comes_with_the_nearest_names(tmp_path):
         ("a.safetensors", {"a.b": 1, "a": {"b": 2}}, "would be named 'a.b', as is"),
         ("a.safetensors", {"__metadata__": 1}, "as is the format's metadata"),
         ("a.safetensors", {"w": np.zeros(2, jnp.int4)}, "int4, which the format lacks"),
+        ("a.safetensors", None, "there is nothing to save"),
+        ("folder", {"params": {}}, "there is nothing to save"),
         ("a.h5", OLD, "open anything else with its own library"),
     ],
 )

@@ -33,7 +33,8 @@ class Unpublished:
         self, path: Path, names: Sequence[str], arrays: Sequence[Stored], token: str
     ) -> None:
         self._token, self._names, self._suffix = token, names, path.suffix.lower()
-        named = dict(zip(names, arrays, strict=True))
+        if not (named := dict(zip(names, arrays, strict=True))):
+            raise RedistError(f"there is nothing to save to {path}: x, or via(x), has no arrays")
         if self._suffix == NPY and list(names) != [""]:
             raise RedistError(f"{path} can hold one array, but x is a tree; use .safetensors")
         if self._suffix != NPY:
@@ -60,9 +61,11 @@ class Unpublished:
 
     def start(self) -> None:
         with attempt(f"save to {self.head}"):
-            self.head.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                self.head.parent.mkdir(parents=True)
             if self.head.is_dir():
                 raise RedistError("it is a folder")
+            self._remove_abandoned()
             if self.head not in self.files:
                 self._start_index()
             for path, arrays in self.files.items():
@@ -70,6 +73,23 @@ class Unpublished:
                     formats.start_npy(self._partial(path), arrays[""])
                 else:
                     formats.start_tensors(self._partial(path), arrays)
+
+    def _remove_abandoned(self) -> None:
+        """Before anything is written, which may need the room."""
+        folder, hidden = self.head.parent, f".{self.head.name}."
+        with suppress(OSError):
+            for path in folder.glob(f"{glob.escape(hidden)}*.partial"):
+                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    token = path.name.removeprefix(hidden).partition("-")[0]
+                    renamed = {*folder.glob(f"*-of-*.{glob.escape(token)}{SAFETENSORS}")}
+                    for each in [*renamed - self._listed(), path]:
+                        each.unlink()
+
+    def _listed(self) -> set[Path]:
+        """The files that the index names now, if there is one."""
+        with suppress(RedistError):
+            return set() if self.head in self.files else {*formats.shards(self.head).values()}
+        return set()
 
     def _start_index(self) -> None:
         arrays = [array for shard in self.files.values() for array in shard.values()]
@@ -103,13 +123,11 @@ class Unpublished:
             for path in self.files.keys() | {self.head}:
                 with suppress(OSError):  # what was private stays so
                     shutil.copymode(self.head, self._partial(path))
-            old = set[Path]()
             for path in shards:
                 self._partial(path).rename(path)
             if shards:
                 _sync(folder)
-                with suppress(RedistError):
-                    old = set(formats.shards(self.head).values())
+            old = self._listed()
             self._partial(self.head).replace(self.head)
             _sync(folder)
             if self.head.name == INDEX:  # or that file would be loaded in its place
@@ -118,9 +136,6 @@ class Unpublished:
             for path in old:
                 if path.parent == folder and path.suffix == SAFETENSORS:
                     path.unlink(missing_ok=True)
-            for path in folder.glob(f".{glob.escape(self.head.name)}.*.partial"):
-                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    path.unlink()
 
     def discard(self) -> None:
         """Once the head has been renamed, this does nothing."""

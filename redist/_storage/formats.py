@@ -10,6 +10,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path, PureWindowsPath
@@ -49,7 +50,8 @@ class Tensors(dict[str, InFile]):
 def checked_path(given: Any, argument: str) -> Path:
     path = Path(given).expanduser()
     foreign = path.suffix.lower() in _OTHERS and (path.suffix == ".zarr" or not path.is_dir())
-    if foreign or "://" in str(given) or not str(given):
+    url = "://" in str(given) or re.match(r"\w{2,}:/", str(given))  # as `Path` leaves it
+    if foreign or url or not str(given):
         raise RedistError(
             f"{argument} is {show(str(given))}, but a path must be that of a .safetensors file, a "
             "folder of such, or a .npy file, on a mounted file system; open anything else with its "
@@ -71,9 +73,8 @@ def opened(path: Path, files: ExitStack) -> InFile | Tensors:
                 + f"; name one of {show(others)}" * bool(others)
             )
         # As in `transformers`, which leaves an old index behind when it saves a single file.
-        path = (
-            single if single.exists() and not (index.exists() and _names(index, single)) else index
-        )
+        is_shard = single.exists() and index.exists() and {single} < {*shards(index).values()}
+        path = single if single.exists() and not is_shard else index
     if not path.name.endswith(INDEX_SUFFIX):
         return tensors(path, file(path, files))
     listed, found = shards(path), Tensors()
@@ -86,10 +87,6 @@ def opened(path: Path, files: ExitStack) -> InFile | Tensors:
             )
         found[name] = held[shard][name]
     return found
-
-
-def _names(index: Path, shard: Path) -> bool:
-    return shard in shards(index).values()
 
 
 def file(path: Path, files: ExitStack, mode: str = "rb") -> Any:
