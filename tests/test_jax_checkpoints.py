@@ -115,6 +115,9 @@ def test_a_tree_is_saved_under_dotted_names_and_loaded_by_them(tmp_path):
     got = load(path, {"layers": [None, {"w": COLUMNS}], "step": WHOLE})
     assert (got["layers"][0], got["step"]) == (None, 7)
     assert_holds(got["layers"][1]["w"], NEW["w"], COLUMNS)
+    layers = load(path, {"layers": COLUMNS})["layers"]
+    assert layers.keys() == {"0.w", "1.w"}
+    assert_holds(layers["1.w"], NEW["w"], COLUMNS)
 
 
 @pytest.mark.parametrize("order", "CF")

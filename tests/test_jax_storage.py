@@ -187,6 +187,26 @@ def test_groups_are_trees_of_which_dst_names_what_to_load(tmp_path):
             load(file, {"fields": {"uu": ROWS}})
         with pytest.raises(RedistError, match=r"source\['title'\]"):
             load(file, NamedSharding(MESH, P()))
+        closed = file["step"]
+    for source, dst in [(file, {"step": ROWS}), (closed, ROWS)]:
+        with pytest.raises(RedistError, match=r"cannot (list|use) source: .*identifier|ID"):
+            load(source, dst)
+
+
+class Cache(NamedTuple):
+    keys: object
+    values: object
+
+
+@pytest.mark.parametrize("library", ["h5py", "zarr", "numpy"])
+def test_numbers_and_any_field_name_find_their_arrays(library, tmp_path):
+    value = numbers(8, 4)
+    group = {0: Cache(0 * value, 0 * value)}
+    if library != "numpy":
+        group = (h5py.File if library == "h5py" else zarr.open_group)(tmp_path / "a", mode="w")
+        group["0/keys"] = group["0/values"] = 0 * value
+    save(group, [Cache(value, -value)])
+    assert_holds(load(group, {0: Cache(None, ROWS)})[0].values, -value, ROWS)
 
 
 def test_any_pytree_and_any_kind_of_dst(way):

@@ -52,23 +52,42 @@ def _dotted(keys: Keys) -> str:
 
 
 def _is_array(node: Any) -> bool:
-    return all(hasattr(node, name) for name in ("shape", "dtype", "__getitem__"))
+    names = "shape", "dtype", "__getitem__"  # as properties, they may raise
+    return all(hasattr(type(node), name) or hasattr(node, name) for name in names)
+
+
+def _has_keys(node: Any) -> bool:
+    """As a dict has, or a group of HDF5 or Zarr. A field that is called `keys` does not count."""
+    return callable(getattr(node, "keys", None)) and not _is_array(node)
 
 
 def _entry(tree: Any, keys: Keys, name: str) -> Any:
     """What `tree`, which is called `name`, has under these keys."""
     if isinstance(tree, formats.Tensors):
-        tree, keys = tree if keys else dict(tree), keys and (_dotted(keys),)
+        if not keys:
+            return dict(tree)
+        keys, start = (_dotted(keys),), _dotted(keys) + "."
+        if keys[0] not in tree and (below := [key for key in tree if key.startswith(start)]):
+            return {key.removeprefix(start): tree[key] for key in below}
     for key in keys:
         if isinstance(tree, Stored) or _is_array(tree):
             raise RedistError(f"{name} is one array, so it has no {show(key)}")
-        try:
-            named = isinstance(key, str) and not hasattr(tree, "keys")
-            tree, name = getattr(tree, key) if named else tree[key], name + path_of((key,))
-        except (LookupError, AttributeError, TypeError):
-            known = tree.keys() if hasattr(tree, "keys") else ()
-            raise RedistError(f"{name} has no {show(key)}{nearest(key, known)}") from None
+        with attempt(f"list {name}"):
+            found = _child(tree, key)
+            hint = "" if found else nearest(key, tree.keys() if _has_keys(tree) else ())
+        if not found:
+            raise RedistError(f"{name} has no {show(key)}{hint}")
+        [tree], name = found, name + path_of((key,))
     return tree
+
+
+def _child(node: Any, key: Any) -> list[Any]:
+    """One or none. A group has only strings for names, so it has `0` as "0"."""
+    for name in (key, str(key)):
+        with contextlib.suppress(LookupError, AttributeError, TypeError):
+            is_field = isinstance(name, str) and not _has_keys(node)
+            return [getattr(node, name) if is_field else node[name]]
+    return []
 
 
 def _stored(array: Any, name: str, *, writes: bool) -> Stored:
@@ -91,7 +110,7 @@ def sources(source: Any, wanted: Any, tree_map: TreeMap, files: ExitStack) -> An
         limits.check(len(keys), limits.NESTING, "the depth of source")
         if isinstance(node, Stored):
             return node
-        if hasattr(node, "keys") and not _is_array(node):  # a group, as of HDF5 or Zarr
+        if _has_keys(node):
             with attempt(f"list source{path_of(keys)}"):
                 members = {key: node[key] for key in sorted(node.keys())}
             return tree_map(lambda inner, leaf: wrapped(keys + inner, leaf), members)

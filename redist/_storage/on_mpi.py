@@ -193,8 +193,9 @@ def _rounds(linked: Linked, layouts: Sequence[AnyLayout], budget: Budget, ranks:
 
 
 def _tree_map(function: Callable[[Keys, Any], Any], tree: Any, keys: Keys = ()) -> Any:
-    """Over dicts, lists and tuples. None is no leaf, as for JAX."""
+    """Over dicts, lists and tuples. As for JAX, None is no leaf, and fields go by name."""
     if not isinstance(tree, dict | list | tuple):
         return None if tree is None else function(keys, tree)
     own = sorted(tree, key=repr) if isinstance(tree, dict) else range(len(tree))
-    return rebuilt(tree, {key: _tree_map(function, tree[key], (*keys, key)) for key in own})
+    named = zip(own, getattr(tree, "_fields", own), strict=True)
+    return rebuilt(tree, {at: _tree_map(function, tree[at], (*keys, key)) for at, key in named})

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import tracemalloc
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -96,6 +97,11 @@ def partial_sums(comm):
     assert np.array_equal(comm.allreduce(load(total, sums, comm=comm)), total)
 
 
+class Flow(NamedTuple):
+    u: object
+    v: object
+
+
 def paths_need_no_jax(comm):
     from safetensors.numpy import load_file
 
@@ -105,12 +111,16 @@ def paths_need_no_jax(comm):
     with shared_folder(comm) as folder:
         save(folder / "a.npy", tile, src=columns, comm=comm)
         assert_same(np.load(folder / "a.npy"), whole)
-        assert_same(load(folder / "a.npy", rows, comm=comm), tile_of(whole, rows, comm.rank))
+        mine = tile_of(whole, rows, comm.rank)
+        assert_same(load(folder / "a.npy", rows, comm=comm), mine)
         save(folder / "a.safetensors", {"fields": (tile, tile)}, src=columns, comm=comm)
         assert_same(load_file(folder / "a.safetensors")["fields.1"], whole)
         got = load(folder / "a.safetensors", {"fields": [None, columns]}, comm=comm)
         assert_same(got["fields"][1].T.copy(), tile.T)
         assert load(folder / "a.safetensors", rows, comm=comm).keys() == {"fields.0", "fields.1"}
+        save(folder / "b.safetensors", Flow(tile, np.zeros_like(tile)), src=columns, comm=comm)
+        assert_same(load_file(folder / "b.safetensors")["u"], whole)
+        assert_same(load(folder / "b.safetensors", Flow(rows, None), comm=comm).u, mine)
     assert "jax" not in sys.modules
 
 
