@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ from jax_helpers import assert_holds, grid, numbers
 from safetensors.numpy import load_file
 
 from redist import RedistError, load, redistribute, save
-from redist._storage import pipeline, staging
+from redist._storage import formats, pipeline, staging
 from tests.stored import Counted, Failing
 
 address, number, folder = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2]), Path(sys.argv[3])
@@ -110,7 +111,27 @@ with pytest.raises(RedistError, match="on a file system that they share"):
     save(folder / f"{number}.npy", x)
 multihost_utils.sync_global_devices("discarded")
 assert sorted(os.listdir(folder)) == before
+ordered = OrderedDict([("layers.0", x), ("layers.1", x)][:: -1 if number else 1])
+for call in (load, save):
+    with pytest.raises(RedistError, match="another plan, such as the keys"):
+        call(path, ordered)
+
+
+def replaced_once_the_first_has_it(*arguments, real=formats.opened):
+    found = None if number else real(*arguments)
+    if not number:
+        save(folder / "second.npy", -value)
+    multihost_utils.sync_global_devices("replaced")
+    return found or real(*arguments)
+
+
+with (
+    mock.patch.object(formats, "opened", replaced_once_the_first_has_it),
+    pytest.raises(RedistError, match="was replaced while it was being opened"),
+):
+    load(folder / "second.npy", whole)
 for arguments, message in [
+    ((None if number else value, whole), "source is None; every process reads"),
     ((folder / "none" if number else path, whole), "none: No such file"),
     ((value[: 256 >> number], whole), "another plan"),
     ((Counted(value, (8 << number, 8)), whole), "another plan"),

@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import secrets
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -49,6 +50,11 @@ def keyed(numbers: Any, tree_map: TreeMap) -> list[Keys]:
 
 def _dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
+
+
+def state_keys(leaves: Sequence[Keys], team: Team) -> None:
+    """Arrays of one shape could else be mixed up, as by ordered dicts that differ in order."""
+    team.votes.state("the keys", f"{zlib.crc32(repr([*map(_dotted, leaves)]).encode()):08x}")
 
 
 def _is_array(node: Any) -> bool:
@@ -99,12 +105,19 @@ def _stored(array: Any, name: str, *, writes: bool) -> Stored:
         return Sliced(name, array, writes=writes)
 
 
-def sources(source: Any, wanted: Any, tree_map: TreeMap, files: ExitStack) -> Any:
+def sources(source: Any, wanted: Any, tree_map: TreeMap, files: ExitStack, team: Team) -> Any:
     """A tree like `wanted`, with the stored array or arrays that each of its leaves names."""
     name = "source"
+    if source is None:
+        raise RedistError("source is None; every process reads, so each must open it and pass it")
+    team.votes.state("whether source is a path", isinstance(source, str | os.PathLike))
     if isinstance(source, str | os.PathLike):
         path = formats.checked_path(source, name)
+        before = formats.version(path)
         source, name = formats.opened(path, files), str(path)
+        team.votes.run(lambda: None)
+        if formats.version(path) != before:  # so the others may have opened another version
+            raise RedistError(f"{path} was replaced while it was being opened; load it again")
 
     def wrapped(keys: Keys, node: Any) -> Any:
         limits.check(len(keys), limits.NESTING, "the depth of source")
@@ -137,12 +150,13 @@ def targets(
     arrays = [Stored(of + path_of(keys), made.shape, made.dtype) for keys, made in results]
     is_path = isinstance(target, str | os.PathLike)
     team.votes.state("whether target is a path", is_path)
+    state_keys(leaves := [keys for keys, _ in results], team)
     with ExitStack() as files:
         if not is_path:
-            with _in_place(target, [keys for keys, _ in results], arrays, team) as found:
+            with _in_place(target, leaves, arrays, team) as found:
                 yield found
             return
-        names = [_dotted(keys) for keys, _ in results]
+        names = list(map(_dotted, leaves))
         token = team.votes.broadcast(secrets.token_hex(4), 0)
         draft = Unpublished(formats.checked_path(target, "target"), names, arrays, token)
         if not team.rank:

@@ -60,6 +60,13 @@ def checked_path(given: Any, argument: str) -> Path:
     return path
 
 
+def version(path: Path) -> list[int]:
+    """What changes when a checkpoint is replaced."""
+    with attempt(f"open {path}"):
+        heads = (path, path / SINGLE, path / INDEX)
+        return [head.stat().st_mtime_ns for head in heads if head.is_file()]
+
+
 def opened(path: Path, files: ExitStack) -> InFile | Tensors:
     """The files stay open, so a save that replaces them meanwhile does not mix two versions."""
     if path.suffix.lower() == NPY:

@@ -55,13 +55,13 @@ def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
     processes = agreement.involved(None, dst, None, paired=False) or [jax.process_index()]
     with meetings.team("load", processes) as team, ExitStack() as files:
         options, of = pipeline.parsed(given), "source" if via is None else "via(source)"
-        stored = ends.sources(source, dst if via is None else True, _tree_map, files)
+        stored = ends.sources(source, dst if via is None else True, _tree_map, files, team)
         stores, numbers = ends.numbered(stored, _tree_map)
         tree, made = links.converted(via, numbers, [(s.shape, s.dtype) for s in stores], x64=False)
         outline: Any = jax.tree.structure(tree)
         wanted, side_for = {}, functools.cache(_side)
         targets = arguments.per_leaf("dst", dst, tree, outline, of=of)
-        for j, keys in enumerate(ends.keyed(tree, _tree_map)):
+        for j, keys in enumerate(names := ends.keyed(tree, _tree_map)):
             if isinstance(shape := getattr(targets[j], "shape", None), tuple):
                 links.check_shape("dst" + ends.path_of(keys), shape, made[j], stores)
             if targets[j] is not None:
@@ -70,6 +70,7 @@ def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
         linked = list(links.to_load(stores, {j: w.made for j, w in wanted.items()}).values())
         budget, results = Budget.of(options, (each.store for each in linked)), dict[int, Any]()
         _state(team, options, [w.side for w in wanted.values()], [w.made for w in wanted.values()])
+        ends.state_keys(names, team)
         team.votes.state("stores", store.digest([each.store.storage for each in linked]))
         with _precision(each.store.dtype for each in linked):
             stages = _loading(linked, wanted, results, options, budget, team)

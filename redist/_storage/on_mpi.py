@@ -36,7 +36,9 @@ from redist.typesys.via.slabs import Ranges, Rounds
 
 def load(source: Any, dst: Any, via: Any, comm: Any, given: dict[str, Any]) -> Any:
     with _call("load", comm, given) as call:
-        stored = ends.sources(source, dst if via is None else True, _tree_map, call.files)
+        stored = ends.sources(
+            source, dst if via is None else True, _tree_map, call.files, call.team
+        )
         stores, numbers = ends.numbered(stored, _tree_map)
         made, pieced = links.converted(via, numbers, [(s.shape, s.dtype) for s in stores], x64=True)
         names, layouts = [], []
