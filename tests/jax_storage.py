@@ -85,6 +85,9 @@ if not number:
 multihost_utils.sync_global_devices("made")
 save(array := zarr.open_array(folder / "a.zarr"), x)
 np.testing.assert_array_equal(array[...], value)
+multihost_utils.sync_global_devices("checked")
+save(array, jax.device_put(-x, parallel.with_memory_kind("pinned_host")))
+np.testing.assert_array_equal(array[...], -value)
 with h5py.File(folder / f"{number}.h5", "w") as file:
     file.create_dataset("x", value.shape, "f4")
     with pytest.raises(RedistError, match=r"serial HDF5, .* None in all others"):

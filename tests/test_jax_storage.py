@@ -258,6 +258,17 @@ def test_tiles_in_another_device_layout_and_arrays_on_the_host_are_saved(way):
     assert stores[1] == 1.5
 
 
+def test_offloaded_and_reduced_arrays_are_saved(way):
+    value, mesh = numbers(16, 16), grid("explicit", (2, 4), ("a", "b"))
+    for sharding in (
+        COLUMNS.with_memory_kind("pinned_host"),
+        NamedSharding(mesh, P(None, "b"), memory_kind="pinned_host"),
+        NamedSharding(mesh, P(None, "b", reduced={"a"})),
+    ):
+        save(store := Counted(0 * value, (4, 8)), jax.device_put(value, sharding))
+        np.testing.assert_array_equal(store.array, value)
+
+
 def test_64_bits_are_never_narrowed_unasked(way):
     value = np.linspace(0, 1, 64).reshape(8, 8)
     with pytest.raises(RedistError, match="float64, which JAX would narrow"):
@@ -324,6 +335,7 @@ def read_only(array):
     ("call", "message"),
     [
         (lambda a, x: load({"a": a, "b": 3}, ROWS), r"source\['b'\] must be a stored array"),
+        (lambda a, x: load([a, np.zeros(8, "V2")], ROWS), r"\[1\]: it has dtype .V2, which JAX"),
         (lambda a, x: load(a, [ROWS]), "source is one array, so it has no 0"),
         (lambda a, x: load([a], [ROWS, ROWS]), "source has no 1"),
         (lambda a, x: load({"a": a}, {"a": "rows"}), r"cannot load source\['a'\]: dst must be a"),

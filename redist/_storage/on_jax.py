@@ -79,6 +79,8 @@ def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
 
 
 def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bool]]) -> _ToLoad:
+    if not tracing.has_dtype(made.dtype):
+        raise RedistError(f"it has dtype {made.dtype}, which JAX lacks")
     like, inner = np.broadcast_to(np.zeros((), made.dtype), made.shape), halos.inner("dst", dst)
     _, leaf = leaves.describe(like, inner, None)
     if leaf is None or (leaf.aval.dtype != made.dtype and not hasattr(dst, "dtype")):
@@ -93,10 +95,15 @@ def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bo
 
 def _side(leaf: Leaf) -> tuple[Sharded, bool]:
     request = placed.checked(leaf, None, Options())
-    plain = NamedSharding(request.dst.mesh, jax.P(*request.dst.spec.partitions))
+    plain = _plain(request.dst)
     is_all = placed.label(leaf, request) is request.dst and request.dst == plain
     side = Sharded(ShapedArray(leaf.shape, request.result(leaf.aval).dtype), plain)
     return side, is_all and leaf.device_layout is None
+
+
+def _plain(sharding: NamedSharding) -> NamedSharding:
+    """The same tiles, as whole values in device memory."""
+    return NamedSharding(sharding.mesh, jax.P(*sharding.spec.partitions))
 
 
 def _loading(
@@ -259,7 +266,8 @@ def _source(value: Any, src: Any, *, alone: bool) -> tuple[Any, Leaf]:
             sharding = placed.checked(leaf, None, Options()).dst
             if sharding.spec.unreduced:
                 raise RedistError("it is unreduced; add it up first, with redistribute")
-            return value, leaf._replace(src=None, sharding=sharding, committed=True)
+            aval = ShapedArray(value.shape, value.dtype)
+            return value, Leaf(aval, value.shape, _plain(sharding), True, None, None)
     plain = np.asarray(value, None if hasattr(value, "dtype") else jax.typeof(value).dtype)
     plain = plain.astype(plain.dtype.newbyteorder("="), copy=False)
     return plain, Leaf(ShapedArray(plain.shape, plain.dtype), plain.shape, None, False, None, None)

@@ -85,8 +85,15 @@ class Stager(NamedTuple):
     ) -> Iterator[SlabStage]:
         rounds, side, readers, nbytes = self._staged(linked, writers)
 
+        @functools.cache
+        def source(i: int) -> Any:
+            """Pieces move only from device memory. A copy there goes after the store's rounds."""
+            there = leaves[i].sharding
+            is_there = not there or there.is_equivalent_to(values[i].sharding, values[i].ndim)
+            return values[i] if is_there else jax.device_put(values[i], there)
+
         def steps(first: Ranges, job: Job) -> Iterator[list[Task]]:
-            [staged] = job.run([values[i] for i in job.leaves], [None])
+            [staged] = job.run(list(map(source, job.leaves)), [None])
             tiles, count = compat.buffers(staged), rounds.devices
             yield [
                 functools.partial(pipeline.write, linked.store, box, own, rounds.along)
