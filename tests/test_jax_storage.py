@@ -326,6 +326,24 @@ def test_a_store_that_fails_is_named_with_the_cause(way):
     np.testing.assert_array_equal(x, numbers(64, 8))
 
 
+def test_a_store_that_scales_its_integers_is_not_truncated():
+    store = Counted(numbers(8, 8) / 4)
+    store.dtype = np.dtype("i2")
+    with pytest.raises(RedistError, match="its dtype is int16, but its slices have float32"):
+        load(store, ROWS)
+
+
+def test_a_file_is_not_overwritten_while_it_is_read(tmp_path):
+    np.save(path := tmp_path / "a.npy", value := numbers(8, 8))
+    x = np.load(path, "r").T
+    with pytest.raises(RedistError, match="target maps the file that x is read from"):
+        save(np.load(str(path), "r+"), x)
+    save(np.load(path, "r+"), x.copy())
+    np.testing.assert_array_equal(x, value)
+    save(path, x)
+    np.testing.assert_array_equal(np.load(path), value)
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

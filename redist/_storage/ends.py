@@ -144,7 +144,7 @@ class Targets(NamedTuple):
 
 @contextlib.contextmanager
 def targets(
-    target: Any, results: Sequence[tuple[Keys, Pieced]], of: str, team: Team
+    target: Any, results: Sequence[tuple[Keys, Pieced]], of: str, x: Sequence[Any], team: Team
 ) -> Iterator[Targets]:
     """Once the block has ended on every process, all that it wrote is in `target`."""
     arrays = [Stored(of + path_of(keys), made.shape, made.dtype) for keys, made in results]
@@ -153,7 +153,7 @@ def targets(
     state_keys(leaves := [keys for keys, _ in results], team)
     with ExitStack() as files:
         if not is_path:
-            with _in_place(target, leaves, arrays, team) as found:
+            with _in_place(target, leaves, arrays, x, team) as found:
                 yield found
             return
         names = list(map(_dotted, leaves))
@@ -174,15 +174,17 @@ def targets(
 
 @contextlib.contextmanager
 def _in_place(
-    target: Any, leaves: Sequence[Keys], arrays: Sequence[Stored], team: Team
+    target: Any, leaves: Sequence[Keys], arrays: Sequence[Stored], x: Sequence[Any], team: Team
 ) -> Iterator[Targets]:
     writers = [rank for rank, has in enumerate(team.votes.gather(target is not None)) if has]
     if not writers:
         raise RedistError("target is None; one process at least must pass a path or stored arrays")
     with ExitStack() as files:
-        stores = []
+        stores, mapped = [], set(map(_mapped_file, x)) - {None}
         for keys, array in zip(leaves, arrays, strict=True) if target is not None else ():
             given, name = _entry(target, keys, "target"), "target" + path_of(keys)
+            if _mapped_file(given) in mapped:
+                raise RedistError(f"{name} maps the file that x is read from; save a copy of x")
             stores.append(store := _writable(given, name, len(writers) > 1, files))
             if (store.shape, store.dtype) != (array.shape, array.dtype):
                 raise RedistError(
@@ -200,13 +202,19 @@ def _in_place(
         )
 
 
+def _mapped_file(array: Any) -> Path | None:
+    name = array.filename if isinstance(array, np.memmap) else None
+    return Path(name).resolve() if name else None
+
+
 def _writable(array: Any, name: str, shared: bool, files: ExitStack) -> Stored:
     store = _stored(array, name, writes=True)
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise RedistError(f"{name} is read-only")
     mapped = isinstance(array, np.memmap) and array.mode != "c"
-    if mapped and isinstance(array.base, mmap.mmap) and Path(array.filename or "").is_file():
-        file = formats.written(Path(array.filename), name, files)
+    path = _mapped_file(array)
+    if mapped and isinstance(array.base, mmap.mmap) and path and path.is_file():
+        file = formats.written(path, name, files)
         return InFile(name, array.shape, array.dtype, file, array.offset, store.fortran)
     driver = getattr(getattr(array, "file", None), "driver", "mpio")  # h5py's
     if shared and (driver != "mpio" or (isinstance(array, np.ndarray) and not mapped)):

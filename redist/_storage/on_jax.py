@@ -238,11 +238,9 @@ def save(target: Any, x: Any, via: Any, src: Any, given: dict[str, Any]) -> None
         sides = [Sharded(leaf.aval, leaf.sharding) for leaf in described if leaf.sharding]
         _state(team, options, sides, made)
         results = list(zip(ends.keyed(tree, _tree_map), made, strict=True))
+        of = "x" if via is None else "via(x)"
         with (
-            ends.targets(target, results, "x" if via is None else "via(x)", team) as (
-                stores,
-                ranks,
-            ),
+            ends.targets(target, results, of, jax.tree.leaves(x), team) as (stores, ranks),
             _precision(dtype for _, dtype in types),
         ):
             linked = [each for each in map(links.to_save, stores, made) if each.pieces]

@@ -85,16 +85,16 @@ def load(source: Any, dst: Any, via: Any, comm: Any, given: dict[str, Any]) -> A
 def save(target: Any, x: Any, via: Any, src: Any, comm: Any, given: dict[str, Any]) -> None:
     with _call("save", comm, given) as call:
         numbers, typed, tiles = converting.sources(x, src, call.context, call.agreement, _layout)
-        types = [(each.layout.shape, each.dtype) for each in typed]
+        types = [(each.layout.shape, each.dtype.newbyteorder("=")) for each in typed]
         made, pieced = links.converted(via, numbers, types, x64=True)
-        for i, each in enumerate(typed):
-            if each.layout.sums:
-                typed[i], tiles[i] = call.added_up(each, tiles[i])
+        for i, ((_, dtype), tile) in enumerate(zip(types, tiles, strict=True)):
+            typed[i] = Typed(typed[i].layout, dtype)
+            tiles[i] = None if tile is None else tile.astype(dtype, copy=False)
+            if typed[i].layout.sums:
+                typed[i], tiles[i] = call.added_up(typed[i], tiles[i])
         results = list(zip(ends.keyed(made, _tree_map), pieced, strict=True))
-        with ends.targets(target, results, "via(x)" if via is not None else "x", call.team) as (
-            stores,
-            writers,
-        ):
+        leaves, of = ends.numbered(x, _tree_map)[0], "x" if via is None else "via(x)"
+        with ends.targets(target, results, of, leaves, call.team) as (stores, writers):
             budget = Budget.of(call.options, stores)
             staged, writes = list[Typed](), list[tuple[Stored, Rounds, Ranges]]()
             pieces = list[Sequence[Piece]]()

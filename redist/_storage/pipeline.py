@@ -18,10 +18,9 @@ from redist.typesys.via.slabs import Ranges
 
 DEFAULT_BYTES = 2**28
 _THREADS = 4
-_SLABS = (
-    8  # in the budget: one for each thread or two for each of two batches, and the moves' share
-)
-_MOVES = 4  # and that is one in so many
+# The budget holds a slab for each thread or two for each of two batches, and the moves' share.
+_SLABS = 8
+_MOVES = 4  # that share is one in so many
 
 Task = Callable[[], object]
 

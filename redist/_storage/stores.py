@@ -110,8 +110,10 @@ class Sliced(Stored):
 
     def _read(self, box: Ranges, out: Array | None) -> Array:
         with _ONE_AT_A_TIME:
-            slab = np.asarray(self._array[slabs.index(box) if self.shape else ()], self.dtype)
-        slab = slab.reshape(slabs.extent(box))
+            slab = np.asarray(self._array[slabs.index(box) if self.shape else ()])
+        if not np.can_cast(slab.dtype, self.dtype, "same_kind"):  # as netCDF's, if it is scaled
+            raise RedistError(f"its dtype is {self.dtype}, but its slices have {slab.dtype}")
+        slab = slab.astype(self.dtype, copy=False).reshape(slabs.extent(box))
         if out is None:
             return slab
         copy.copy(slab, out)

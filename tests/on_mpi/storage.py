@@ -118,7 +118,7 @@ def paths_need_no_jax(comm):
         got = load(folder / "a.safetensors", {"fields": [None, columns]}, comm=comm)
         assert_same(got["fields"][1].T.copy(), tile.T)
         assert load(folder / "a.safetensors", rows, comm=comm).keys() == {"fields.0", "fields.1"}
-        save(folder / "b.safetensors", Flow(tile, np.zeros_like(tile)), src=columns, comm=comm)
+        save(folder / "b.safetensors", Flow(tile.astype(">f8"), tile), src=columns, comm=comm)
         assert_same(load_file(folder / "b.safetensors")["u"], whole)
         assert_same(load(folder / "b.safetensors", Flow(rows, None), comm=comm).u, mine)
     assert "jax" not in sys.modules
