@@ -108,7 +108,8 @@ def sendrecvs(
     """The halo update of slabs `u`, one dimension after another, which fills the corners too.
 
     Views and buffers are made beforehand. A contiguous face goes as it lies, and a dimension that
-    is not `split` wraps by a local copy. To add, the same faces go the other way.
+    is not `split` wraps by a local copy. To add, the same faces go the other way. Faces across the
+    last dimension are viewed so that NumPy's inner loops are long.
     """
     shifts = []
     for d, wraps in enumerate(periodic):
@@ -123,6 +124,10 @@ def sendrecvs(
             )
             if op == "add":
                 old, new, to, source = new, old, source, to
+            if d == u.ndim - 1 and op == "add":
+                old, new = np.moveaxis(old, d, 0), np.moveaxis(new, d, 0)
+            elif d == u.ndim - 1:
+                old, new = (face.view((np.void, width * u.itemsize)) for face in (old, new))
             if d == split:
                 inbox = new.copy() if op == "add" else np.ascontiguousarray(new)
                 shifts.append((old, new, np.ascontiguousarray(old), inbox, to, source))
@@ -136,20 +141,20 @@ def sendrecvs(
                 continue
             if sent is not edge and to != MPI.PROC_NULL:
                 sent[...] = edge
-            comm.Sendrecv(sent, to, 0, received, source)
+            comm.Sendrecv((sent, MPI.BYTE), to, 0, (received, MPI.BYTE), source)
             if received is not ghosts and source != MPI.PROC_NULL:
                 ghosts[...] = received
 
     def add(tile: Any, out: Any) -> None:
         for ghosts, edge, sent, received, to, source in shifts:
             if sent is None:
-                edge += ghosts
+                np.add(edge, ghosts, edge, order="C")
                 continue
             if sent is not ghosts and to != MPI.PROC_NULL:
                 sent[...] = ghosts
             comm.Sendrecv(sent, to, 0, received, source)
             if source != MPI.PROC_NULL:
-                edge += received
+                np.add(edge, received, edge, order="C")
 
     return add if op == "add" else fill
 
