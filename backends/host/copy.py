@@ -18,6 +18,7 @@ from math import isqrt, prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from redist.typesys.layout import Shape
@@ -36,10 +37,11 @@ _FEW_ROWS = 512  # and this many loops cost less than making the views that woul
 _BLOCK_ROW_BYTES = 17 * 64
 _UNBUFFERED_BLOCK_BYTES = 64 * _BLOCK_ROW_BYTES  # a tile's own rows may, so it takes few at a time
 INTERLEAVED_BYTES = 32 * 1024  # between boxes of one array, NumPy copies through a temporary
+_FEW_VECTORS = 6
 # NumPy adds what is swapped, unaligned or strided in three buffers, by default of 8,192 elements.
 _BUFFERED_ELEMENTS = 512
-
 _SHORT_LOOP = 8  # elements that cost less to add than their loop does to start
+
 _HUGE_PAGE_BYTES = 2**21
 _THREAD_BYTES = 2**20  # less is copied before another thread has woken
 _THREADS = min(os.cpu_count() or 1, 8)
@@ -60,17 +62,21 @@ def pairs(source: Array, target: Array) -> Iterator[Pair]:
     how, limit = (ranks(source), ranks(target), _UNBUFFERED_BLOCK_BYTES), CACHE_BYTES
     if np.may_share_memory(source, target):
         run, loops = runs(source.shape, source.strides, source.itemsize)
-        if len(loops) == 1 and source.strides == target.strides and run <= CACHE_BYTES:
-            yield _vector(source, run), _vector(target, run)  # which NumPy copies with no temporary
+        few = prod(sorted(count for count, _ in loops)[:-1]) <= _FEW_VECTORS
+        if loops and few and source.strides == target.strides and run <= CACHE_BYTES:
+            yield from zip(_vectors(source), _vectors(target), strict=True)
             return
         limit = INTERLEAVED_BYTES
     for old, new in zip(blocks(source, *how), blocks(target, *how), strict=True):
         yield from paired(old, new, limit)
 
 
-def _vector(box: Array, run: int) -> Array:
-    """A box of evenly spaced runs, with each run as one element."""
-    return box.reshape(-1, run // box.itemsize).view((np.void, run))[:, 0]
+def _vectors(box: Array) -> Iterator[Array]:
+    """A box along its longest loop, with each run as one element. They copy with no temporary."""
+    run, loops = runs(box.shape, box.strides, box.itemsize)
+    shape, strides = zip(*sorted(loops), (run // box.itemsize, box.itemsize), strict=True)
+    whole: Any = as_strided(box.view((np.void, box.itemsize)), shape, strides).view((np.void, run))
+    return (whole[*index, :, 0] for index in grid([*map(range, shape[:-2])]))
 
 
 def coincide(a: Array, b: Array) -> bool:

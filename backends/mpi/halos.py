@@ -65,10 +65,8 @@ def addends(part: RankStep, room: int) -> Extras:
 
 
 def widened(part: RankStep) -> tuple[Messages, Extras]:
-    """The messages of an exchange. In an update of a halo, faces go with the blanks around them."""
+    """The messages of an update of a halo, in which faces go with the blanks around them."""
     sends, receives, kept = part.messages
-    if part.step.before != part.step.after:
-        return part.messages, Extras()
     sent, received = [
         [m._replace(boxes=tuple(_widened(part, box) for box in m.boxes)) for m in side]
         for side in (sends, receives)

@@ -42,6 +42,7 @@ class Packing(NamedTuple):
     """When NumPy packs a message more quickly than MPI's datatypes do."""
 
     least_runs: int
+    least_words: int  # in place of that, if a run has 8 bytes at most
     run_bytes: int  # for runs shorter than this
 
     def suits(self, tile: Array, boxes: StridedBoxes, nbytes: int) -> bool:
@@ -49,7 +50,8 @@ class Packing(NamedTuple):
         if strided.count(boxes) > MOST_BOXES:
             return False
         run_bytes = copy.run_bytes(max(strided.views(tile, boxes), key=np.size))
-        return run_bytes < self.run_bytes and nbytes >= self.least_runs * run_bytes
+        least = self.least_runs if run_bytes > 8 else self.least_words
+        return run_bytes < self.run_bytes and nbytes >= least * run_bytes
 
 
 class _Wave(NamedTuple):

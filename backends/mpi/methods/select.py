@@ -23,6 +23,7 @@ from redist.backends.mpi.methods.binding import MOST_BOXES, Packing
 from redist.backends.mpi.methods.direct import Direct
 from redist.backends.mpi.methods.pipeline import DEPTH, Pipeline, Rings
 from redist.backends.mpi.methods.posted import KEPT_BINDINGS, Posted
+from redist.typesys.custom.layout import halo_of
 from redist.typesys.steps import SUMMING, AnyStep
 
 METHODS = ("datatypes", "packed", "shared", "direct")  # each needs more than the one before
@@ -39,12 +40,13 @@ class _Library(NamedTuple):
     packing: Packing
 
 
-_OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, Packing(2**12, 64))
-_MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, Packing(1, 2**14))
+_OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, Packing(2**6, 2**12, 64))
+_MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, Packing(1, 1, 2**14))
 _LIBRARY = _OPEN_MPI if MPI.get_vendor()[0] == "Open MPI" else _MPICH
 _STREAM_SECONDS, _SEGMENT_SECONDS = 140e-6, 10e-6  # of Python
 _DIRECT_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 _PACKED_BYTES = 6 * CACHE_BYTES  # of all a rank's messages, if they are posted at once
+_FACE_RUN_BYTES = 1024  # a halo's faces with such runs need no packing
 
 _MAX_LANES = 8
 _RING_BYTES = 6 * CACHE_BYTES  # all of a rank's outgoing slots
@@ -61,6 +63,8 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
     streamed = _at_most(allowed, "direct" if load.message_bytes >= _DIRECT_BYTES else "shared")
     if load.far and load.message_bytes >= CACHE_BYTES:
         return streamed  # over TCP, one long message holds up the one in the other direction
+    if _updates(step) and (load.total_bytes <= room or load.run_bytes >= _FACE_RUN_BYTES):
+        return "datatypes"  # which alone wraps a tile first, and sends a face as one run
     copies = step.kind not in SUMMING
     if not copies and load.peers == 1 and load.message_bytes >= CACHE_BYTES:
         return streamed  # which adds each segment while it is in cache
@@ -77,6 +81,11 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
     by_datatypes = load.runs * _LIBRARY.run_seconds + load.message_bytes * byte_seconds
     segments = load.boxes + load.message_bytes / _rings(streamed, step, load, room).slot_bytes
     return "datatypes" if by_datatypes < _STREAM_SECONDS + segments * _SEGMENT_SECONDS else streamed
+
+
+def _updates(step: AnyStep) -> bool:
+    """Whether it only fills the ghost cells of a halo."""
+    return step.kind == "exchange" and step.before == step.after and bool(halo_of(step.after))
 
 
 def _at_most(allowed: str, wanted: str) -> str:
@@ -157,7 +166,7 @@ def _stage(
         extras = halos.addends(part, room // 2)
         room = max(room - extras.piece, 0)
     chosen = _method(method, step, load, room, context)
-    if (step.kind, chosen) == ("exchange", "datatypes") and load.total_bytes <= WIDENING * room:
+    if _updates(step) and chosen == "datatypes" and load.total_bytes <= WIDENING * room:
         messages, extras = halos.widened(part)
         room -= extras.piece
     inbox = -(-min(extras.nbytes, extras.piece) // 64) * 64
@@ -170,7 +179,7 @@ def _stage(
         more = strided.size(box for m in extras.sends for box in m.boxes)
         more += 2 * strided.size(extras.blanks)  # sent and received
         aligned = own.total_bytes + more * step.dtype.itemsize + 64 * boxes
-        packed_bytes = min(aligned, room, _PACKED_BYTES)
+        packed_bytes = min(aligned, room, room if _updates(step) else _PACKED_BYTES)
         posted = all_at_once(context, part, spare + room - packed_bytes, owner, messages, extras)
         return Stage(posted, posted, inbox + packed_bytes)
     copies, _, scratch_bytes = _streamed(context, agreement, part, load, chosen, room)
