@@ -109,3 +109,16 @@ def test_a_padded_array_that_is_also_a_result_keeps_its_values():
         redist.jit(both, out_shardings=on("x", "y"))(x), both(np.asarray(x)), strict=True
     ):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_halos_are_given_up_where_they_would_move_more(monkeypatch):
+    """The sorts move the split to the other dimension, where the stencil needs no ghost cells."""
+
+    def fun(x):
+        p = jnp.pad(jnp.sort(x, 0), [(4, 4), (0, 0)], "wrap")
+        return jnp.sort(p[8:] - p[:-8], 0)
+
+    x = array("x", shape=(32, 64))
+    moved = checked(fun, x)
+    monkeypatch.setattr("redist._pass.rewrite.stencils.find", lambda *_: [])
+    assert moved == checked(fun, x)

@@ -75,7 +75,7 @@ class Program:
         if exporting and (limit := self.options.max_memory_bytes) is not None:
             self._warn(f"Nothing is compiled, so max_memory_bytes={limit} is only estimated.")
 
-        return self._with_a_draft(lambda draft: Contest(draft).uncontested()) or self.plain
+        return self._in_a_contest(Contest.uncontested) or self.plain
 
     def choose(self, compile: Compile, options: Any) -> Verdict:
         compile = cudnn.StandIn(compile, allowed=self._audited)
@@ -84,7 +84,7 @@ class Program:
         return verdict
 
     def _verdict(self, compile: Compile, options: Any) -> Verdict:
-        verdict = self._with_a_draft(lambda d: Contest(d).run(compile, options, self._audited))
+        verdict = self._in_a_contest(lambda contest: contest.run(compile, options, self._audited))
         if verdict:
             return verdict
         executable = compile(self.plain, options)  # raises if the fault is not the pass's
@@ -94,7 +94,7 @@ class Program:
                 raise OverMemory(limit, held, self.definition)
         return Verdict(executable)
 
-    def _with_a_draft(self, use: Callable[[Draft], _Result]) -> _Result | None:
+    def _in_a_contest(self, use: Callable[[Contest], _Result]) -> _Result | None:
         """None if the program has nothing to gain, or the pass cannot take it."""
         if mlir.partitions(self.plain) == 1:
             return None
@@ -108,7 +108,7 @@ class Program:
                 bounded = self.options.max_memory_bytes is not None
                 if not (draft.planner.meshes and (draft.moves or draft.is_suspect or bounded)):
                     return None
-                result = use(draft)
+                result = use(contest := Contest(draft))
         except RedistError:
             raise
         except jax.errors.JaxRuntimeError as error:
@@ -117,7 +117,7 @@ class Program:
         except Exception as error:  # a fault of the pass must not cost the user their program
             self._give_up(f"the pass failed on it with {error!r}")
             return None
-        self.draft = draft
+        self.draft = draft = contest.draft
         if draft.remarks:
             for what in dict.fromkeys(draft.remarks.over_budget):
                 self._warn_of_budget(f"{what}.")

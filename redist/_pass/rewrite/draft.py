@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from redist._pass.linking import Linker
 from redist._pass.options import PassOptions
 from redist._pass.planner import Planner, ReshardSpec, Synthesize
-from redist._pass.rewrite import assignment, pipeline
+from redist._pass.rewrite import assignment, pipeline, stencils
 from redist._pass.rewrite.local_ops import is_mistrusted
 from redist._pass.rewrite.remarks import Remarks
 from redist._pass.search.choices import ends
@@ -42,12 +43,13 @@ class Draft:
         self, original: Module, options: PassOptions, target: Target, definition: str
     ) -> None:
         self.options, self.target, self.definition = options, target, definition
-        budget, hints = options.planner.max_temp_bytes, options.constraints == "hint"
-        self._module, self.plain, self.planner, self._dropped, haloed = pipeline.prepare(
-            original, lambda m: Planner(m, target.synthesize, budget), hints, target.platform
+        budget = options.planner.max_temp_bytes
+        self._module, self.plain, self.planner, self._dropped = pipeline.prepare(
+            original, lambda m: Planner(m, target.synthesize, budget), options.constraints == "hint"
         )
-        self._edited = haloed or bool(self._dropped)
         self.graph = Graph(self._module, self.planner)
+        self.has_stencils = bool(stencils.find(self._module, self.planner))
+        self._untold = self.has_stencils or bool(self._dropped)  # moves that the graph lacks
         self.remarks: Remarks | None = None  # on the last rewrite
 
     @functools.cached_property
@@ -58,7 +60,7 @@ class Draft:
             if vertex.clashes or (factors and factors.split(given, factors.reduced)):
                 return True
         pairs = ([vertex.given[place] for vertex, place in edge[:2]] for edge in self.graph.edges)
-        return self._edited or not all(old.same_as(new) for old, new in pairs)
+        return self._untold or not all(old.same_as(new) for old, new in pairs)
 
     @property
     def is_suspect(self) -> bool:
@@ -87,6 +89,14 @@ class Draft:
         """The search, at Shardy's layouts."""
         return Search(self.graph, Prices(self.graph, self.target.machine), self.target.agree)
 
+    def with_halos(self) -> Draft:
+        """Another draft, whose padded arrays are halos. Its search does not count ghost cells."""
+        other = copy.copy(self)
+        other._module = module = mlir.copy_module(self._module)
+        stencils.localize(module, Linker(module, self.planner, self.target.platform, None))
+        other.graph, other.has_stencils = Graph(module, self.planner), False
+        return other
+
     def hold_results(self, xlas: Sequence[Any]) -> bool:
         """Have the results lie as these `OpSharding`s say. False if they do already."""
         main, meshes = mlir.main(self._module), self.planner.meshes
@@ -111,7 +121,7 @@ class Draft:
                 return True
         moves = ((edge.source.value, ends(edge, chosen)) for edge in self.graph.edges)
         specs = (ReshardSpec.between(value, *move) for value, move in moves if move)
-        return self._edited or not all(spec.is_plain for spec in specs)
+        return self._untold or not all(spec.is_plain for spec in specs)
 
     def rewritten(self, search: Search, thorough: bool, frugal: bool) -> Module:
         module, (platform, *_, callbacks) = mlir.copy_module(self._module), self.target

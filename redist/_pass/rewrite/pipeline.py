@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from redist._pass.linking import Linker
 from redist._pass.ops import fourier
 from redist._pass.planner import Planner, ReshardSpec
-from redist._pass.rewrite import assignment, clamping, lowering, rules, stencils
+from redist._pass.rewrite import assignment, clamping, lowering, rules
 from redist._pass.rewrite.remarks import Remarks
 from redist._pass.search.choices import Choice
 from redist._pass.search.graph import Graph
@@ -28,20 +28,16 @@ from redist._xla.sdy import (
 class Prepared(NamedTuple):
     """`module` has Shardy's layouts, and `plain` is XLA's version of the program.
 
-    `dropped` has the shardings of those dropped constraints that moved something, and `haloed`
-    says whether a padded array has become a halo.
+    `dropped` has the shardings of those dropped constraints that moved something.
     """
 
     module: Module
     plain: Module
     planner: Planner
     dropped: list[Sharding]
-    haloed: bool
 
 
-def prepare(
-    original: Module, planner_of: Callable[[Module], Planner], hints: bool, platform: str
-) -> Prepared:
+def prepare(original: Module, planner_of: Callable[[Module], Planner], hints: bool) -> Prepared:
     """With `hints`, constraints only tell Shardy's layouts."""
     module = mlir.copy_module(original)
     clamping.number_windows(module)
@@ -56,8 +52,7 @@ def prepare(
             mlir.replace(op, op.operands)
     fourier.separate(module, planner)
     mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
-    haloed = stencils.localize(module, Linker(module, planner, platform, None))
-    return Prepared(module, plain, planner, dropped, haloed)
+    return Prepared(module, plain, planner, dropped)
 
 
 def _is_overruled(use: Any) -> bool:

@@ -42,29 +42,31 @@ class _Forms(NamedTuple):
     result: Form
 
 
-def localize(module: Module, linker: Linker) -> bool:
-    """Whether it has changed the module."""
+def find(module: Module, planner: Planner) -> list[tuple[Op, _Forms]]:
+    """The operations on the ways from even tiles, through others, back to even ones."""
     forms: dict[Value, Form] = {}  # of the values that no sharding describes
-    typed = []
+    typed, needed = [], set[Value]()
     for op in mlir.walk(module):
-        if found := _infer(op, forms, linker.planner):
+        if found := _infer(op, forms, planner):
             typed.append((op, found))
             forms |= {} if _is_even(op.result, found.result) else {op.result: found.result}
-    needed, stacks = set[Value](), dict[Value, Value]()
     for op, _ in reversed(typed):
         if op.result in needed or (op.result not in forms and forms.keys() & op.operands):
             needed |= {op.result, *(forms.keys() & op.operands)}
-    for op, found in (each for each in typed if each[0].result in needed):
+    return [each for each in typed if each[0].result in needed]
+
+
+def localize(module: Module, linker: Linker) -> None:
+    typed, stacks = find(module, linker.planner), dict[Value, Value]()
+    for op, found in typed:
         with ir.InsertionPoint(op), op.location:
             stacks[op.result] = _on_tiles(op, found, stacks, linker)
-        if op.result not in forms:
+        if _is_even(op.result, found.result):
             op.result.replace_all_uses_with(stacks.pop(op.result))
-    if needed:
-        for op in (op for op, _ in reversed(typed) if not mlir.users(op.result)):
-            op.erase()
-        propagation.inline_calls(module)
-        mlir.run_passes(module, "symbol-dce,func.func(sdy-populate-op-sharding-rules)")
-    return bool(needed)
+    for op in (op for op, _ in reversed(typed) if not mlir.users(op.result)):
+        op.erase()
+    propagation.inline_calls(module)
+    mlir.run_passes(module, "symbol-dce,func.func(sdy-populate-op-sharding-rules)")
 
 
 def _infer(op: Op, forms: dict[Value, Form], planner: Planner) -> _Forms | None:
