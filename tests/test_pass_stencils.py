@@ -8,6 +8,7 @@ from jax import lax
 
 import redist
 from benchmarks import stencils
+from tests.jax_helpers import noise
 from tests.pass_helpers import array, on, strict, traffic  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -97,6 +98,14 @@ def test_what_one_end_of_the_array_holds_reaches_the_devices_that_need_it(dtype)
         )
 
     checked(fun, array("x", shape=(32,), dtype=dtype), max_temp_bytes=2**20)
+
+
+@pytest.mark.optimized
+def test_ghost_cells_keep_the_bits_of_nans():
+    x, tiles = noise((64, 32), "float8_e5m2"), on("x", "y")
+    shifted = redist.jit(lambda x: jnp.pad(x, 2, "wrap")[4:, :-4], out_shardings=tiles)
+    result = np.asarray(shifted(jax.device_put(x, tiles)))
+    assert result.tobytes() == np.roll(x, (-2, 2), (0, 1)).tobytes()
 
 
 def test_a_padded_array_that_is_also_a_result_keeps_its_values():

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from redist._pass.line import Line
+from redist.backends.jax.compilers.platforms import lowering_for
 
 
 class Cut(NamedTuple):
@@ -40,7 +41,8 @@ def resize(
     *rest: jax.Array,
 ) -> jax.Array:
     """A slice, or a pad with the value in `rest`. Each line has its cut before and after."""
-    [fill] = rest or [jnp.zeros((), x.dtype)]
+    dtype, lowering = x.dtype, lowering_for(platform, x.dtype)
+    x, fill = map(lowering.encode, [x, *(rest or [jnp.zeros((), dtype)])])
     for d, (low, high, gap, stride) in enumerate(edges):
         for old, new in (pair for pair in cuts if pair[0].dim == d):
             line, others = old.line, (old.line.size - 1) * old.step
@@ -51,7 +53,7 @@ def resize(
                 x = _sent(x, line, [(old.place, place)], fill, platform)
                 low, high = (low - others, high) if place else (low, high - others)
             elif old.place is None and old.summed:
-                x = _added(x, old, -low, -high, platform)
+                x = lowering.encode(_added(lowering.decode(x, dtype), old, -low, -high, platform))
             elif old.place is None and not (new.summed or gap) and max(low, high) > 0:
                 sides = (jnp.broadcast_to(fill, _with(x.shape, d, n)) for n in (low, high))
                 x, low, high = join(old, (False, False), 1, platform, next(sides), x, *sides), 0, 0
@@ -59,12 +61,14 @@ def resize(
             x = lax.pad(x, fill, _with([(0, 0, 0)] * x.ndim, d, (low, high, gap)))
         else:
             x = lax.slice_in_dim(x, -low, x.shape[d] + high, stride, d)
-    return x
+    return lowering.decode(x, dtype)
 
 
 def join(cut: Cut, far: Sequence[bool], main: int, platform: str, *pieces: jax.Array) -> jax.Array:
     """The tile `pieces[main]` between ghost cells. Past the array's ends those are the other
     pieces, which the device at that end has, or if they are `far` the one at the other end."""
+    dtype, lowering = pieces[0].dtype, lowering_for(platform, pieces[0].dtype)
+    pieces = tuple(map(lowering.encode, pieces))
     x, (line, d, step, *_), parts = pieces[main], cut, [pieces[main]]
     for side, wraps, at in zip((-1, 1), far, (main - 1, main + 1), strict=True):
         if 0 <= at < len(pieces) and (width := pieces[at].shape[d]):
@@ -74,7 +78,7 @@ def join(cut: Cut, far: Sequence[bool], main: int, platform: str, *pieces: jax.A
                 edge = jnp.where(line.place() == line.size - 1 - end, pieces[at], edge)
             pairs = [((p + side) % line.size, p) for p in range(line.size) if wraps or p != end]
             parts.insert(len(parts) * (side > 0), _sent(edge, line, pairs, pieces[at], platform))
-    return jnp.concatenate(parts, d)
+    return lowering.decode(jnp.concatenate(parts, d), dtype)
 
 
 def total(lines: Sequence[Line], platform: str, x: jax.Array) -> jax.Array:
