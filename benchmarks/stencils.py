@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import math
+import time
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,15 @@ def window_sum(p, width):
     return lax.reduce_window(p, 0.0, lax.add, (2 * width + 1,) * p.ndim, (1,) * p.ndim, "VALID")
 
 
+def window_max(p, width):
+    return lax.reduce_window(p, -jnp.inf, lax.max, (2 * width + 1,) * 2, (1, 1), "VALID")
+
+
+def dynamic_slices(p, width):
+    shape = [n - 2 * width for n in p.shape]
+    return lax.dynamic_slice(p, (0, 0), shape) - lax.dynamic_slice(p, (2 * width,) * 2, shape)
+
+
 CASES = [
     (star, (1024, 1024), 1, "wrap"),
     (star, (1024, 1024, 1024), 1, "wrap"),
@@ -57,6 +67,8 @@ CASES = [
     (star, (1024, 1024), 2, "constant"),
     (star, (1024, 1024), 2, "edge"),
     (star, (1024, 1024), 2, "reflect"),
+    (window_max, (1024, 1024), 1, "wrap"),
+    (dynamic_slices, (1024, 1024), 1, "wrap"),
 ]
 
 
@@ -82,19 +94,24 @@ def main():
     devices = redist.target_devices(parser.parse_args().target)
     mesh = jax.sharding.Mesh(np.reshape(devices, (math.isqrt(len(devices)), -1)), ("x", "y"))
     tiles = jax.NamedSharding(mesh, jax.P("x", "y"))
-    print("in tiles: ghost cells | traffic of jax.jit, redist.jit | their temporaries")
+    print("in tiles: ghost cells | traffic of jax.jit, redist.jit | their temporaries | seconds")
     for stencil, shape, width, mode in CASES:
         x = jax.ShapeDtypeStruct(shape, "float32", sharding=tiles)
         tile = 4 * math.prod(tiles.shard_shape(shape))
         for times, fun in enumerate(programs(stencil, width, mode), 1):
             jits = (functools.partial(jit, out_shardings=tiles) for jit in (jax.jit, redist.jit))
-            figures = [Figures.of(jit(fun).lower(x).compile()) for jit in jits]
+            figures, clock = [], [time.perf_counter()]
+            for jit in jits:
+                figures.append(Figures.of(jit(fun).lower(x).compile()))
+                clock.append(time.perf_counter())
             print(
                 f"{stencil.__name__} {len(shape)}-D, {width}, {mode}{', gradient' * (times - 1)}:",
                 f"{4 * times * ghost_cells(tiles, shape, width) / tile:.3f} |",
                 *(f"{each.traffic_bytes / tile:.3f}" for each in figures),
                 "|",
                 *(f"{each.temp_bytes / tile:.1f}" for each in figures),
+                "|",
+                *(f"{seconds:.1f}" for seconds in np.diff(clock)),
                 flush=True,
             )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 
 import jax
 import numpy as np
@@ -91,6 +92,16 @@ def test_a_forbidden_start_is_left(edges):
         alone[0][start[0]] = np.inf
         found, least = found_and_least(alone, pairs, start)
         assert found <= 1.02 * least < np.inf
+
+
+def test_nodes_of_many_labels_take_no_table_of_all_their_triples():
+    """A thin slice of three dimensions has thousands of choices on 8 x 8 devices."""
+    given = network(0, [(0, 1), (1, 2), (2, 0)], (300,), high=2)
+    tracemalloc.start()
+    solver.solve(*given)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 300**3 * 8 / 2
 
 
 def test_the_costs_are_left_as_they_were():

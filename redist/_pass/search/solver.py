@@ -9,6 +9,7 @@ Every stage is bounded by its work, never by the clock, so that all processes fi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ _SWEEPS = 200
 _LABELS = 8  # that HiGHS gets for a node, besides those of known solutions
 _BRANCHES = 50
 _GAP = 0.002
+_FOLDED = 2**24  # the entries of the largest table, which has a dimension for each of three nodes
 
 
 def solve(
@@ -71,6 +73,9 @@ class _Network:
         folded, waiting = [], list(self.alone)
         for node in waiting:
             if node not in self.alone or len(self.pairs[node]) > 2:
+                continue
+            sizes = [len(self.alone[each]) for each in (node, *self.pairs[node])]
+            if math.prod(sizes) > _FOLDED:
                 continue
             total, around = self.alone.pop(node), self.pairs.pop(node)
             for other, costs in around.items():
