@@ -141,8 +141,8 @@ def halos(rounds: int, seed: int, op: str = "copy") -> Iterator[Row]:
             u[...] = 0  # or repeated sums would overflow
             calls = {name: run for name, (run, _) in runs.items()}
             # PETSc passes over the whole tile, so whatever came next would find the caches cold.
-            apart = {"PETSc": calls.pop("PETSc")} if "PETSc" in calls else {}
-            return race(calls, rounds) | race(apart, min(rounds, 7))
+            petsc = race({"PETSc": calls.pop("PETSc")}, min(rounds, 7)) if "PETSc" in calls else {}
+            return race(calls, rounds) | petsc
 
     for shape in [(64,) * 2, (512,) * 2, (4096,) * 2, (32,) * 3, (128,) * 3, (256,) * 3]:
         for width in (1, 2):

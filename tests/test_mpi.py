@@ -39,6 +39,7 @@ CHECKS = {
         "custom.custom_layouts_in_any_views",
         "custom.halos_in_place:direct",
         "steps.requests_and_fields",
+        "custom.ghost_cells_are_added_in_any_views",
         "custom.faces_go_with_their_blanks",
         "custom.bad_sums_are_refused_everywhere",
         "custom.long_halos_are_split_alike",

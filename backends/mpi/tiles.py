@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -128,3 +129,23 @@ class Strided(NamedTuple):
         number, low, nbytes, shape, dtype, offset, strides = self
         memory = MPI.buffer.fromaddress(starts[number] + low, nbytes)
         return np.ndarray(shape, dtype, memory, offset, strides)
+
+    def indexable(self, most: int) -> bool:
+        """Whether it has so few elements, of a type and at places that NumPy indexes quickly."""
+        aligned = not math.gcd(self.low, *self.strides) % self.dtype.itemsize
+        return math.prod(self.shape) <= most and self.dtype.isbuiltin == 1 and aligned
+
+    @classmethod
+    def indexed(cls, views: Sequence[Strided]) -> tuple[Strided, Array]:
+        """A vector that spans such views of one array, and the indices of their elements in it."""
+        number, dtype, size = views[0].number, views[0].dtype, views[0].dtype.itemsize
+        low = min(view.low for view in views)
+        nbytes = max(view.low + view.nbytes for view in views) - low
+        places = [
+            view.low
+            + view.offset
+            + view.strides @ np.indices(view.shape).reshape(len(view.shape), -1)
+            for view in views
+        ]
+        vector = cls(number, low, nbytes, (nbytes // size,), dtype, 0, (size,))
+        return vector, (np.concatenate(places) - low) // size

@@ -241,6 +241,25 @@ def overlapping_tiles_are_added(comm):
         assert_same(out, want, dtype)
 
 
+def ghost_cells_are_added_in_any_views(comm):
+    rng, rows = np.random.default_rng(0), Layout(Mesh({"x": comm.size}), (9, 6, 5), ["x"])
+    halo = CustomLayout.with_halo(rows, 2, periodic=True)
+    for dtype in "u1", "f2", "f8", "c8", ">f4", ml_dtypes.bfloat16:
+        plan = redist.plan(halo, rows, dtype, op="add")
+        given = {
+            d: rng.uniform(0, 255, halo.local_shape(d)).astype(dtype) for d in range(comm.size)
+        }
+        want, own = reference.run(plan, given)[comm.rank], np.random.default_rng(comm.rank)
+        with prepare(plan, comm) as move:
+            for _ in range(4):
+                tile, _ = guarded_view(own, given[comm.rank].shape, dtype)
+                out, around = guarded_view(own, want.shape, dtype)
+                tile[...] = given[comm.rank]
+                assert_same(move(tile, out=out), want, (plan, tile.strides, out.strides))
+                as_bytes(out)[...] = 7
+                assert (around == 7).all()
+
+
 def ghost_cells_are_added_beside_partial_sums(comm):
     mesh = Mesh({"x": comm.size})
     halo = CustomLayout.with_halo(Layout(mesh, (9, 4), ["x"]), 2, periodic=True)

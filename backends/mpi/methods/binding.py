@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ MOST_BOXES = 256  # NumPy copies one box a call. Past so many, a datatype does i
 _MOST_SEGMENTS = 6  # of a box, whose views are kept
 _COPY_BYTES, _FEW_COPIES = 1280, 24  # the kept views of a copy; so many are kept under any budget
 _APART_BYTES = 4096  # a box of this size repays a message of its own
+_SMALL_SUM, _CALL_ELEMENTS = 2048, 700  # so many are added by index in the time of a call
 # After those of `pipeline`. Each part of a message has its own, as Startall keeps no order.
 _TAGS = range(5, 2**15)
 _ZERO: Any = 0
@@ -114,12 +116,12 @@ class Binding:
                 started.pop().free()
 
 
-def _add(sums: Iterable[tuple[Array, Array | _Lazy]]) -> None:
+def _add(sums: Iterable[tuple[Array, Any]]) -> None:
     for addend, total in sums:
-        if isinstance(total, _Lazy):
-            total.add(addend)
-        else:
+        if type(total) is np.ndarray:
             np.add(total, addend, total, order="C")
+        else:
+            total.add(addend)
 
 
 class _Field(NamedTuple):
@@ -163,7 +165,21 @@ class _Lazy:
             _add(copy.addable(*pair))
 
 
-_Copy = tuple[Strided, Strided | _Lazy]
+class _Indexed(NamedTuple):
+    """The target of many small sums, which one call takes in their order."""
+
+    place: Any
+    old: Array
+    new: Array
+
+    def at(self, starts: Sequence[int]) -> Any:
+        return self._replace(place=self.place.at(starts))
+
+    def add(self, source: Array) -> None:
+        np.add.at(self.place, self.new, source.take(self.old))
+
+
+_Copy = tuple[Strided, Strided | _Lazy | _Indexed]
 _Cut = Callable[[Array, Array], Iterator[Pair]]
 _Place = tuple[int, Array, MPI.Datatype]
 
@@ -237,7 +253,26 @@ class Recipe:
         for copies, boxes in zip((wave.packs, self._waves[-1].zeros), extras.zeros, strict=True):
             views = ((n, box) for n, tile in targets for box in strided.views(tile, boxes))
             copies += [(_ZERO, Strided.of(box, n, self._starts)) for n, box in views if box.size]
+        if len(self._waves) == 1:  # or memory is short
+            wave.sums[:] = self._indexed(wave.sums)
         del self._scratch
+
+    def _indexed(self, sums: list[Any]) -> Iterator[_Copy]:
+        """A halo's edges and corners cost a call each, unless there is room for their indices."""
+
+        def arrays(pair: _Copy) -> object:
+            small = [e.number for e in pair if isinstance(e, Strided) and e.indexable(_SMALL_SUM)]
+            return small if small[1:] else None
+
+        for numbers, each in groupby(sums, arrays):
+            group = list(each)
+            size = sum(prod(source.shape) for source, _ in group)
+            cost = 16 * size // _COPY_BYTES - len(group)
+            if numbers and size < (len(group) - 2) * _CALL_ELEMENTS and cost <= self._copies_left:
+                self._copies_left -= cost
+                (source, old), (target, new) = map(Strided.indexed, zip(*group, strict=True))
+                group = [(source, _Indexed(target, old, new))]
+            yield from group
 
     def _post(self, incoming: bool, peer: int, count: int, places: list[_Place]) -> None:
         offsets = [(n, address(array) - self._starts[n], kind) for n, array, kind in places]
