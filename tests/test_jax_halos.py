@@ -164,12 +164,16 @@ def test_every_bit_is_kept(dtype):
 
 
 @pytest.mark.optimized
-def test_replicas_of_a_sum_round_alike():
-    mesh = grid()
-    halo = halo_of(mesh, (4, 16), P("x"), (3, 0), periodic=True)
-    x = np.random.default_rng(0).normal(size=(28, 16)).astype("float32")
-    y = redist.redistribute(put(x, mesh, P("x")), P(), src=halo, op="add")
-    assert len({np.asarray(shard.data).tobytes() for shard in y.addressable_shards}) == 1
+@pytest.mark.parametrize(("spec", "dtype"), [(P("x", "y"), "float32"), (P("x"), "bfloat16")])
+def test_a_sum_rounds_as_the_references_on_every_replica(spec, dtype):
+    tiles, rng = NamedSharding(grid(), spec), np.random.default_rng(0)
+    halo = cells(tiles, (8, 4), [(3, 2), (1, 2)], True)
+    drawn = {d: rng.normal(size=halo.used[d].shape).astype(dtype) for d in halo.counted}
+    given = {device: drawn[twin] for device, twin in halo.twin.items()}
+    plan = redist.plan(halo.layout, Layout.from_jax(tiles, (8, 4)), dtype, op="add")
+    x = jax.device_put(side_by_side(given, tiles), tiles)
+    y = redist.redistribute(x, tiles, src=halo.layout, op="add")
+    assert_holds(y, side_by_side(reference.run(plan, given), tiles), tiles)
 
 
 def compiled(mesh, shape, spec, way, widths=1, dtype="float32", budget=None, **named):

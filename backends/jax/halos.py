@@ -4,7 +4,7 @@ JAX holds the padded tiles side by side, as a larger array with the sharding of 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from redist.backends.jax import exchange
 from redist.backends.jax.compilers.plain import Lowering
@@ -50,12 +49,10 @@ class HaloMove(NamedTuple):
 
     def faces(self) -> list[list[Zone]]:
         """The source's if it adds, and else the target's."""
-        (src, dst, adds), rank = (
-            self.halos,
-            len(self.plan.src.shape) * bool(self.plan.src.tile_size),
-        )
+        src, dst, adds = self.halos
         around, layout = (src, self.src) if adds else (dst, self.dst)
-        return [face for d in range(rank) if (face := around.face(layout, d, relayed=not adds))]
+        dims = range(len(layout.shape)) if self.plan.src.tile_size else ()
+        return [face for d in dims if (face := around.face(layout, d, relayed=not adds))]
 
     def temp_bytes(self, platform: str) -> int:
         """A bound on what it holds besides the plan's buffers."""
@@ -93,8 +90,7 @@ def run_tile(
         work = exchange.sweeps(plan.steps[0], devices, lowering, plan.schedule.chunk, whole=whole)
         x = exchange.fill(work, source, target, lowering).array
     elif move.update:
-        x = links.written(x, sums)
-        x = _cleared(x, new) if adds or not new.corners else x
+        x = links.written(x, [*sums, *(_blanks(x, new) if adds or not new.corners else ())])
     else:
         x = jnp.pad(x[old.interior(x.shape)], new.widths)
         shifts = np.subtract(new.widths, old.widths)[:, 0]
@@ -163,12 +159,12 @@ class _Interior(Tile):
         return super()._indices(shifted, extent)
 
 
-def _cleared(x: jax.Array, around: Ghosts) -> jax.Array:
+def _blanks(x: jax.Array, around: Ghosts) -> Iterator[tuple[Ints, jax.Array]]:
+    """Zeros for all ghost cells."""
     for d, (before, after) in enumerate(around.widths):
         for start, width in (0, before), (x.shape[d] - after, after):
-            zeros = jnp.zeros_like(lax.slice_in_dim(x, 0, width, axis=d))
-            x = lax.dynamic_update_slice_in_dim(x, zeros, start, d)
-    return x
+            zeros = jnp.zeros_like(x, shape=(*x.shape[:d], width, *x.shape[d + 1 :]))
+            yield from [(start * (np.arange(x.ndim) == d), zeros)] if width else ()
 
 
 def _start(box: Box) -> Ints:
