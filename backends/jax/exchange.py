@@ -20,7 +20,6 @@ from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Step
 from redist.typesys.chunks import Chunks, Sweep
-from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
 from redist.typesys.transfers import Transfers
@@ -52,12 +51,11 @@ def sweeps(
     *,
     whole: bool = False,
     tight: bool = False,
-) -> "list[tuple[Round, Sweep]]":
+) -> "list[tuple[_Round, Sweep]]":
     """Those of each round, loops last. With `whole`, a plain local copy is not cut into chunks."""
-    turn_of = functools.partial(Round, step.dtype, step.before.tile_shape, devices, lowering)
     work = [
         (turn, sweep)
-        for turn in map(turn_of, rounds(step, tight))
+        for turn in [_Round(step, table, devices, lowering) for table in rounds(step, tight)]
         for sweep in Chunks(
             turn.box, turn.box if whole and turn.plain_copy else chunk or turn.box
         ).sweeps()
@@ -65,7 +63,9 @@ def sweeps(
     return sorted(work, key=lambda pair: math.prod(pair[1].counts) > 1)
 
 
-def fill(work: "list[tuple[Round, Sweep]]", source: Tile, target: Tile, lowering: Lowering) -> Tile:
+def fill(
+    work: "list[tuple[_Round, Sweep]]", source: Tile, target: Tile, lowering: Lowering
+) -> Tile:
     for turn, sweep in work:
         target = slices.fill(source, target, sweep, functools.partial(turn.move, sweep.extent))
         source, target = lowering.in_turn(source, target)
@@ -91,16 +91,14 @@ def rounds(step: Step, tight: bool) -> list[Transfers]:
     return full + Transfers.joined([sent, *rest]).rounds()
 
 
-class Round:
-    """Messages from tiles of `shape`, all padded to `box`. A device sends and gets one at most."""
+class _Round:
+    """Messages of which each device sends one and receives one at most, all padded to `box`."""
 
-    def __init__(
-        self, dtype: DType, shape: Shape, devices: Devices, lowering: Lowering, table: Transfers
-    ) -> None:
-        self.dtype, self.table, self.devices, self.lowering = dtype, table, devices, lowering
+    def __init__(self, step: Step, table: Transfers, devices: Devices, lowering: Lowering) -> None:
+        self.dtype, self.table, self.devices, self.lowering = step.dtype, table, devices, lowering
         self.box: Shape = tuple(table.extent.max(axis=0).tolist())
         self.sending = Sending(table, self.box, devices)
-        self.receiving = Receiving(table, self.box, devices, shape)
+        self.receiving = Receiving(table, self.box, devices, step.before.tile_shape)
 
     @property
     def plain_copy(self) -> bool:
