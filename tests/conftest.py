@@ -20,6 +20,7 @@ ONLY_IN_FULL = [
     "test_benchmark_steps::test_a_searched_step.*(llama|experts|spectral|unet)",
     "test_cli_explain::test_the_tests_see_warnings",
     r"test_docs::test_a_pages_code_runs\[docs/",
+    r"test_halos::test_random.*\[[1-9]",
     r"test_jax_bits::.*\[(?!bfloat16|float4|.*other devices)",  # two dtypes go every way
     "test_jax_examples::test_(weight_sync|fused_sampler)",
     "test_jax_examples::test_particle_mesh",

@@ -19,8 +19,9 @@ STAR = CustomLayout.with_halo(GRID, [(1, 2), 1], [True, False], corners=False, c
 
 
 @pytest.mark.parametrize("op", ["copy", "add"])
-def test_random_moves_equal_numpy(op):
-    for seed in range(150):
+@pytest.mark.parametrize("batch", range(4))
+def test_random_moves_equal_numpy(batch, op):
+    for seed in range(50 * batch, 50 * batch + 50):
         src, dst, given, wanted = random_move(np.random.default_rng(seed), 6, op)
         plan = redist.plan(src, dst, "f8", op=op)
         for device, tile in reference.run(plan, given).items():

@@ -19,7 +19,7 @@ from redist.typesys.tiling import Tiling
 
 @dataclass(frozen=True, init=False)
 class CustomLayout:
-    """A layout in which each device has any slices of each dimension. It is for MPI, not JAX.
+    """A layout in which each device has any slices of each dimension. JAX takes only halos.
 
     Tiles may overlap, and need not cover the array: a source must only hold what the target needs.
 
