@@ -33,6 +33,7 @@ class Schedule(NamedTuple):
         piece: the most elements that an exchange sends at once among steps on whole tiles. In steps
             that are not `regular`, the most that a rank packs at once, each way.
         host_copy: whether JAX is to copy from tile to tile on the host: `strategy="direct"`.
+        in_place: whether the result takes the memory of the source: `strategy="in_place"`.
     """
 
     chunk: Shape | None = None
@@ -40,6 +41,7 @@ class Schedule(NamedTuple):
     recast: bool = False
     piece: int | None = None
     host_copy: bool = False
+    in_place: bool = False
 
 
 class Sweep(NamedTuple):

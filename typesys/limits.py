@@ -12,6 +12,7 @@ AUDIT_ROWS = 2**18
 NESTING = 32
 STEPS = 64
 MESSAGES = 2**22
+PAGES = 2**22  # of a tile that JAX moves in place
 # Of a custom layout:
 LISTED_DEVICES = 2**14
 SLICES = 2**19

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from redist.typesys import chunks, dtypes, indexing, strides, subaxes
+from redist.typesys import chunks, dtypes, in_place, indexing, strides, subaxes
 from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.custom.layout import has_owners, without_halo
 from redist.typesys.dtypes import DType
@@ -44,6 +44,8 @@ def temp_bytes(steps: Sequence[AnyStep], schedule: Schedule) -> int:
     if not regular(steps):  # MPI holds the whole tiles between them, and packs a piece each way
         whole = Chunks.whole(steps[0].before.shape)
         return sum(mpi_buffers(steps, whole)) + 2 * (schedule.piece or 0) * steps[0].dtype.itemsize
+    if schedule.in_place:
+        return _in_place(steps, schedule)
     total = _on_cpu(steps, schedule)
     if not total or schedule.host_copy:
         return total
@@ -73,6 +75,21 @@ def _on_cpu(steps: Steps, schedule: Schedule, *, gaps: bool = True) -> int:
     elif _spare_tile(last, dtype, schedule, by_message=chunks.lone_exchange(steps)):
         total += last.tile_size * dtype.itemsize
     return _with_overhead(total, steps, len(sweeps))
+
+
+def _in_place(steps: Steps, schedule: Schedule) -> int:
+    """Both ends of a chunk, and what its steps need. MPI takes as much again for spare pages."""
+    total = 0
+    for part in _in_place_chunks(steps, schedule):
+        ends = (part[0].before.tile_size + part[-1].after.tile_size) * steps[0].dtype.itemsize
+        even = steps[0].before.even and steps[-1].after.even  # or only MPI runs it
+        total += ends + max(temp_bytes(part, Schedule()) * even, ends) + _scalars(part[:1], 2)
+    return total
+
+
+def _in_place_chunks(steps: Steps, schedule: Schedule) -> list[Steps]:
+    pages, origin = in_place.Pages.of(steps, schedule.chunk), (0,) * len(steps[0].before.shape)
+    return [in_place.on_chunk(steps, origin, e) for e in (pages.chunks.chunk, pages.rest) if e]
 
 
 def host_copy_bytes(devices: int) -> int:
@@ -317,6 +334,8 @@ def swapped(steps: Steps, schedule: Schedule) -> int:
     """What permutes add if they run as swaps: a pair's sum, and a message between its two swaps."""
     if not any(step.kind in POINT_TO_POINT for step in steps):
         return 0
+    if schedule.in_place:
+        return sum(swapped(part, Schedule()) for part in _in_place_chunks(steps, schedule))
     if chunks.lone_exchange(steps):
         elements = sum(math.prod(s.extent) for s in Chunks.of(steps, schedule.chunk).sweeps())
     else:
@@ -327,7 +346,7 @@ def swapped(steps: Steps, schedule: Schedule) -> int:
 
 def behind_barriers(steps: Steps, schedule: Schedule) -> int:
     """JAX exports no layout constraint, and the barriers in its place hold a chunk's two ends."""
-    if schedule.chunk is None or chunks.lone_exchange(steps):
+    if schedule.chunk is None or schedule.in_place or chunks.lone_exchange(steps):
         return 0
     parts = _chunked(steps, schedule)
     ends = sum(part[0].before.tile_size + part[-1].after.tile_size for part in parts)

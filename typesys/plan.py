@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Self
 
-from redist.typesys import addends, bounds, chunks, dtypes, limits, memory, transfers
+from redist.typesys import addends, bounds, chunks, dtypes, in_place, limits, memory, transfers
 from redist.typesys.chunks import Buffers, Chunks, Schedule
 from redist.typesys.custom.layout import AnyLayout, End, without_halo
 from redist.typesys.dtypes import DType
@@ -72,6 +72,9 @@ class Plan(Generic[End]):
         chunk, piece = self.schedule.chunk, self.schedule.piece
         if piece is not None and piece < 1:
             raise RedistError(f"a piece must have at least 1 element, got {show(piece)}")
+        if self.schedule.in_place:
+            in_place.check(self.src, self.dst)
+            in_place.check_run(self.steps, self.schedule)
         if chunk is None:
             return
         if not self.steps or not regular(self.steps):
@@ -153,7 +156,7 @@ class Plan(Generic[End]):
         """
         if not regular(self.steps):
             return self
-        schedule = Schedule(method=self.schedule.method)
+        schedule = Schedule(method=self.schedule.method, in_place=self.schedule.in_place)
         if self.steps and buffers.temp_bytes(self.steps, schedule):
             most = math.inf if budget is None else budget
             schedule = chunks.fit(self.steps, self.schedule, buffers, most)
@@ -187,7 +190,13 @@ class Plan(Generic[End]):
             for step in self.steps
         )
         schedule = self.schedule
-        if steps and steps[0].before.tile_size:
+        if schedule.in_place:
+            elements = math.prod(self.chunks.chunk)
+            moves = steps and steps[0].before.tile_size
+            schedule = schedule._replace(
+                chunk=chunks.chunk_shape(steps, elements) if moves else None
+            )
+        elif steps and steps[0].before.tile_size:
             chunk = insert(schedule.chunk or chunks.block_shape(self.steps), 1)
             schedule = schedule._replace(chunk=chunk, recast=recast)
         else:

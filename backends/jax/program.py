@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from redist.backends.jax import compat, conversion, cpu_direct, slices
+from redist.backends.jax import compat, conversion, cpu_direct, in_place, slices
 from redist.backends.jax.compilers import platforms
 from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.devices import Devices
@@ -59,6 +59,12 @@ def run_tile(
     if schedule.host_copy:
         return cpu_direct.run_tile(plan, tile, devices, callbacks)
     lowering = platforms.lowering_for(platform, plan.dtype)
+    if schedule.in_place:
+
+        def on_chunk(steps: Steps, chunk: jax.Array) -> jax.Array:
+            return run_steps(steps, Schedule(), chunk, devices, lowering)
+
+        return in_place.run_tile(plan, tile, devices, lowering, on_chunk)
     if chunks.lone_exchange(plan.steps):
         moved = exchange(plan.steps[0], tile, devices, lowering, schedule.chunk, schedule.recast)
     elif schedule.chunk is None:

@@ -28,7 +28,11 @@ class PassOptions:
             raise RedistError(
                 f"constraints must be one of {show(_CONSTRAINTS)}, got {show(constraints)}"
             )
-        return cls(Options.parse(**given), constraints, options.in_bytes(limit, "max_memory_bytes"))
+        return cls(
+            Options.parse(**given).not_in_place("the compiler pass"),
+            constraints,
+            options.in_bytes(limit, "max_memory_bytes"),
+        )
 
     @property
     def limits(self) -> dict[str, int]:

@@ -44,7 +44,7 @@ class Team(NamedTuple):
 
 def parsed(given: dict[str, Any]) -> Options:
     check_names(given, NAMES)
-    if (options := Options.parse(**given)).direct:
+    if (options := Options.parse(**given).not_in_place("load and save")).direct:
         raise RedistError('strategy="direct" copies whole tiles, so it excludes load and save')
     return options
 

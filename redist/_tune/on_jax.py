@@ -31,7 +31,10 @@ class JaxTestbed:
     """Plans within one set of devices run on a stack of tiles, which holds uneven ones too."""
 
     def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any]) -> None:
-        element, chosen = check_problem("tune", src, dst, dtype), Options.parse(**options)
+        element, chosen = (
+            check_problem("tune", src, dst, dtype),
+            Options.parse(**options).not_in_place("tune"),
+        )
         if compat.is_staging():
             raise RedistError("tune times real runs, so call it outside jit and pass its plan in")
         _check_dtype(element)

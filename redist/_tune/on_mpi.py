@@ -34,7 +34,10 @@ class MpiTestbed:
         context = context_of(comm)
         with ExitStack() as stack:
             self._agreement = agreement = stack.enter_context(context.call("tune"))
-            element, chosen = check_problem("tune", src, dst, dtype), Options.parse(**options)
+            element, chosen = (
+                check_problem("tune", src, dst, dtype),
+                Options.parse(**options).not_in_place("tune"),
+            )
             check_meshes((src.mesh, dst.mesh), context.size)
             agreement.state("the options", chosen)
             plans = tuning_plans(

@@ -9,12 +9,12 @@ import numpy as np
 
 from redist.synthesis.platforms.tpu import Torus
 from redist.synthesis.topology import PRESETS, Hosts, Machine, Topology, remote_subaxes
-from redist.typesys import Mesh, RedistError, SubAxis, memory
+from redist.typesys import Mesh, RedistError, SubAxis, in_place, memory
 from redist.typesys.chunks import Buffers, Schedule
 from redist.typesys.errors import show
 
 NAMES = ("strategy", "max_temp_bytes", "topology")
-STRATEGIES = ("auto", "collectives", "exchange", "direct")
+STRATEGIES = ("auto", "collectives", "exchange", "direct", "in_place")
 OPS = ("copy", "add")
 
 _BUFFERS = {"cpu": memory.XLA_CPU, "accelerator": memory.ACCELERATOR, "mpi": memory.MPI_AND_PACKING}
@@ -74,6 +74,15 @@ class Options:
     @property
     def direct(self) -> bool:
         return self.strategy == "direct"
+
+    @property
+    def in_place(self) -> bool:
+        return self.strategy == "in_place"
+
+    def not_in_place(self, what: str) -> "Options":
+        if self.in_place:
+            raise in_place.refusal(f"is for redistribute and plan alone, so it excludes {what}")
+        return self
 
     @property
     def steps(self) -> str:
@@ -138,6 +147,8 @@ def checked_options(
     if not options:
         return _DEFAULTS
     chosen = Options.parse(**options)
+    if via is not None:
+        chosen.not_in_place("via=")
     if via is not None and chosen.op == "add":
         raise RedistError(
             "op='add' excludes via=; add into a layout without ghost cells first, and pass that "

@@ -10,7 +10,7 @@ from redist.synthesis import cost, irregular, schedules
 from redist.synthesis.candidates import Candidates
 from redist.synthesis.options import Options
 from redist.synthesis.plan import Plan
-from redist.typesys import AnyLayout, Layout, Step, addends
+from redist.typesys import AnyLayout, Layout, Schedule, Step, addends, bounds, in_place
 from redist.typesys.dtypes import DType, has_zero
 from redist.typesys.errors import OverBudget, RedistError
 from redist.typesys.plan import check_problem
@@ -31,6 +31,8 @@ def _planned(src: AnyLayout, dst: AnyLayout, dtype: DType, options: Options) -> 
     """The plans that the options allow, the best first. Those for MPI alone have no rivals."""
     if options.op == "add" and not has_zero(dtype):
         raise RedistError(f"op='add' needs a dtype of numbers with a zero, got {dtype}; convert it")
+    if options.in_place:
+        return [_in_place(src, dst, dtype, replace(options, op="copy", portable=True))]
     if not (isinstance(src, Layout) and isinstance(dst, Layout)):
         steps = irregular.custom_steps(src, dst, dtype, options.op)
         return [irregular.scheduled(src, dst, steps, options)]
@@ -68,6 +70,28 @@ def _ranked(src: Layout, dst: Layout, dtype: DType, options: Options) -> tuple[P
     # A budget costs time, not traffic.
     most = free[0].traffic_bytes
     return tuple(sorted(ranking.sorted(fitting), key=lambda plan: plan.traffic_bytes > most))
+
+
+@functools.lru_cache(maxsize=512)
+def _in_place(src: Layout, dst: Layout, dtype: DType, options: Options) -> Plan:
+    """The steps of a usual plan, in chunks whose buffers are counted for any platform."""
+    in_place.check(src, dst)
+    free = replace(options, strategy="auto", max_temp_bytes=None)
+    ranking, budget = _Ranking(src, dst, dtype, free), options.max_temp_bytes
+    if bounds.same_tiles(src, dst):
+        return Plan(src, dst, dtype, (), Schedule(in_place=True))
+    sequences: list[Steps] = [(Step("exchange", src, dst, dtype),)]
+    if src.even and dst.even:
+        usual = (plan.steps for plan in _ranked(src, dst, dtype, free))
+        sequences = [steps for steps in usual if all(s.after.even for s in steps)] + sequences
+    plans = [
+        Plan(src, dst, dtype, steps, schedules.in_place(steps, budget))
+        for steps in dict.fromkeys(sequences)
+    ]
+    most = max(ranking.tile_bytes // 16, min(plan.temp_bytes for plan in plans))
+    if not (fitting := [p for p in plans if p.temp_bytes <= (most if budget is None else budget)]):
+        raise OverBudget(budget or 0, f"{src} -> {dst} in place", min(p.temp_bytes for p in plans))
+    return ranking.sorted(fitting)[0]
 
 
 class _Ranking:

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from redist.synthesis.options import Options
 from redist.synthesis.topology import Preset
 from redist.typesys import AnyStep, Schedule, chunks, dtypes, memory
+from redist.typesys.in_place import Pages
 from redist.typesys.steps import Steps
 
 _SLACK = 2**16
+_MOST_TRIED = 2**12
 
 
 def schedules(steps: Steps, preset: Preset, options: Options) -> list[Schedule]:
@@ -58,6 +60,26 @@ def schedule(steps: Steps, preset: Preset, options: Options) -> Schedule:
     if budget is None:
         return fit(plain._replace(recast=may_recast), math.inf)
     return fit(plain, budget)
+
+
+def in_place(steps: Steps, budget: int | None) -> Schedule:
+    """By default within a sixteenth of a tile, unless counters would take most of that."""
+    whole = Schedule(in_place=True)
+    if not steps[0].before.tile_size:
+        return whole
+    if budget is None:
+        budget = max(
+            _larger_tile(steps) // 16, 2 * chunks.least_bytes(steps, whole, memory.ANYWHERE)
+        )
+    fitted = chunks.fit(steps, whole, memory.ANYWHERE, budget)
+    pages = Pages.of(steps, fitted.chunk)
+    if not pages.rest:
+        return fitted
+    # Chunks that leave no rest save a pass over the tile, which is worth twice as many of them.
+    chunk, length = list(pages.chunks.chunk), pages.chunks.block[pages.dim]
+    counts = range(length // pages.rows + 1, 2 * length // pages.rows + 1)[:_MOST_TRIED]
+    chunk[pages.dim] = next((length // n for n in counts if length % n == 0), pages.rows)
+    return fitted._replace(chunk=tuple(chunk))
 
 
 def _larger_tile(steps: Sequence[AnyStep]) -> int:

@@ -93,7 +93,12 @@ class Writer:
                 "gained": list(map(axes, step.gained)),
             }
 
-        return {"steps": list(map(step, plan.steps)), "schedule": plan.schedule._asdict()}
+        schedule = plan.schedule._asdict()
+        if plan.schedule.in_place:
+            self._version = 4
+        else:
+            del schedule["in_place"]
+        return {"steps": list(map(step, plan.steps)), "schedule": schedule}
 
     def text(self, version: int, fields: Mapping[str, object]) -> str:
         custom = [self._form(each.form) for each in self.customs]
@@ -204,7 +209,8 @@ def _mesh(entry: Entry) -> Mesh:
 
 
 def _schedule(entry: Entry, version: int) -> Schedule:
-    keys = (key for key in Schedule._fields if key != "host_copy" or version >= 3)
+    has = {"host_copy": version >= 3, "in_place": version >= 4 and "in_place" in entry.typed(dict)}
+    keys = (key for key in Schedule._fields if has.get(key, True))
     chunk, method, recast, piece, *flags = entry.fields(*keys)
     return Schedule(
         None if chunk.value is None else tuple(n.typed(int) for n in chunk.entries(limits.RANK)),

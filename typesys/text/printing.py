@@ -103,6 +103,11 @@ def _totals(plan: AnyPlan | ViaPlan, sent: str, optimal: str, schedule: str = ""
         ["temporaries", f"at most {format_bytes(plan.temp_bytes)}{schedule}"],
         ["optimal", optimal],
     ]
+    if not isinstance(plan, ViaPlan) and plan.schedule.in_place:
+        peak, tile = plan.peak_tile_bytes + plan.temp_bytes, plan.peak_tile_bytes
+        rows.insert(
+            -1, ["in place", f"{format_bytes(peak)} in all ({peak / (tile or 1):.2f} tiles)"]
+        )
     return table(rows, "<<")
 
 

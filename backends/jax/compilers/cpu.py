@@ -34,6 +34,9 @@ class CpuLowering(BitsLowering):
     def tile(self, x: jax.Array, smallest: Shape | None = None) -> Tile:
         return FlatTile.of(x, smallest)
 
+    def writable(self, x: jax.Array) -> jax.Array:
+        return _to_bits(x) if widens_to_write(x.dtype) else x
+
     def blank(self, shape: Shape, like: jax.Array, *, recast: bool = False) -> jax.Array:
         """It is of `like`'s type, or with `recast` of its bits."""
         # It depends on `like`, or XLA shares one blank among several moves and copies it for each.

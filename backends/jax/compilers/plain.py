@@ -44,6 +44,10 @@ class Lowering:
         """`x`, to read and write encoded boxes of, none smaller than `smallest`."""
         return Tile(self.encode(x), x.shape)
 
+    def writable(self, x: jax.Array) -> jax.Array:
+        """`x` in a type of which `tile` can overwrite a box."""
+        return self.encode(x)
+
     def blank(self, shape: Shape, like: jax.Array, *, recast: bool = False) -> jax.Array:
         """An array to write boxes of `like` into. `recast` is the schedule's."""
         return self.empty(shape, self.encode(like).dtype)
