@@ -3,14 +3,14 @@
 import json
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import redist
-from redist.typesys import dtypes
+from redist.typesys import bounds, dtypes
 
 
 class Problem(NamedTuple):
@@ -71,6 +71,19 @@ def random_problems(
             shape[grow.randrange(rank)] *= 2
         layouts = (redist.Layout(mesh, shape, end) for end in (src, dst))
         yield Problem(f"random-{number}", next(layouts), next(layouts), element)
+
+
+def of_one_size(problems: Iterable[Problem], seed: int = 0) -> Iterator[Problem]:
+    """Those that can move in place. Every other one gets blocks of arbitrary, smaller lengths."""
+    draw = random.Random(seed)
+    alike = (p for p in problems if p.src.tile_size == p.dst.tile_size)
+    for number, problem in enumerate(p for p in alike if not bounds.same_tiles(p.src, p.dst)):
+        shape = list(problem.src.shape)
+        for d, ends in enumerate(zip(problem.src.partitions, problem.dst.partitions, strict=True)):
+            unit = math.lcm(*(end.parts for end in ends))
+            shape[d] -= number % 2 * draw.randint(0, shape[d] // unit // 4) * unit
+        src, dst = (redist.Layout(e.mesh, shape, e.axes) for e in (problem.src, problem.dst))
+        yield problem._replace(src=src, dst=dst)
 
 
 def cases(path: Path, max_bytes: int | None = None) -> Iterator[Problem]:

@@ -21,10 +21,10 @@ def plan(
             argument, and `dst` one like its result. Such a plan is for MPI and the reference.
         op: "copy", or "add" to sum the copies of each element, as for `redistribute`.
         **options: `strategy` is "auto" (the quickest under the cost model), "collectives" (native
-            collectives with the least traffic), "exchange" (every block straight to its receiver)
-            or "direct" (an exchange as one copy, on CPU devices or MPI). `max_temp_bytes` bounds
-            each device's temporaries. `topology` is "cpu" (the default), "gpu", "tpu", "mpi" or a
-            `Topology`.
+            collectives with the least traffic), "exchange" (every block straight to its receiver),
+            "direct" (an exchange as one copy, on CPU devices or MPI) or "in_place" (in the source's
+            memory). `max_temp_bytes` bounds each device's temporaries. `topology` is "cpu" (the
+            default), "gpu", "tpu", "mpi" or a `Topology`.
 
     >>> from redist import Layout, Mesh
     >>> mesh = Mesh({"x": 2, "y": 3})

@@ -54,6 +54,8 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
         )
     chosen, trees = replace(Options.parse(**options), frugal=via is not None), api.trees_of(x, via)
     try:
+        if via is not None:
+            chosen.not_in_place("via=")
         trees.describe(dst, None, None, shapes=True)
         _check_targets(jax.tree.leaves([x, dst]))
         if isinstance(trees, ViaTrees):

@@ -23,7 +23,7 @@ CUSTOM = [
     "custom.overlapping_tiles_are_added",
     "custom.ghost_cells_are_added_beside_partial_sums",
 ]
-ANYWHERE = [*ALONE, "values.random_problems:direct"]
+ANYWHERE = [*ALONE, "values.random_problems:direct", "in_place.random_problems"]
 CHECKS = {
     1: [
         *ALONE,
@@ -98,6 +98,7 @@ CHECKS = {
         "systems.one_rank_cannot_yield",
         "systems.as_on_windows",
         "systems.the_collector_makes_no_mpi_call",
+        "in_place.refusals_touch_nothing",
         "storage.paths_need_no_jax",
         "storage.errors_reach_every_rank",
         "storage.buffers_keep_the_budget_at_any_size",
@@ -120,6 +121,8 @@ CHECKS = {
         "systems.communicators_run_out",
         "storage.random_layouts",
         "storage.partial_sums",
+        "in_place.a_result_is_a_view_of_its_source",
+        "in_place.the_peak_is_the_plans",
     ],
     4: [
         *ANYWHERE,

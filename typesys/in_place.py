@@ -54,9 +54,10 @@ def check_run(steps: Sequence[AnyStep], schedule: Schedule) -> None:
     even = all(step.before.even and step.after.even for step in steps)
     if not (regular(steps) and (even or chunks.lone_exchange(steps))) or schedule.host_copy:
         raise refusal("needs steps on even tiles, or one exchange")
-    if steps and (chunk := schedule.chunk) and len(chunk) == len(steps[0].before.shape):
-        if math.prod(chunk[: Pages.of(steps, chunk).dim]) > 1:
-            raise refusal(f"needs a chunk that is contiguous in its block, but got {chunk}")
+    chunk = schedule.chunk or ()
+    fits = steps and len(chunk) == len(steps[0].before.shape)  # or the plan refuses it
+    if fits and any(n > 1 for n in chunk[: Pages.of(steps, chunk).dim]):
+        raise refusal(f"needs a chunk that is contiguous in its block, but got {chunk}")
 
 
 def blocks(steps: Steps) -> list[Partition]:
@@ -71,7 +72,8 @@ def blocks(steps: Steps) -> list[Partition]:
 def on_chunk(steps: Steps, start: Shape, extent: Shape) -> Steps:
     """As `chunks.shrink`, but of an uneven dimension's shorter blocks a chunk may hold less."""
     if steps[0].before.even and steps[0].after.even:
-        return chunks.shrink(steps, extent)
+        left = np.subtract(chunks.block_shape(steps), start)
+        return chunks.shrink(steps, tuple(np.minimum(extent, left).tolist()))
     cuts = [
         Partition.listed((p.length(np.arange(p.parts)) - first).clip(0, n).tolist())
         for p, first, n in zip(blocks(steps), start, extent, strict=True)

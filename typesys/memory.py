@@ -78,12 +78,12 @@ def _on_cpu(steps: Steps, schedule: Schedule, *, gaps: bool = True) -> int:
 
 
 def _in_place(steps: Steps, schedule: Schedule) -> int:
-    """Both ends of a chunk, and what its steps need. MPI takes as much again for spare pages."""
+    """Both ends of a chunk, what its steps need or else MPI's spare pages, and the counters."""
     total = 0
     for part in _in_place_chunks(steps, schedule):
         ends = (part[0].before.tile_size + part[-1].after.tile_size) * steps[0].dtype.itemsize
         even = steps[0].before.even and steps[-1].after.even  # or only MPI runs it
-        total += ends + max(temp_bytes(part, Schedule()) * even, ends) + _scalars(part[:1], 2)
+        total += ends + max(temp_bytes(part, Schedule()) * even, ends) + 12 * _ALIGNMENT
     return total
 
 

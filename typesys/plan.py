@@ -166,7 +166,7 @@ class Plan(Generic[End]):
         """The same move as one exchange of whole tiles. It must keep its unreduced axes."""
         kind: Kind = "exchange_add" if self.op == "add" else "exchange"
         exchange = Step(kind, self.src, self.dst, self.dtype)
-        return replace(self, steps=(exchange,), schedule=Schedule())
+        return replace(self, steps=(exchange,), schedule=Schedule(in_place=self.schedule.in_place))
 
     def batched(self: "Plan", dim: int, size: int, *, recast: bool) -> "Plan":
         """The plan for `size` such arrays stacked along `dim`, which moves one at a time."""

@@ -17,7 +17,7 @@ from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import Start, Tile, View
 from redist.typesys import Plan, chunks
-from redist.typesys.in_place import Pages
+from redist.typesys.in_place import Pages, refusal
 from redist.typesys.layout import Shape
 from redist.typesys.steps import Steps
 
@@ -29,6 +29,8 @@ def run_tile(
     lowering: Lowering,
     run_steps: Callable[[Steps, jax.Array], jax.Array],
 ) -> jax.Array:
+    if not (plan.src.even and plan.dst.even):
+        raise refusal(f"needs even tiles on JAX, but got {plan.src} -> {plan.dst}")
     pages = Pages.of(plan.steps, plan.schedule.chunk)
     pages.check_count()
     each, view = pages.chunks, View(pages.chunks, tile.shape)
@@ -56,7 +58,8 @@ def run_tile(
         buffer, following = lift(state[0], rows[0])
         return (write(buffer, [rows[1], 0], state[1]), following), None
 
-    buffer = lowering.writable(tile).reshape(view.shape())
+    # An operation next to the move would take in a reshape, and then need a buffer of its own.
+    buffer = lowering.apart(lowering.writable(tile)).reshape(view.shape())
     if pages.rest:
         start = [size - n for size, n in zip(each.block, pages.rest, strict=True)]
         buffer, rest = lowering.apart((buffer, moved(buffer, start, pages.rest)))
@@ -70,4 +73,5 @@ def run_tile(
         buffer, rest = (x.reshape(runs, -1, pages.width) for x in (buffer, rest))
         start = [0, buffer.shape[1] - rest.shape[1], 0]
         buffer = lowering.apart(write(lowering.apart(buffer), start, rest))
-    return lowering.decode(lowering.tile(buffer).finished(plan.dst.tile_shape), tile.dtype)
+    result = lowering.apart(lowering.tile(buffer).finished(plan.dst.tile_shape))
+    return lowering.decode(result, tile.dtype)

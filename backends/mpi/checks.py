@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
+from typing import Any
 
 from redist.backends.host.copy import Array, coincide
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.methods.select import METHODS
-from redist.backends.mpi.tiles import NO_ARRAY, as_array
+from redist.backends.mpi.tiles import NO_ARRAY, address, as_array
 from redist.typesys import AnyLayout, AnyPlan, Mesh, Plan, overlaps
 from redist.typesys.bounds import same_tiles
 from redist.typesys.custom.layout import halo_of, has_owners, without_halo
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, show
+from redist.typesys.in_place import refusal
 from redist.typesys.layout import Shape
 from redist.typesys.text import planfile
 
@@ -123,6 +126,24 @@ def in_place(
         for array, end in ((tile, src), (out, dst))
     )
     return not old.size or coincide(old, new)
+
+
+def over(tile: Array | None, out: Array | None, shape: Shape | None, at: str, order: Any) -> Any:
+    """The result of `strategy="in_place"`, as a view of the memory of `tile`."""
+    if tile is None or shape is None:
+        return None
+    size = math.prod(shape)
+    for name, array in ("the input tile", tile), ("out", out):
+        if array is not None and not (array.flags[order] and array.flags.writeable):
+            raise refusal(f"needs {name}{at} to be writable, and contiguous in order {order!r}")
+    if out is None and size <= tile.size:
+        return tile.reshape(-1, order=order)[:size].reshape(shape, order=order)
+    if out is None or (size and tile.size and address(out) != address(tile)):
+        raise refusal(
+            f"needs out{at}, of shape {shape}, to start where the input tile does; make both from "
+            f"one flat buffer of {max(size, tile.size)} elements, as buffer[:n].reshape(shape)"
+        )
+    return out
 
 
 def check_writable(written: Mapping[str, Array], read: Mapping[str, Array]) -> None:

@@ -21,8 +21,10 @@ from redist.backends.mpi.checks import (
     check_tile,
     check_writable,
     in_place,
+    over,
 )
 from redist.backends.mpi.comm import Context, context_of
+from redist.backends.mpi.in_place import InPlaceProgram
 from redist.backends.mpi.methods.binding import Binding
 from redist.backends.mpi.program import Fields, Order, RankProgram, abandon
 from redist.backends.mpi.recent import Known, RecentCalls
@@ -75,7 +77,7 @@ def prepare(
             raise RedistError(f"check must be True or False, got {show(check)}")
         agreement.state("check", check)
         agreement.state("order", checked_order(order))
-        kind = _ViaMove if isinstance(plan, ViaPlan) else Move
+        kind = _ViaMove if isinstance(plan, ViaPlan) else _MOVES[plan.schedule.in_place]
         return kind(plan, context.duplicate(agreement), agreement, check, order)
 
 
@@ -247,6 +249,29 @@ class _ViaMove(Move):
             if results[number] is None:
                 results[number] = outs[number] = program.new_tile(result)
         return tiles, outs, None, filled(plan.trees[1], results)
+
+
+class _InPlaceMove(Move):
+    _compile = InPlaceProgram
+
+    def _arrays(
+        self, given: Sequence[Any], wanted: Sequence[Any], several: bool
+    ) -> tuple[Fields, Fields]:
+        plan, program = self._plan, self._program
+        tiles, outs, written = [], [], dict[str, Any]()
+        for number, (tile, out) in enumerate(zip(given, wanted, strict=True)):
+            at = f"[{number}]" * several
+            tile = check_out(tile, "tile" + at, plan.src, program.source_shape, plan.dtype)
+            if out is not None:
+                out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
+            tiles.append(tile)
+            outs.append(out := over(tile, out, program.target_shape, at, program.order))
+            written |= {} if tile is None else {"tile" + at: max(tile, out, key=np.size)}
+        check_writable(written, {})
+        return tiles, outs
+
+
+_MOVES = Move, _InPlaceMove
 
 
 def _fields(tile: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any]]:

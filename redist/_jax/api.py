@@ -9,7 +9,7 @@ from redist._jax import agreement
 from redist._jax.leaves import Trees
 from redist.backends.jax import compat
 from redist.synthesis.options import checked_options
-from redist.typesys import Plan, RedistError
+from redist.typesys import Plan, RedistError, in_place
 from redist.typesys.errors import not_for_jax, show
 from redist.typesys.steps import regular
 from redist.typesys.via.plan import ViaPlan
@@ -28,6 +28,8 @@ def redistribute(
         trees.describe(dst, src, out)
         if not is_eager:
             return trees.result(trees.traced(plan, options))
+        if not donate and (plan.schedule.in_place if plan else options.in_place):
+            raise in_place.refusal("overwrites x, so outside jit it needs donate=True")
         call = trees.prepared(plan, options, donate)
     except RedistError as error:
         refusal = trees.named(error)

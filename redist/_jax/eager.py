@@ -65,6 +65,8 @@ def jobs(
                 found.append(_uncompiled(i, leaf, request))
             elif i in ways["halo"]:
                 found.append(_haloed(i, leaf, request, donate))
+            elif request.in_place:
+                found.append(_overwriting(i, *ways["program"].pop(i), donate))
     found += [*_compiled(ways["program"]), *_crossing(ways["crossing"])]
     if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
         found = [_narrowing(each, fewer) for each in found]
@@ -119,7 +121,7 @@ def small_groups(leaves: Checked) -> Iterator[tuple[tuple[int, ...], tuple[packi
     members = {
         i: packing.Member(leaf.aval, request)
         for i, (leaf, request) in leaves.items()
-        if placed.label(leaf, request) is request.dst
+        if placed.label(leaf, request) is request.dst and not request.in_place
     }
     return ((group, tuple(members[i] for i in group)) for group in packing.gather(members))
 
@@ -185,6 +187,16 @@ def _haloed(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
         return compiled.single(aval, rest, leaf.out is not None, False)(values, old)
 
     return job({i: (leaf, request)}, run, overwrites=True)._replace(updates=updates)
+
+
+def _overwriting(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
+    """The job for `strategy="in_place"`. A source that something else still needs is copied."""
+    compiled.single(leaf.aval, request, False, donate)
+
+    def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
+        return compiled.single(leaf.aval, request, False, old[0] is values[0])(values)
+
+    return job({i: (leaf, request)}, run, overwrites=True)._replace(updates=donate)
 
 
 def _dealt_bytes(leaf: Leaf, request: Request) -> int:

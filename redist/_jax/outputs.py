@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from itertools import compress
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from redist._jax import shardings
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request
 from redist.backends.jax import formats
-from redist.typesys import Layout, RedistError, bounds
+from redist.typesys import Layout, RedistError, bounds, in_place
 from redist.typesys.errors import show
 
 MODELS = (jax.ShapeDtypeStruct, jax.Array, Format)
@@ -127,3 +128,19 @@ def check_layout(leaf: Leaf, dst: NamedSharding) -> None:
             f"out lies as {held} on {held.mesh} in {out.memory_kind} memory, but dst is {wanted} "
             f"on {wanted.mesh} in {dst.memory_kind} memory; pass out as dst too"
         )
+
+
+def check_in_place(leaf: Leaf, request: Request) -> None:
+    """Refuse whatever needs a second tile. The planner checks the two layouts."""
+    if not request.in_place:
+        return
+    excluded = {
+        "out=, as the result takes the memory of x": leaf.out is not None,
+        "halos; a donated array's ghost cells are updated in place without it": request.halos,
+        "a change of dtype": request.converts(leaf.aval),
+        "partial sums": request.has_sums,
+        f"{request.host_kind} memory": request.host_kind,
+        f"the device layout {leaf.device_layout}": rearranging_bytes(leaf, request),
+    }
+    for what in compress(excluded, excluded.values()):
+        raise in_place.refusal(f"excludes {what}")

@@ -16,6 +16,8 @@ from redist.backends.jax import compat
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
 from redist.typesys import Layout, Plan, RedistError, bounds
+from redist.typesys.in_place import check as check_layouts
+from redist.typesys.in_place import refusal
 from redist.typesys.plan import check_ends
 
 
@@ -56,6 +58,11 @@ def checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     arguments.check_conversion(leaf, src, dst)
     check_ends(actual, Layout.from_jax(dst, shape), np.dtype(request.sent(aval).dtype))
     outputs.check_layout(leaf, dst)
+    outputs.check_in_place(leaf, request)
+    if request.in_place:
+        if not leaf.committed and leaf.aval.size:
+            raise refusal("needs x to lie on devices; place it with another strategy")
+        check_layouts(actual, Layout.from_jax(dst, shape))
     if plan is not None:
         shared_ids = {*plan.src.mesh.order} & {*plan.dst.mesh.order}
         if shared_ids and not shardings.same_platform(src, dst):

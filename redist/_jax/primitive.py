@@ -60,6 +60,9 @@ def _transpose(cotangent: Any, x: Any, *like: Any, request: Request, devices: An
         request,
         src=shardings.cotangent(request.dst),
         dst=shardings.cotangent(request.src),
+        options=replace(request.options, strategy="in_place")
+        if request.in_place
+        else request.options,
         plan=None,
         dtype=None if request.dtype is None else x.aval.dtype,
         # `linear_transpose` has no primal to go by, so its result is laid out as its type says.

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 
 from redist._jax import planners, shardings, targets
 from redist.backends.jax import compat, cpu_direct, host_offload, store
+from redist.backends.jax.compilers import cpu
 from redist.backends.jax.halos import HaloMove
 from redist.synthesis import Options, fitting, synthesize
 from redist.typesys import (
@@ -100,6 +101,10 @@ class Request:
     def direct(self) -> bool:
         return self.plan.schedule.host_copy if self.plan else self.options.direct
 
+    @property
+    def in_place(self) -> bool:
+        return self.plan.schedule.in_place if self.plan else self.options.in_place
+
     def check_direct(
         self, aval: ShapedArray, platform: str, devices: Sequence[Any] | None, exporting: bool
     ) -> None:
@@ -147,6 +152,8 @@ class Request:
 
     def plan_for(self, aval: ShapedArray, platform: str) -> Plan:
         """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
+        if self.in_place:
+            return self._in_place(aval, platform)
         if self.converts_by_chunk(aval):
             buffers = self.converting(aval, memory.compiled_for(platform))
             return self.fitted_plan(aval, platform, buffers, "as it converts")
@@ -154,6 +161,16 @@ class Request:
         if self.plan and platform != "cpu" and not self.options.max_temp_bytes:
             return plan.fitted(memory.ACCELERATOR, plan.temp_bytes)  # it may be cut for a CPU
         return plan
+
+    def _in_place(self, aval: ShapedArray, platform: str) -> Plan:
+        """A budget also has to cover the tiles in which XLA's CPU compiler widens a type."""
+        budget, widened = self.options.max_temp_bytes, 0
+        if budget is not None and platform == "cpu" and cpu.widens_to_write(aval.dtype):
+            widened = self.tile_bytes(aval)[0] * (1 + (dtypes.bits(aval.dtype) < 8))
+        try:
+            return self.within(budget and max(budget - widened, 0))._plan(aval, platform)
+        except OverBudget as error:
+            raise OverBudget(budget or 0, error.task, error.least + widened) from None
 
     def halo_move(
         self, aval: ShapedArray, platform: str, spare: int = 0, branch: bool = False
@@ -175,6 +192,8 @@ class Request:
 
     def program_plan(self, aval: ShapedArray, platform: str) -> tuple[Plan, Buffers]:
         """The plan that one program runs, and the buffers that it holds."""
+        if self.in_place:
+            return self.plan_for(aval, platform), memory.ANYWHERE
         if self.host_kind is None:
             buffers = self.converting(aval, memory.compiled_for(platform))
             return self.plan_for(aval, platform), buffers

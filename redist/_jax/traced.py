@@ -101,6 +101,7 @@ def requested(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
         request = Request(given.update(memory_kind=typed.memory_kind), dst, options, plan)
     request = halos.attached(replace(request, dtype=leaf.dtype), leaf)
     arguments.check_conversion(leaf, request.src, dst)
+    outputs.check_in_place(leaf, request)
     if plan is not None:
         check_side(plan, "src", request.src, request.sent(aval))
         check_side(plan, "dst", request.dst, request.sent(aval))

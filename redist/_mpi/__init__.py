@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,16 +21,19 @@ from redist.backends.mpi.checks import (
     check_tile,
     check_writable,
     in_place,
+    over,
 )
 from redist.backends.mpi.comm import Context, context_of
+from redist.backends.mpi.in_place import InPlaceProgram
 from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.program import RankProgram
 from redist.backends.mpi.tiles import NO_ARRAY, as_array
 from redist.synthesis import Options, synthesize
 from redist.synthesis.options import checked_options
-from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, RedistError
+from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
+from redist.typesys.in_place import check as check_layouts
 from redist.typesys.trees import Tree, TreeLeaf
 from redist.typesys.via.plan import ViaPlan
 
@@ -48,6 +51,9 @@ class _Task:
     plan: AnyPlan | None
     tile: Array | None = None
     out: Array | None = None
+
+    def overwrites(self, options: Options) -> bool:
+        return self.plan.schedule.in_place if self.plan else options.in_place
 
     def key(self, options: Options) -> Hashable:
         """Ranks agree on all that is in it, so their caches stay in step."""
@@ -80,7 +86,7 @@ def redistribute(
             tree = Tree(x, dst=dst, src=src, plan=plan, out=out)
             if donate:
                 tree.rebuild()  # a container that cannot be rebuilt must fail while x is whole
-            tasks = _tasks(tree, chosen.op, context, agreement)
+            tasks = _tasks(tree, chosen, context, agreement)
             # Every leaf is planned before the first one moves, so a refusal leaves x as it was.
             plans = [_plan(task, chosen, context, agreement) for task in tasks]
             for task, found in zip(tasks, plans, strict=True):
@@ -105,7 +111,7 @@ def _tell_donated(error: BaseException, paths: list[str]) -> None:
         error.add_note(told)
 
 
-def _tasks(tree: Tree, op: str, context: Context, agreement: Agreement) -> list[_Task]:
+def _tasks(tree: Tree, options: Options, context: Context, agreement: Agreement) -> list[_Task]:
     leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
     agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
     tasks = [_task(leaf, agreement) for leaf in leaves]
@@ -116,8 +122,8 @@ def _tasks(tree: Tree, op: str, context: Context, agreement: Agreement) -> list[
         own = {task.leaf.path: (task.src.mesh, task.dtype) for task in private}
         for task, dtype in zip(private, shared_dtypes(own, agreement), strict=True):
             task.dtype = dtype
-    if any(task.leaf.specs["out"] is not None for task in tasks):
-        _check_outputs(tasks, tree, op, context)
+    if any(task.leaf.specs["out"] is not None or task.overwrites(options) for task in tasks):
+        _check_outputs(tasks, tree, options, context)
     return tasks
 
 
@@ -153,21 +159,27 @@ def _check_tile(task: _Task, context: Context, agreement: Agreement) -> None:
         agreement.state(f"the dtype of {name}", task.dtype)
 
 
-def _check_outputs(tasks: list[_Task], tree: Tree, op: str, context: Context) -> None:
+def _check_outputs(tasks: list[_Task], tree: Tree, options: Options, context: Context) -> None:
     written, read = {}, {}
     checked = {task.leaf.path: task.tile for task in tasks}
     for leaf in tree.leaves:
         with suppress(*NO_ARRAY):  # a leaf that stays may be anything
             read["x" + leaf.path] = as_array(checked.get(leaf.path, leaf.value))
     for task in tasks:
+        path, shape = task.leaf.path, shape_on(task.dst, context.rank)
         if (given := task.leaf.specs["out"]) is not None:
-            name, shape = "out" + task.leaf.path, shape_on(task.dst, context.rank)
-            task.out = out = check_out(given, name, task.dst, shape, task.dtype)
-            if out is not None:
-                written[name] = out
-            own = task.plan.op if task.plan else op
-            if in_place(task.src, task.dst, own, task.tile, out, context.rank):
-                del read["x" + task.leaf.path]
+            task.out = check_out(given, "out" + path, task.dst, shape, task.dtype)
+        op = task.plan.op if task.plan else options.op
+        if task.overwrites(options):
+            check_layouts(task.src, task.dst)
+            if task.tile is not None:
+                task.tile = check_out(task.leaf.value, "x" + path, task.src, task.tile.shape, None)
+                task.out = over(task.tile, task.out, shape, path, "C")
+                written["x" + path] = max(read.pop("x" + path), task.out, key=np.size)
+        elif task.out is not None:
+            written["out" + path] = task.out
+            if in_place(task.src, task.dst, op, task.tile, task.out, context.rank):
+                del read["x" + path]
     check_writable(written, read)
 
 
@@ -195,12 +207,15 @@ def _move(
     task: _Task, plan: AnyPlan, options: Options, context: Context, agreement: Agreement
 ) -> Any:
     """The leaf's new tile."""
-    budget = options.max_temp_bytes
-    program = cached(
-        context, task.key(options), lambda: RankProgram(plan, context, agreement, budget)
-    )
-    out = program.new_tile() if task.out is None else task.out
+
+    def compiled() -> Any:
+        if task.overwrites(options):
+            return InPlaceProgram(cast(Plan, plan), context, agreement)
+        return RankProgram(plan, context, agreement, options.max_temp_bytes)
+
+    program, given = cached(context, task.key(options), compiled), task.leaf.specs["out"]
+    out = program.new_tile() if task.out is None and program.target_shape is not None else task.out
     scratch = np.empty(program.scratch_bytes, np.uint8)
     agreement.run(program, [task.tile], [out], scratch)
     task.tile = None  # a donated one can now go
-    return out if task.out is None else task.leaf.specs["out"]
+    return out if given is None else given

@@ -2,7 +2,8 @@
 
 `meaning` says what a layout is. The claims about a whole plan are here, and `steps` and `unreduce`
 have the rest. `terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims
-to Z3. `transfers` checks each step's table of transfers, and `parts` a plan for `via=`.
+to Z3. `transfers` checks each step's table of transfers, `parts` a plan for `via=`, and
+`pages` one in place.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from redist._verify import lookups, meaning
+from redist._verify.pages import check_pages
 from redist._verify.parts import check_parts
 from redist._verify.prover import Prover, Refuted, Slot, Undecided, inside
 from redist._verify.steps import prove_same, prove_step
@@ -18,6 +20,7 @@ from redist._verify.transfers import check_transfers
 from redist.typesys import AnyLayout, AnyPlan, AnyStep, Layout, Plan, RedistError, chunks
 from redist.typesys.chunks import Chunks
 from redist.typesys.errors import show
+from redist.typesys.in_place import Pages
 from redist.typesys.layout import Shape
 from redist.typesys.steps import on_meshes, regular
 from redist.typesys.via.plan import ViaPlan
@@ -76,12 +79,23 @@ def prove(plan: AnyPlan | ViaPlan) -> Proof:
     for step in plan.steps:
         if chunk := chunks.message_chunk(step, plan.schedule, plan.steps):
             _covering(prover, Chunks.of((step,), chunk))
+    extents: list[Shape] = []
     if plan.schedule.chunk is not None and not chunks.lone_exchange(plan.steps):
-        for sweep in _covering(prover, plan.chunks):
-            steps = chunks.shrink(plan.steps, sweep.extent)
-            _embeds(prover, steps[0].before, plan.steps[0].before, plan.chunks, sweep.extent)
-            _embeds(prover, steps[-1].after, plan.steps[-1].after, plan.chunks, sweep.extent)
-            _chain(prover, steps[0].before, steps, steps[-1].after, " of a chunk")
+        extents = [sweep.extent for sweep in _covering(prover, plan.chunks)]
+    if (
+        plan.schedule.in_place
+        and plan.steps
+        and plan.steps[0].before.even
+        and plan.steps[-1].after.even
+    ):
+        check_pages(pages := Pages.of(plan.steps, plan.schedule.chunk))
+        extents = [extent for extent in (pages.chunks.chunk, pages.rest) if extent]
+    for extent in extents:
+        steps = chunks.shrink(plan.steps, extent)
+        view = Chunks.of(plan.steps, extent) if plan.schedule.in_place else plan.chunks
+        _embeds(prover, steps[0].before, plan.steps[0].before, view, extent)
+        _embeds(prover, steps[-1].after, plan.steps[-1].after, view, extent)
+        _chain(prover, steps[0].before, steps, steps[-1].after, " of a chunk")
     return Proof(prover.proved, tables)
 
 

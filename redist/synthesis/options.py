@@ -81,7 +81,7 @@ class Options:
 
     def not_in_place(self, what: str) -> "Options":
         if self.in_place:
-            raise in_place.refusal(f"is for redistribute and plan alone, so it excludes {what}")
+            raise in_place.refusal(f"excludes {what}; call redistribute with it on its own")
         return self
 
     @property
