@@ -7,6 +7,7 @@ chunks have been read. That leaves the target's *pages* in the wrong order, whic
 
 import functools
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,15 +90,15 @@ def on_chunk(steps: Steps, start: Shape, extent: Shape) -> Steps:
     return (replace(steps[0], before=smaller(steps[0].before), after=smaller(steps[0].after)),)
 
 
-def chains(where: Sequence[int]) -> Iterator[list[int]]:
+def chains(where: Sequence[int]) -> Iterator[Sequence[int]]:
     """The pages that lie `where` they should not, each followed by the one in whose place it lies.
 
     The place of a chain's first page is free, or else has its last.
     """
-    taken, done = set(where), [at == page for page, at in enumerate(where)]
-    for first in sorted(range(len(where)), key=taken.__contains__):
-        chain, page = [], first
-        while page < len(where) and not done[page]:
+    taken, done = np.isin(np.arange(len(where)), where), bytearray(len(where))
+    for first in np.argsort(taken, kind="stable"):
+        chain, page = array("i"), int(first)
+        while page < len(where) and not done[page] and where[page] != page:
             chain.append(page)
             done[page], page = True, where[page]
         if chain:

@@ -42,10 +42,12 @@ class PageTable:
 
         self._moves, held = array("i"), next(spares)
         for chain in chains(where):
-            sources = [where[number] for number in chain]
-            if sources[-1] == chain[0]:
-                chain, sources = [held, *chain], [chain[0], *sources[:-1], held]
-            self._moves.extend(itertools.chain(*zip(sources, chain, strict=True)))
+            if closed := where[chain[-1]] == chain[0]:
+                self._moves.extend((chain[0], held))
+            for number in chain:
+                self._moves.extend(
+                    (held if closed and number == chain[-1] else where[number], number)
+                )
         self.spare_bytes = (held - self._slots) * page
 
     def _split(self, runs: Runs) -> Iterator[tuple[int, int, int]]:

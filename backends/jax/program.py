@@ -1,5 +1,6 @@
 """A plan as a JAX program: on one device's tile, on a stack of tiles, or on a global array."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -64,7 +65,8 @@ def run_tile(
         def on_chunk(steps: Steps, chunk: jax.Array) -> jax.Array:
             return run_steps(steps, Schedule(), chunk, devices, lowering)
 
-        return in_place.run_tile(plan, tile, devices, lowering, on_chunk)
+        with jax.enable_x64() if tile.size >= 2**31 else contextlib.nullcontext():  # for offsets
+            return in_place.run_tile(plan, tile, devices, lowering, on_chunk)
     if chunks.lone_exchange(plan.steps):
         moved = exchange(plan.steps[0], tile, devices, lowering, schedule.chunk, schedule.recast)
     elif schedule.chunk is None:

@@ -77,7 +77,7 @@ def _in_place(src: Layout, dst: Layout, dtype: DType, options: Options) -> Plan:
     """The steps of a usual plan, in chunks whose buffers are counted for any platform."""
     in_place.check(src, dst)
     free = replace(options, strategy="auto", max_temp_bytes=None)
-    ranking, budget = _Ranking(src, dst, dtype, free), options.max_temp_bytes
+    ranking, budget = _Ranking(src, dst, dtype, replace(free, frugal=True)), options.max_temp_bytes
     if bounds.same_tiles(src, dst):
         return Plan(src, dst, dtype, (), Schedule(in_place=True))
     sequences: list[Steps] = [(Step("exchange", src, dst, dtype),)]

@@ -86,7 +86,7 @@ def the_peak_is_the_plans(comm):
             plan = redist.plan(src, dst, "f8", **IN_PLACE)
             tile, out, _ = views(plan, comm.rank, np.zeros(src.local_shape(comm.rank)))
             tracemalloc.start()
-            redist.redistribute(tile, dst, src=src, out=out, comm=comm, **IN_PLACE)
+            redist.redistribute(tile, dst, plan=plan, out=out, comm=comm)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             assert plan.temp_bytes <= plan.peak_tile_bytes / 16
