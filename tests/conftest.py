@@ -25,6 +25,7 @@ ONLY_IN_FULL = [
     "test_jax_examples::test_(weight_sync|fused_sampler)",
     "test_jax_examples::test_particle_mesh",
     r"test_jax_halos::test_(random.*\[\d\d|gradients.*\[(?!auto-jit))",
+    r"test_jax_in_place::test_random.*\[(?![01]\])",
     r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune|any_views:direct)",

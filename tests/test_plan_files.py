@@ -51,6 +51,10 @@ FILES = {
         "<Plan f32[4@x, 6] -> [4, 6@x]: exchange>",
         Schedule(method="direct", host_copy=True),
     ),
+    "in_place.v4": (
+        "<Plan f32[2018@x, 6] -> [2018, 6@x]: all_to_all>",
+        Schedule((56, 3), in_place=True),
+    ),
 }
 TEXT = (DATA / "relabelled.v1.json").read_text()
 
@@ -62,7 +66,10 @@ def test_a_saved_file_opens_and_runs_and_is_saved_whole_in_the_newest_version(na
     assert (repr(plan), plan.schedule) == FILES[name]
     old = json.loads(text)
     schedule = {"host_copy": False} | old["schedule"]
-    assert json.loads(plan.to_json()) == old | {"version": 3, "schedule": schedule}
+    assert json.loads(plan.to_json()) == old | {
+        "version": max(old["version"], 3),
+        "schedule": schedule,
+    }
     run = lambda tiles, src, dst: reference.run(plan, tiles)  # noqa: E731
     assert_redistributes(run, plan.src, plan.dst, dtype=plan.dtype)
     redist.verify(plan)

@@ -69,7 +69,7 @@ def in_place(steps: Steps, budget: int | None) -> Schedule:
         return whole
     if budget is None:
         budget = max(
-            _larger_tile(steps) // 16, 2 * chunks.least_bytes(steps, whole, memory.ANYWHERE)
+            _larger_tile(steps) // 16, 3 * chunks.least_bytes(steps, whole, memory.ANYWHERE)
         )
     fitted = chunks.fit(steps, whole, memory.ANYWHERE, budget)
     pages = Pages.of(steps, fitted.chunk)
