@@ -24,8 +24,9 @@ ONLY_IN_FULL = [
     r"test_jax_bits::.*\[(?!bfloat16|float4|.*other devices)",  # two dtypes go every way
     "test_jax_examples::test_(weight_sync|fused_sampler)",
     "test_jax_examples::test_particle_mesh",
-    r"test_jax_halos::test_(random.*\[\d\d|gradients.*\[(?!auto-jit))",
     r"test_jax_in_place::test_random.*\[(?![01]\])",
+    r"test_jax_halos::test_(random.*\[(\d\d|[2-9])|gradients.*\[(?!auto-jit)|leaves|it_is_exp)",
+    r"test_jax_halos::test_(every_bit.*\[(?!bfloat16)|a_sum.*bfloat16|.*scan\[expl|a_budget.*add)",
     r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune|any_views:direct)",
@@ -43,7 +44,7 @@ ONLY_IN_FULL = [
     r"test_pass_search::test_(a_reshape_of|results_without).*\[(?!unfuse|top_k)",
     r"test_pass_spectra::test_a_resized.*\[(?!both sides|real, odd|padding used)",
     "test_pass_spectra::test_a_dealiased",
-    r"test_pass_stencils::test_(random.*\[[1-9]|a_stencil.*\[(?!star-shape0)|a_padded|steps)",
+    r"test_pass_stencils::test_(?!a_stencil.*\[star-shape0|ghost_cells_keep)",
     "test_pass_suggest::test_(the_least|a_large|explicit.*False|random_keys.*(PRNG|lambda))",
     r"test_verify::test_large_meshes.*\[mesh[12]",
     r"test_via_host::test_random_chains.*\[(?!0-)",
