@@ -112,7 +112,7 @@ def check_tile(
 check_out = partial(check_tile, to_write=True)
 
 
-def in_place(
+def share_interior(
     src: AnyLayout, dst: AnyLayout, op: str, tile: Array | None, out: Array | None, rank: int
 ) -> bool:
     """Whether `tile` and `out` share their interior, so that a move only reads or only writes their
@@ -128,7 +128,9 @@ def in_place(
     return not old.size or coincide(old, new)
 
 
-def over(tile: Array | None, out: Array | None, shape: Shape | None, at: str, order: Any) -> Any:
+def overlaid(
+    tile: Array | None, out: Array | None, shape: Shape | None, at: str, order: Any
+) -> Any:
     """The result of `strategy="in_place"`, as a view of the memory of `tile`."""
     if tile is None or shape is None:
         return None

@@ -20,8 +20,8 @@ from redist.backends.mpi.checks import (
     check_plan,
     check_tile,
     check_writable,
-    in_place,
-    over,
+    overlaid,
+    share_interior,
 )
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.in_place import InPlaceProgram
@@ -200,7 +200,9 @@ class Move:
             else:
                 out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
                 written |= {} if out is None else {"out" + at: out}
-            if tile is not None and not in_place(plan.src, plan.dst, plan.op, tile, out, rank):
+            if tile is not None and not share_interior(
+                plan.src, plan.dst, plan.op, tile, out, rank
+            ):
                 read["the input tile" + at] = tile
             tiles.append(tile)
             outs.append(out)
@@ -265,7 +267,7 @@ class _InPlaceMove(Move):
             if out is not None:
                 out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
             tiles.append(tile)
-            outs.append(out := over(tile, out, program.target_shape, at, program.order))
+            outs.append(out := overlaid(tile, out, program.target_shape, at, program.order))
             written |= {} if tile is None else {"tile" + at: max(tile, out, key=np.size)}
         check_writable(written, {})
         return tiles, outs

@@ -105,7 +105,7 @@ def _way(leaf: Leaf, request: Request) -> Way:
             least = conversion.element_bytes(aval.dtype, request.result(aval).dtype)
             _within(budget, least, "a conversion")
         return "host"
-    if not placed.in_place(leaf, request) and _copies_serve(aval, request):
+    if not placed.is_held(leaf, request) and _copies_serve(aval, request):
         if budget is not None and not request.converts(aval):
             request.plan_for(aval, request.platform)  # unused, but every platform refuses alike
         return "copies"

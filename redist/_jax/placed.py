@@ -98,7 +98,7 @@ def on_host(leaf: Leaf, request: Request) -> bool:
     return leaf.sharding is None or apart or not leaf.aval.size
 
 
-def in_place(leaf: Leaf, request: Request) -> bool:
+def is_held(leaf: Leaf, request: Request) -> bool:
     """Whether every device of the target holds its tile already, if in another dtype."""
     src, dst = request.src, request.dst
     if on_host(leaf, request) or src.memory_kind != dst.memory_kind:
@@ -113,7 +113,7 @@ def in_place(leaf: Leaf, request: Request) -> bool:
 
 def stays(leaf: Leaf, request: Request) -> bool:
     """Whether the source's own tiles would do for the result."""
-    return not request.converts(leaf.aval) and in_place(leaf, request)
+    return not request.converts(leaf.aval) and is_held(leaf, request)
 
 
 def share(leaf: Leaf, request: Request) -> Share:

@@ -20,8 +20,8 @@ from redist.backends.mpi.checks import (
     check_planned,
     check_tile,
     check_writable,
-    in_place,
-    over,
+    overlaid,
+    share_interior,
 )
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.in_place import InPlaceProgram
@@ -174,11 +174,11 @@ def _check_outputs(tasks: list[_Task], tree: Tree, options: Options, context: Co
             check_layouts(task.src, task.dst)
             if task.tile is not None:
                 task.tile = check_out(task.leaf.value, "x" + path, task.src, task.tile.shape, None)
-                task.out = over(task.tile, task.out, shape, path, "C")
+                task.out = overlaid(task.tile, task.out, shape, path, "C")
                 written["x" + path] = max(read.pop("x" + path), task.out, key=np.size)
         elif task.out is not None:
             written["out" + path] = task.out
-            if in_place(task.src, task.dst, op, task.tile, task.out, context.rank):
+            if share_interior(task.src, task.dst, op, task.tile, task.out, context.rank):
                 del read["x" + path]
     check_writable(written, read)
 
