@@ -1,6 +1,6 @@
 """Eager `redistribute` beside `jax.device_put`, on 8 CPU devices.
 
-    python -m benchmarks.model small     # a repeated call on one small array
+    python -m benchmarks.model small     # repeated calls, each on a new small array
     python -m benchmarks.model time      # GPT-2's parameter tree (its shapes, not its values)
     python -m benchmarks.model memory    # the same, each run in a process of its own; Linux only
 
@@ -108,6 +108,7 @@ def parameters(shardings: Tree) -> Tree:
 
 
 def seconds(fun: Callable[..., Any], *args: Any) -> float:
+    jax.block_until_ready(args)
     start = time.perf_counter()
     result = jax.block_until_ready(fun(*args))
     elapsed = time.perf_counter() - start
@@ -141,15 +142,14 @@ def small(repeats: int) -> None:
     header("array", "from", "to", "device_put, µs", "redist", "compiled")
     for side in (32, 128, 512):
         for src, dst in moves:
-            x = jax.device_put(np.ones((side, side), np.float32), NamedSharding(mesh, src))
-            target = NamedSharding(mesh, dst)
+            new, target = _filler((side, side), NamedSharding(mesh, src)), NamedSharding(mesh, dst)
             samples = [
-                [settled(f, lambda x=x: x, target, calls=15) for f in SYSTEMS.values()]
+                [settled(f, new, target, calls=15) for f in SYSTEMS.values()]
                 for _ in range(2 * repeats)
             ]
             base, *others = map(statistics.median, zip(*samples, strict=True))
             speedups = (f"{base / other:.2f}x" for other in others)
-            row(f"{x.nbytes >> 10} KiB", src, dst, f"{base * 1e6:.0f}", *speedups)
+            row(f"{side * side >> 8} KiB", src, dst, f"{base * 1e6:.0f}", *speedups)
 
 
 def timing(cases: Cases, repeats: int) -> None:
