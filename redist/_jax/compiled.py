@@ -38,7 +38,6 @@ class Compiled:
         self.targets = [request.dst for request in group]
         self.outputs = tuple(map(target_in_source_order, group))
         self.reordered = self.outputs[0].mesh != group[0].dst.mesh
-        self.on_cpu = group[0].platform == "cpu"
 
         def redistribute(arrays: Arrays, old: Arrays) -> Arrays:  # its name shows in profiles
             return tuple(fun(*arrays))
@@ -61,8 +60,6 @@ class Compiled:
         # `jit` finds the program compiled above, and makes another for any other order in memory.
         with compat.no_context():
             results: Arrays = self.jitted(tuple(arrays), donated)
-        if self.on_cpu:  # JAX 0.10's runtime deadlocks with some 32 collective programs in flight
-            results[0].block_until_ready()
         if self.reordered:
             return list(map(compat.relabel, results, self.results, self.targets))
         return results

@@ -67,7 +67,9 @@ def jobs(
                 found.append(_haloed(i, leaf, request, donate))
             elif request.in_place:
                 found.append(_overwriting(i, *ways["program"].pop(i), donate))
-    found += [*_compiled(ways["program"]), *_crossing(ways["crossing"])]
+    found += _compiled(ways["program"])
+    found = [each._replace(awaited=checked[each.leaves[0]][1].platform == "cpu") for each in found]
+    found += _crossing(ways["crossing"])
     if fewer := {i: each for i, each in checked.items() if placed.narrows(*each)}:
         found = [_narrowing(each, fewer) for each in found]
     return checked, found

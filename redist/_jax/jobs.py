@@ -10,6 +10,8 @@ import jax
 from redist._jax.agreement import Terms
 from redist.backends.jax import compat
 
+_IN_FLIGHT = 8  # JAX 0.10's CPU runtime deadlocks with some 32 programs with collectives in flight
+
 Old = Sequence[jax.Array | None]  # for each leaf, an array whose memory its result may take over
 Run = Callable[[Sequence[Any], Old], Sequence[jax.Array]]
 
@@ -25,6 +27,7 @@ class Job(NamedTuple):
         overwrites: whether `run` donates the old arrays. If not, they are freed before it.
         makes: the places of its results, unless they take those of `leaves`.
         updates: whether its one source, if nothing else needs that, is to be its old array.
+        awaited: whether it has to end before the call does, as a program on CPU devices has.
     """
 
     leaves: tuple[int, ...]
@@ -34,6 +37,7 @@ class Job(NamedTuple):
     overwrites: bool = False
     makes: tuple[int, ...] = ()
     updates: bool = False
+    awaited: bool = False
 
     @property
     def results(self) -> tuple[int, ...]:
@@ -59,7 +63,10 @@ class Call:
         values = list(leaves)
         spare = self._spare(values, out) if out else {}
         spent = self._spent(values, spare) if donate else {}
+        flying: list[jax.Array] = []
         for turn, job in enumerate(self.jobs):
+            if len(flying) == _IN_FLIGHT or not job.awaited:
+                _land(flying)
             old = [spare.pop(i, None) for i in job.results]
             if not job.overwrites:
                 _delete(old)
@@ -70,9 +77,12 @@ class Call:
             moved = job.run([values[i] for i in job.leaves], given)
             if donate or out or self.bounded:
                 jax.block_until_ready(moved)  # which raises if a device has failed
+            elif job.awaited:
+                flying.append(moved[0])
             for i, result in zip(job.results, moved, strict=True):
                 leaves[i] = result
             _delete([*old, *spent.get(turn, ())])  # an array that XLA could not take over is left
+        _land(flying)
 
     def _spent(self, values: Sequence[Any], spare: Container[int]) -> dict[int, list[jax.Array]]:
         """The sources that can be deleted after each job.
@@ -113,6 +123,11 @@ class Call:
                 spare[i] = offered[i]
                 taken |= addresses
         return spare
+
+
+def _land(flying: list[jax.Array]) -> None:
+    while flying:
+        flying.pop().block_until_ready()
 
 
 def _delete(arrays: Old) -> None:
