@@ -43,7 +43,9 @@ class BitsLowering(Lowering):
         packed = collective(
             sum((f << s for f, s in zip(fields[1:], shifts[1:], strict=True)), fields[0])
         )
-        flat = jnp.concatenate([packed >> shift & (2**width - 1) for shift in shifts], axis=-1)
+        # Fused with a write, a concatenation would be made element by element.
+        each = packed[..., None, :] >> jnp.array(shifts, jnp.uint8)[:, None] & (2**width - 1)
+        flat = each.reshape(*packed.shape[:-1], -1)
         return flat[..., :count].reshape(*packed.shape[:-1], *message).astype(x.dtype)
 
     def adds(self, dtype: DType) -> bool:

@@ -32,7 +32,8 @@ class CpuLowering(BitsLowering):
         return _from_bits(x, dtype)
 
     def tile(self, x: jax.Array, smallest: Shape | None = None) -> Tile:
-        return FlatTile.of(x, smallest)
+        """Elements of under a byte are unpacked first, or each box would be read one by one."""
+        return FlatTile.of(_to_bits(x) if dtypes.bits(x.dtype) < 8 else x, smallest)
 
     def writable(self, x: jax.Array) -> jax.Array:
         return _to_bits(x) if widens_to_write(x.dtype) else x
