@@ -26,6 +26,7 @@ from benchmarks import mpi_peers, problems
 from benchmarks.mpi_race import COMM, extra_memory, heading, prime_mesh, race, say
 from redist import Layout, Mesh
 from redist.backends.mpi import prepare
+from redist.backends.mpi.methods.select import METHODS
 from redist.typesys.text.printing import format_bytes
 
 DTYPE = np.dtype("int32")
@@ -61,13 +62,9 @@ BUDGETS = {
     "collectives": functools.partial(ours, **COLLECTIVES),
     "collectives, 1/16": functools.partial(tight, **COLLECTIVES),
 }
-METHODS = {
-    name: functools.partial(ours, method=name)
-    for name in ("datatypes", "packed", "shared", "direct")
-}
 SYSTEMS: dict[str, dict[str, Any]] = {
     "speed": {"redist": ours, "unprepared": unprepared, **PEERS, "copy": mpi_peers.local_copy},
-    "methods": {"redist": ours, **METHODS},
+    "methods": {"redist": ours} | {name: functools.partial(ours, method=name) for name in METHODS},
     "budget": BUDGETS,
     "memory": BUDGETS | PEERS,
 }

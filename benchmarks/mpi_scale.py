@@ -66,7 +66,7 @@ def ends(name: str, ranks: int, side: int) -> tuple[Any, Any]:
 
 def set_up(plan: Any, ranks: int, rank: int) -> Any:
     hosts = tuple(other // _NODE for other in range(ranks))
-    context = mock.Mock(rank=rank, size=ranks, hosts=hosts, pids=hosts, oversubscribed=False)
+    context = mock.Mock(rank=rank, size=ranks, hosts=hosts, oversubscribed=False)
     agreement = mock.Mock(largest=lambda *figures: figures)
     if isinstance(plan, ViaPlan):
         return identify(plan), ViaProgram(plan, context, agreement)

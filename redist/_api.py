@@ -22,7 +22,7 @@ def plan(
         op: "copy", or "add" to sum the copies of each element, as for `redistribute`.
         **options: `strategy` is "auto" (the quickest under the cost model), "collectives" (native
             collectives with the least traffic), "exchange" (every block straight to its receiver),
-            "direct" (an exchange as one copy, on CPU devices or MPI) or "in_place" (in the source's
+            "direct" (an exchange as one copy, on CPU devices) or "in_place" (in the source's
             memory). `max_temp_bytes` bounds each device's temporaries. `topology` is "cpu" (the
             default), "gpu", "tpu", "mpi" or a `Topology`.
 

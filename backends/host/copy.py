@@ -246,18 +246,6 @@ def paired(source: Array, target: Array, limit: int) -> Iterator[Pair]:
     return zip(_cut(_fold(source, how), how), _cut(_fold(target, how), how), strict=True)
 
 
-def spans(shape: Shape, strides: Shape, itemsize: int, limit: int) -> Iterator[tuple[int, Shape]]:
-    """The same segments of a box that need not be in this process: each one's offset and shape."""
-    dim, rows, _, _ = _slicing(shape, strides, itemsize, limit)
-    starts, rest = range(0, shape[dim], rows), shape[dim + 1 :]
-    full, last = (rows, *rest), (shape[dim] - starts[-1], *rest)
-    for index in grid([*map(range, shape[:dim])]):
-        offset = sum(map(operator.mul, index, strides))
-        for start in starts[:-1]:
-            yield offset + start * strides[dim], full
-        yield offset + starts[-1] * strides[dim], last
-
-
 class _Slicing(NamedTuple):
     """A segment is one index of each dimension before `dim`, `rows` of `dim`, and all the rest."""
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from redist.backends.mpi import cma
 from redist.backends.mpi.agreement import Agreement, Wait
 from redist.backends.mpi.handles import Handles, free_dropped, watch_finalize
 from redist.backends.mpi.shared import NO_MEMORY, share
@@ -33,18 +32,11 @@ class Context:
 
     `hosts[rank]` numbers the node of each rank. If a machine is `oversubscribed`, with more ranks
     than cores, a rank that spins inside MPI keeps the one it waits for off the processor.
-    `pids[rank]` is its process, if the ranks of a node can copy to and from each other's memory.
     """
 
-    def __init__(
-        self,
-        agreement: Agreement,
-        hosts: tuple[int, ...],
-        oversubscribed: bool,
-        pids: tuple[int, ...],
-    ) -> None:
+    def __init__(self, agreement: Agreement, hosts: tuple[int, ...], oversubscribed: bool) -> None:
         self.rank, self.size = agreement.comm.rank, agreement.comm.size
-        self.hosts, self.oversubscribed, self.pids = hosts, oversubscribed, pids
+        self.hosts, self.oversubscribed = hosts, oversubscribed
         self.wait: Wait = _wait_yielding if oversubscribed else MPI.Request.Waitall
         self.memory = NO_MEMORY
         self.cache: dict[Hashable, Any] = {}  # its values are freed with the context
@@ -53,7 +45,7 @@ class Context:
         self.comm = self._handles.communicator(agreement, agreement.comm.Dup)  # MS-MPI has no Idup
 
     def duplicate(self, agreement: Agreement) -> Context:
-        return Context(agreement, self.hosts, self.oversubscribed, self.pids)
+        return Context(agreement, self.hosts, self.oversubscribed)
 
     def agreement(self) -> Agreement:
         return Agreement(self.comm, self.wait if self.oversubscribed else None)
@@ -118,8 +110,7 @@ def context_of(comm: object) -> Context:
     free_dropped()
     if not isinstance(context, Context):
         with Agreement(comm) as agreement:
-            hosts, oversubscribed = _survey(agreement)
-            context = Context(agreement, hosts, oversubscribed, cma.reachable(agreement, hosts))
+            context = Context(agreement, *_survey(agreement))
             comm.Set_attr(key, context)
             agreement.on_failure(partial(comm.Delete_attr, key))
     return context

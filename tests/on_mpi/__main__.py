@@ -1,7 +1,4 @@
-"""`mpirun -n N python -m tests.on_mpi MODULE.FUNCTION...` runs those checks in turn.
-
-A check named with `:direct` after it runs by that method alone, and must make direct copies.
-"""
+"""`mpirun -n N python -m tests.on_mpi MODULE.FUNCTION...` runs those checks in turn."""
 
 import importlib
 import os
@@ -12,14 +9,12 @@ from unittest import SkipTest
 
 from mpi4py import MPI
 
-from tests.on_mpi.support import directly
-
 for name in sys.argv[1:]:
-    module, function = name.removesuffix(":direct").split(".")
+    module, function = name.split(".")
     start = time.perf_counter()
     try:
         check = getattr(importlib.import_module(f"tests.on_mpi.{module}"), function)
-        directly(check, MPI.COMM_WORLD) if name.endswith(":direct") else check(MPI.COMM_WORLD)
+        check(MPI.COMM_WORLD)
         outcome = f"passed {name} in {time.perf_counter() - start:.1f} s"
     except SkipTest as reason:
         outcome = f"skipped {name} as {reason}"

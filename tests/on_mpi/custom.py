@@ -58,7 +58,7 @@ def random_custom(rng, size, shape, kind):
 
 
 def custom_layouts(comm):
-    methods = (*METHODS[1:], "direct")
+    methods = METHODS
     kinds = list(itertools.product(["cyclic", "halo", "listed", "mesh", "sums"], repeat=2))
     for seed, ends in enumerate(kinds[:: 1 if comm.size <= 2 else 2]):
         rng = np.random.default_rng([comm.size, seed])

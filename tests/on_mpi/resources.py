@@ -73,7 +73,7 @@ def _in_use():
 def nothing_leaks(comm):
     src, dst = transpose(comm)
     tile, _ = tiles(src, dst, "f4", comm.rank)
-    plans = [by(redist.plan(src, dst, "f4"), method) for method in (*METHODS, "direct")]
+    plans = [by(redist.plan(src, dst, "f4"), method) for method in METHODS]
 
     def work(rounds):
         own = comm.Dup()

@@ -2,45 +2,22 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import re
-from unittest import SkipTest, mock
 
 import numpy as np
 
 from redist import Layout, Mesh, RedistError
 from redist.backends import reference
-from redist.backends.mpi import cma, prepare
-from redist.backends.mpi.comm import context_of
-from redist.backends.mpi.methods import direct
+from redist.backends.mpi import prepare
 from redist.testing._oracle import addends, scatter
 
-METHODS = (None, "datatypes", "packed", "shared")  # "direct" may not be allowed: see `directly`
+METHODS = (None, "datatypes", "packed", "shared")
 STRATEGIES = ("auto", "collectives", "exchange")
 
 
 def by(plan, method):
     return dataclasses.replace(plan, schedule=plan.schedule._replace(method=method))
-
-
-def require_direct_copies(comm):
-    if not context_of(comm).pids:
-        raise SkipTest("this system does not let ranks copy each other's memory")
-
-
-def directly(check, comm):
-    """Run `check` by the method "direct", for boxes however small, and see that it copied."""
-    require_direct_copies(comm)
-    copies = itertools.count()
-
-    def counted(call):
-        return lambda *copy: next(copies) >= 0 and call(*copy)
-
-    small = mock.patch.multiple(direct, REMOTE_RUN_BYTES=8, LOCAL_RUN_BYTES=16)
-    with small, mock.patch.multiple(cma, read=counted(cma.read), write=counted(cma.write)):
-        check(comm, ["direct"])
-    assert comm.allreduce(next(copies)) > 2 * comm.size**2  # trying the calls out takes that many
 
 
 def transpose(comm, shape=(12, 24)):

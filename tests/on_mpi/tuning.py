@@ -25,7 +25,7 @@ def ranks_agree_on_a_plan_that_runs(comm):
     ):
         best = redist.tune(src, dst, "f4", comm=comm, max_temp_bytes=100_000)
     assert len(set(comm.allgather(best.to_json()))) == 1
-    assert {plan.schedule.method for plan in tried} == {*METHODS, "direct"}
+    assert {plan.schedule.method for plan in tried} == {*METHODS}
     assert best in tried and all(plan.temp_bytes <= 100_000 for plan in tried)
     assert_runs(Plan.from_json(best.to_json()), comm, [best.schedule.method])
 

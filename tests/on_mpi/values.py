@@ -13,7 +13,7 @@ import redist
 from redist import Layout, Mesh, Plan
 from redist.backends import reference
 from redist.backends.host import strided
-from redist.backends.mpi import cma, prepare
+from redist.backends.mpi import prepare
 from redist.backends.mpi.comm import context_of
 from redist.backends.mpi.methods import binding, select
 from redist.testing._oracle import addends, scatter
@@ -29,7 +29,6 @@ from tests.on_mpi.support import (
     random_layout,
     random_problem,
     refused,
-    require_direct_copies,
     tile_of,
     tiles,
     transpose,
@@ -249,55 +248,13 @@ def messages_are_split_at_the_limit(comm):
     assert len(sizes) > 12 and max(sizes) <= 1000
 
 
-def direct_copies_follow_the_real_strides(comm):
-    """The end with short runs does the copy, and if both have them, neither."""
-    require_direct_copies(comm)
-    rows, columns = transpose(comm, (2048, 256))
-    ways = [(rows, columns, 0, "write"), (columns, rows, 0, "read"), (rows, columns, 1, None)]
-    for src, dst, ghosts, expected in ways:
-        tile, want = tiles(src, dst, "f4", comm.rank)
-        out = np.zeros((len(want), want.shape[1] + ghosts), "f4")[:, ghosts:]
-        spies = {name: mock.Mock(wraps=getattr(cma, name)) for name in ("read", "write")}
-        plan = by(redist.plan(src, dst, "f4", max_temp_bytes=2**19), "direct")
-        with prepare(plan, comm) as move, mock.patch.multiple(cma, **spies):
-            assert_same(move(tile, out=out), want)
-        assert [name for name, spy in spies.items() if spy.called] == [expected] * bool(expected)
-
-
 def methods_give_way_to_what_the_system_allows(comm):
-    """Each fault is on the last rank alone."""
+    """The fault is on the last rank alone."""
     plan, last = redist.plan(*transpose(comm, (2048, 256)), "f4"), comm.rank == comm.size - 1
-
-    def faulty(module, name, effect):
-        return mock.patch.object(
-            module, name, side_effect=effect if last else getattr(module, name)
-        )
-
-    with faulty(os, "posix_fallocate", OSError(28, "No space left on device")) as allocate:
-        assert_runs(plan, comm, ["shared", "direct"])
-    assert allocate.call_count == 2
-
-    # The second is a read that succeeds and finds no token, as in some unrelated process.
-    for effect in (lambda *copy: False, lambda *copy: True):
-        own = comm.Dup()
-        with faulty(cma, "read", effect), mock.patch.object(cma, "write") as write:
-            assert_runs(plan, own, ["direct"])
-        assert context_of(own).pids == () and not (last and write.called)
-        own.Free()
-
-
-def refused_copies_are_sent_another_way(comm, methods):
-    """The system may allow one copy and refuse the next, by the kind of memory that it meets."""
-    attempts = itertools.count()
-
-    def unreliable(call):
-        return lambda *copy: next(attempts) % 3 != 1 and call(*copy)
-
-    calls = {name: unreliable(getattr(cma, name)) for name in ("read", "write")}
-    with mock.patch.multiple(cma, **calls):
-        for plan in random_plans(comm, 24):
-            assert_runs(plan, comm, methods)
-    assert next(attempts) > 3
+    effect = OSError(28, "No space left on device") if last else os.posix_fallocate
+    with mock.patch.object(os, "posix_fallocate", side_effect=effect) as allocate:
+        assert_runs(plan, comm, ["shared"])
+    assert allocate.call_count == 1
 
 
 def two_nodes(comm, methods=("shared",)):
@@ -336,24 +293,12 @@ def a_mesh_keeps_the_spec(comm):
         redist.redistribute([tile], Mesh({"y": comm.size}), src=src, comm=comm)
 
 
-def the_strategy_selects_direct_copies(comm):
-    require_direct_copies(comm)
-    src, dst = transpose(comm, (256, 512))  # messages too short for "direct" to be the default
+def the_strategy_direct_is_an_exchange(comm):
+    src, dst = transpose(comm, (256, 512))
     tile, want = tiles(src, dst, "f4", comm.rank)
-
-    def prepared(plan):
-        with prepare(plan, comm) as move:
-            return move(tile)
-
-    for strategy in ("exchange", "direct"):
-        options = {"strategy": strategy, "dtype": "f4"}
-        runs = [
-            lambda s=strategy: redist.redistribute(tile, dst, src=src, comm=comm, strategy=s),
-            lambda o=options: prepared(redist.plan(src, dst, **o)),
-        ]
-        if strategy == "direct":
-            runs.append(lambda o=options: prepared(redist.tune(src, dst, comm=comm, **o)))
-        for run in runs:
-            with mock.patch.object(cma, "write", wraps=cma.write) as write:
-                assert_same(run(), want)
-            assert write.called == (strategy == "direct")
+    assert_same(redist.redistribute(tile, dst, src=src, comm=comm, strategy="direct"), want)
+    assert_runs(redist.tune(src, dst, "f4", comm=comm, strategy="direct"), comm, ["direct"])
+    saved = redist.plan(src, dst, "f4", strategy="direct").to_json()
+    assert '"method": "direct"' in saved
+    with prepare(redist.Plan.from_json(saved), comm) as move:
+        assert_same(move(tile), want)

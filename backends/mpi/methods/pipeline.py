@@ -84,7 +84,6 @@ def _plain(boxes: StridedBoxes, shape: Shape, *ranks: Shape) -> tuple[Box, Shape
 
 
 Sends = list[tuple[Flow, list[int]]]  # what goes to several peers is packed once
-Kept = list[tuple[Flow, Flow]]
 Receives = list[tuple[Flow, int]]
 
 
@@ -242,26 +241,24 @@ class Pipeline:
         sums = bool(self._addends)
         old, new = (tuple(range(t.ndim)) if sums else copy.ranks(t) for t in (source, target))
         told = {m.peer: old for m in sends}, {m.peer: new for m in receives}
-        writers, readers = told if sums else (yield from swap(self._context, *told))
+        writers, readers = told if sums else (yield from _swap(self._context, *told))
         for wave in self._waves:
             alike = defaultdict(list)
             for _, peer, boxes in wave.sends:
                 alike[boxes, writers[peer]].append(peer)
             kept = Flow.of(source, wave.kept[0], old, new), Flow.of(target, wave.kept[1], old, new)
-            yield from self._run(
+            streams = self._streams(
                 [(Flow.of(source, s, old, theirs), peers) for (s, theirs), peers in alike.items()],
-                [kept],
+                kept,
                 [(Flow.of(target, s, readers[peer], new), peer) for _, peer, s in wave.receives],
                 scratch,
             )
-
-    def _run(self, sends: Sends, kept: Kept, receives: Receives, scratch: Array) -> Work:
-        return tick(self._streams(sends, kept, receives, scratch, self._rings.slot_bytes))
+            yield from _tick(streams)
 
     def _streams(
-        self, sends: Sends, kept: Kept, receives: Receives, scratch: Array, slot_bytes: int
+        self, sends: Sends, kept: tuple[Flow, Flow], receives: Receives, scratch: Array
     ) -> Iterator[Stream]:
-        streams = Streams(self._context, slot_bytes, self._addends)
+        streams = Streams(self._context, self._rings.slot_bytes, self._addends)
         public = self._rings.slots(self._context.memory.start)
         private = self._rings.slots(self._rings.slot_bytes)
         for flow, peers in sends:
@@ -269,7 +266,7 @@ class Pipeline:
                 yield streams.send_shared(flow, near, next(public))
             if far := [peer for peer in peers if peer not in self._near]:
                 yield streams.send_packed(flow, far, scratch, next(private))
-        writers = [(self._context.rank, streams.keep(*flows, scratch)) for flows in kept]
+        writers = [(self._context.rank, streams.keep(*kept, scratch))]
         for flow, peer in receives:
             if peer in self._near:
                 writers.append((peer, streams.receive_shared(flow, peer)))
@@ -280,7 +277,7 @@ class Pipeline:
         yield from (stream for _, stream in writers)
 
 
-def tick(streams: Iterable[Stream]) -> Work:
+def _tick(streams: Iterable[Stream]) -> Work:
     """Advance all streams in turn, until the last has ended."""
     waiting = deque(streams)
     while waiting:
@@ -292,7 +289,7 @@ def tick(streams: Iterable[Stream]) -> Work:
             yield requests
 
 
-def swap(
+def _swap(
     context: Context, *told: Mapping[int, Sequence[int]]
 ) -> Generator[list[MPI.Request], None, list[dict[int, Shape]]]:
     """Tell the peers of outgoing and of incoming messages some words, and hear as many."""

@@ -20,14 +20,12 @@ from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import Load, Messages, RankStep
 from redist.backends.mpi.methods import sums
 from redist.backends.mpi.methods.binding import MOST_BOXES, Packing
-from redist.backends.mpi.methods.direct import Direct
 from redist.backends.mpi.methods.pipeline import DEPTH, Pipeline, Rings
 from redist.backends.mpi.methods.posted import KEPT_BINDINGS, Posted
 from redist.typesys.custom.layout import halo_of
 from redist.typesys.steps import SUMMING, AnyStep
 
-METHODS = ("datatypes", "packed", "shared", "direct")  # each needs more than the one before
-_SHARING = METHODS[2:]
+METHODS = ("datatypes", "packed", "shared")  # each needs more than the one before
 
 
 class _Library(NamedTuple):
@@ -44,7 +42,7 @@ _OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, Packing(2**6, 2**12, 64))
 _MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, Packing(1, 1, 2**14))
 _LIBRARY = _OPEN_MPI if MPI.get_vendor()[0] == "Open MPI" else _MPICH
 _STREAM_SECONDS, _SEGMENT_SECONDS = 140e-6, 10e-6  # of Python
-_DIRECT_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
+_LARGE_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 _PACKED_BYTES = 6 * CACHE_BYTES  # of all a rank's messages, if they are posted at once
 _FACE_RUN_BYTES = 1024  # a halo's faces with such runs need no packing
 
@@ -57,10 +55,9 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
     """`asked`, or else the quickest method; in either case one that `context` and `room` allow."""
     if not load.peers or room <= min(load.message_bytes // 64, 4096):
         return "datatypes"  # there is nothing to pack, or the plan's bound leaves no room for it
-    allowed = "packed" if not load.near else "direct" if context.pids else "shared"
-    if asked is not None:
-        return _at_most(allowed, asked)
-    streamed = _at_most(allowed, "direct" if load.message_bytes >= _DIRECT_BYTES else "shared")
+    streamed = "shared" if load.near else "packed"
+    if asked in METHODS:
+        return min(streamed, asked, key=METHODS.index)
     if load.far and load.message_bytes >= CACHE_BYTES:
         return streamed  # over TCP, one long message holds up the one in the other direction
     if _updates(step) and (load.total_bytes <= room or load.run_bytes >= _FACE_RUN_BYTES):
@@ -68,7 +65,7 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
     copies = step.kind not in SUMMING
     if not copies and load.peers == 1 and load.message_bytes >= CACHE_BYTES:
         return streamed  # which adds each segment while it is in cache
-    if copies and load.message_bytes >= _DIRECT_BYTES * load.boxes:
+    if copies and load.message_bytes >= _LARGE_BYTES * load.boxes:
         return streamed  # which alone follows the tiles' real strides
     packs = load.total_bytes <= min(room, _PACKED_BYTES) and load.boxes <= MOST_BOXES
     if copies and (packs or load.run_bytes >= _LIBRARY.long_run_bytes):
@@ -86,10 +83,6 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
 def _updates(step: AnyStep) -> bool:
     """Whether it only fills the ghost cells of a halo."""
     return step.kind == "exchange" and step.before == step.after and bool(halo_of(step.after))
-
-
-def _at_most(allowed: str, wanted: str) -> str:
-    return min(allowed, wanted, key=METHODS.index)
 
 
 def _rings(method: str, step: AnyStep, load: Load, room: int) -> Rings:
@@ -143,7 +136,7 @@ def make_stages(
     """Collectively set up steps that may use `room` bytes for buffers and `spare` for Python's
     objects. `owner` gets their MPI handles."""
     ways = {(_method(method, p.step, load, room, context), load.far) for p, _, load in steps}
-    if len(ways) > 1 and any(chosen in _SHARING for chosen, _ in ways):
+    if len(ways) > 1 and any(chosen == "shared" for chosen, _ in ways):
         room = room * 3 // 5  # they take turns in scratch, but shared rings stay beside it
     spare //= max(len(steps), 1)
     return [_stage(context, agreement, each, method, room, spare, owner) for each in steps]
@@ -232,15 +225,14 @@ def _streamed(
 ) -> Stage:
     step = part.step
     rings = _rings(method, step, load, room)
-    if method not in _SHARING or not context.reserve_shared(agreement, rings.one_way_bytes):
+    if method == "packed" or not context.reserve_shared(agreement, rings.one_way_bytes):
         method, rings = "packed", _rings("packed", step, load, room)
     scratch_bytes = rings.slot_bytes + 2 * rings.one_way_bytes * (load.far or method == "packed")
 
     def pipeline(messages: Messages, *, adds: bool) -> Pipeline:
-        kind = Direct if method == "direct" and not adds else Pipeline  # a sum cannot be retried
         shared, in_waves = method != "packed", load.peers > rings.lanes
         addends = part.places if adds else {}
-        return kind(context, messages, rings, addends, in_waves=in_waves, shared=shared)
+        return Pipeline(context, messages, rings, addends, in_waves=in_waves, shared=shared)
 
     if step.kind != "all_reduce":
         run = _in_turn(pipeline(part.messages, adds=step.kind == "reduce_scatter"))
