@@ -29,7 +29,7 @@ ONLY_IN_FULL = [
     r"test_jax_halos::test_(every_bit.*\[(?!bfloat16)|a_sum.*bfloat16|.*scan\[expl|a_budget.*add)",
     r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
-    "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune|any_views:direct)",
+    "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune)",
     r"test_mpi::.*(\[4-via\.|dealiased)",
     "test_package::test_the_source_distribution",
     r"test_pass_advice::test_(the_first.*\[(?!missing)|two_faults|it_outlives)",

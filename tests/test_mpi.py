@@ -5,7 +5,6 @@ one launch runs all of those for its number of ranks, and each test looks up its
 """
 
 import functools
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +70,7 @@ CHECKS = {
         "refusals.bad_arguments",
         "values.methods_give_way_to_what_the_system_allows",
         "values.the_strategy_direct_is_an_exchange",
+        "values.large_messages_are_posted_if_all_tiles_are_in_order",
         "values.a_mesh_keeps_the_spec",
         "resources.user_messages_are_left_alone",
         "resources.nothing_leaks",
@@ -108,6 +108,7 @@ CHECKS = {
     ],
     3: [
         *ANYWHERE,
+        "values.large_messages_are_posted_if_all_tiles_are_in_order",
         "refusals.disagreements",
         "refusals.wrong_communicator",
         "trees.other_meshes",
@@ -164,8 +165,6 @@ def of_launch(ranks, *others):
 @pytest.mark.parametrize(("ranks", "check"), [of_launch(n, c) for n in CHECKS for c in CHECKS[n]])
 def test_on_ranks(launch, ranks, check):
     output = launch(ranks).stdout
-    if skipped := re.search(f"^skipped {check} as (.*)", output, re.MULTILINE):
-        pytest.skip(skipped[1])
     assert f"passed {check} " in output, output
 
 
@@ -174,9 +173,7 @@ def test_the_job_ends_cleanly_and_in_silence(launch, ranks):
     """MPICH reports handles that are still allocated when it finalises."""
     result = launch(ranks)
     assert result.returncode == 0, result.stdout
-    assert all(re.match("passed|skipped", line) for line in result.stdout.splitlines()), (
-        result.stdout
-    )
+    assert all(line.startswith("passed") for line in result.stdout.splitlines()), result.stdout
 
 
 def test_a_check_that_fails_on_one_rank_is_reported():

@@ -71,7 +71,7 @@ class Agreement:
     def largest(self, *figures: int) -> Sequence[int]:
         """The maximum of each figure over all ranks."""
         largest = array("q", figures)
-        self.together(self._maximize, largest)
+        self.together(self.maximize, largest)
         return largest
 
     def everywhere(self, holds: bool) -> bool:
@@ -84,7 +84,7 @@ class Agreement:
         extremes = ours[:]
 
         def vote() -> None:
-            self._maximize(extremes)
+            self.maximize(extremes)
             if extremes != ours:
                 found, extremes[:] = extremes[:], ours
                 self._count(found, facts, None)
@@ -122,7 +122,7 @@ class Agreement:
                 error = unprintable
         extremes = array("q", (digest, -digest) if error is None else (_FAILED, 0))
         self._in_step = False
-        self._maximize(extremes)
+        self.maximize(extremes)
         self._count(extremes, facts, error)
 
     def _count(self, extremes: Sequence[int], facts: _Facts, error: Exception | None) -> None:
@@ -135,7 +135,7 @@ class Agreement:
                 raise RedistError(message)
         self._in_step = True
 
-    def _maximize(self, figures: array[int]) -> None:
+    def maximize(self, figures: array[int]) -> None:
         if self._wait is None:
             self.comm.Allreduce(MPI.IN_PLACE, figures, MPI.MAX)
         else:

@@ -48,6 +48,7 @@ class Load(NamedTuple):
     boxes: int  # in a message
     near: int  # 1 if a message stays within its node
     far: int  # 1 if a message leaves its node
+    rereads: int  # 1 if it sends and keeps more than it has, as in a gather
 
     @property
     def run_bytes(self) -> int:
@@ -115,7 +116,7 @@ class RankStep:
 
     def load(self, hosts: Sequence[int], source: Shape, target: Shape) -> Load:
         """The step reads from a dense array of shape `source` and writes one of `target`."""
-        sends, receives, _ = self.messages
+        sends, receives, (kept, _) = self.messages
         sizes, runs = [], []
         for side, layout, array in (
             (sends, self.step.before, source),
@@ -135,6 +136,7 @@ class RankStep:
             boxes=max((strided.count(m.boxes) for m in sends + receives), default=0),
             near=any(near),
             far=not all(near),
+            rereads=sum(sizes[: len(sends)]) + strided.size(kept) > prod(source),
         )
 
     def all_reduce_messages(self) -> tuple[Messages, Messages]:

@@ -94,6 +94,7 @@ class Move:
         self._scratch = np.empty(self._program.scratch_bytes, np.uint8)
         self._recent, self._wait = RecentCalls(watches=not check), context.wait
         self._posting = self._recent.known if self._program.run_posts and not check else {}
+        self._may_post = isinstance(self._program, RankProgram) and self._program.may_post
         self._ballot = functools.cache(functools.partial(_ballot, context))
         self._last: weakref.ref[MoveRequest] | None = None
 
@@ -125,7 +126,7 @@ class Move:
             result = out
         else:
             tiles, outs, binding, result = self._checked(tile, out, at_once=False)
-            if binding is None:
+            if binding is None or (self._may_post and not self._program.in_order(tiles, outs)):
                 self._program(tiles, outs, self._scratch)
                 return result
         try:
@@ -168,7 +169,7 @@ class Move:
     def _arguments(self, tile: Any, out: Any, at_once: bool) -> _Arguments:
         several = isinstance(tile, _LISTS) or isinstance(out, _LISTS)
         given, wanted = _fields(tile, out) if several else ((tile,), (out,))
-        binds = self._program.start_posts if at_once else self._program.run_posts
+        binds = self._program.start_posts if at_once else self._program.run_posts or self._may_post
         looks, binding, _ = self._recent.recall(given, wanted) or _UNKNOWN
         if looks and (not binds or (binding and binding.live)):
             return tuple(given), tuple(wanted), binding if binds else None, out

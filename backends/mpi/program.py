@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -111,6 +112,8 @@ class RankProgram:
         self.scratch_bytes = self._buffer_bytes + packing
         # Whether each way of moving is one posting of messages, which can be bound to its arrays.
         self.run_posts = len(self._stages) == 1 and isinstance(self._stages[0][1].run, Posted)
+        self.may_post = not self._between and any(stage.may_post for _, stage in self._stages)
+        self._maximize = context.agreement().maximize
         starts = [stage.start for _, stage in self._stages]
         at_once = all(start.at_once for start in starts if isinstance(start, Posted))
         self.start_posts = bool(starts) and at_once and plan.src.sums == plan.dst.sums
@@ -119,9 +122,18 @@ class RankProgram:
         shape = self.target_shape
         return None if shape is None else self._allocate(shape, self.plan.dtype, order=self._order)
 
+    def in_order(self, tiles: Fields, outs: Fields) -> bool:
+        """Collectively, whether all ranks' arrays lie in `order`, if with gaps between rows."""
+        astray = array("q", (0,))
+        for tile in (*tiles, *outs):
+            if tile is not None and not _row_major(tile.T if self._order == "F" else tile):
+                astray[0] = 1
+        self._maximize(astray)
+        return not astray[0]
+
     def __call__(self, tiles: Fields, outs: Fields, scratch: Array) -> None:
         try:
-            if self.run_posts:
+            if self.run_posts or (self.may_post and self.in_order(tiles, outs)):
                 self.bind(tiles, outs, scratch).run(self._context.wait)
                 return
             for requests in self.work(tiles, outs, scratch, at_once=False):
@@ -153,7 +165,7 @@ class RankProgram:
         for start, extent in chunks:
             chunk, filled = chunks.index(start, extent), chunks.index((0,) * len(start), extent)
             results = [[buffer[filled] for buffer in each] for each in buffers]
-            old, new = ([array[chunk] for array in side] for side in (sources, targets))
+            old, new = ([tile[chunk] for tile in side] for side in (sources, targets))
             if before:
                 for pair in zip(old, results[0], strict=True):
                     before(*pair)
@@ -197,15 +209,22 @@ class RankProgram:
         ]
 
     def _oriented(self, arrays: list[Array]) -> list[Array]:
-        return [array.T for array in arrays] if self._order == "F" else arrays
+        return [tile.T for tile in arrays] if self._order == "F" else arrays
 
     def free(self) -> None:
         self._handles.free()
 
 
+def _row_major(tile: Array) -> bool:
+    if tile.flags.c_contiguous:
+        return True
+    strides = [stride for stride, size in zip(tile.strides, tile.shape, strict=True) if size > 1]
+    return strides[-1] == tile.itemsize and strides == sorted(strides, reverse=True)
+
+
 def _sliced(arrays: list[Array], slices: list[StridedBoxes]) -> list[Array]:
     for kept in slices:
-        arrays = [next(strided.views(array, kept), array[:0]) for array in arrays]
+        arrays = [next(strided.views(tile, kept), tile[:0]) for tile in arrays]
     return arrays
 
 

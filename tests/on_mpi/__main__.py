@@ -5,7 +5,6 @@ import os
 import sys
 import time
 import traceback
-from unittest import SkipTest
 
 from mpi4py import MPI
 
@@ -16,8 +15,6 @@ for name in sys.argv[1:]:
         check = getattr(importlib.import_module(f"tests.on_mpi.{module}"), function)
         check(MPI.COMM_WORLD)
         outcome = f"passed {name} in {time.perf_counter() - start:.1f} s"
-    except SkipTest as reason:
-        outcome = f"skipped {name} as {reason}"
     except BaseException:
         print(f"{name} failed on rank {MPI.COMM_WORLD.rank}:\n{traceback.format_exc()}", flush=True)
         time.sleep(0.2)  # mpirun drops output that is still on its way

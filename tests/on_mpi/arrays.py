@@ -163,7 +163,7 @@ def fields_of_one_array_are_not_compared_in_pairs(comm):
             checks.check_writable(written, {"x": fields[7][1:]})
 
 
-def tiles_in_any_order(comm, methods=METHODS):
+def tiles_in_any_order(comm):
     """Large enough for blocks and segments. Each rank has its own orders."""
     mesh, rng = Mesh({"x": comm.size}), np.random.default_rng(comm.rank)
 
@@ -178,7 +178,7 @@ def tiles_in_any_order(comm, methods=METHODS):
             (columns, Layout(mesh, shape)),
             (Layout(mesh, shape, unreduced="x"), rows),
         ]
-        for (src, dst), method in itertools.product(ends, methods):
+        for (src, dst), method in itertools.product(ends, METHODS):
             tile, want = tiles(src, dst, dtype, comm.rank)
             plan = by(redist.plan(src, dst, dtype, max_temp_bytes=400_000), method)
             with prepare(plan, comm, order="CF"[len(shape) % 2]) as move:

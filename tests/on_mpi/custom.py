@@ -113,7 +113,7 @@ def custom_layouts_are_tuned(comm):
         redist.redistribute(tile, other, src=src, comm=comm)
 
 
-def halos_in_place(comm, methods=METHODS):
+def halos_in_place(comm):
     mesh = Mesh(dict(zip("xy", MPI.Compute_dims(comm.size, 2), strict=True)))
     inner = Layout(mesh, (9, 7, 3), ("x", "y"), split="balanced")
     whole = np.arange(1.0, 190).reshape(inner.shape)
@@ -138,7 +138,7 @@ def halos_in_place(comm, methods=METHODS):
             tile[interior] = want[interior]
             return tile
 
-        for method in methods:
+        for method in METHODS:
             with prepare(by(redist.plan(halo, halo, "f8"), method), comm) as update:
                 assert_same(update(fresh()), want.clip(0))
                 tile = fresh()

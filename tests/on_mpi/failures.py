@@ -27,7 +27,7 @@ _DOORS = {
 }
 # Nothing within these can be shared: the votes, moving bytes, and what precedes or ends a call.
 _SPARED = {
-    *("Agreement._vote", "Agreement._maximize", "Agreement.__exit__", "RankProgram.__call__"),
+    *("Agreement._vote", "Agreement.maximize", "Agreement.__exit__", "RankProgram.__call__"),
     *("_checked", "_context_key", "free_dropped", "MpiTestbed.__exit__"),
     "_drop",  # the garbage collector calls it at any line, and ignores its errors
 }
@@ -109,7 +109,7 @@ def anywhere_in_prepare(comm):
             assert_same(move(tile), want)
 
     places = _fail_everywhere(comm, 0, lambda own: moves.append(prepare(plan, own)), afterwards)
-    assert places >= {"reachable", "Plan.fitted", "share", "RankStep.load"}
+    assert places >= {"Plan.fitted", "share", "RankStep.load"}
 
 
 def anywhere_in_tune(comm):

@@ -104,7 +104,7 @@ def nothing_leaks(comm):
         assert _in_use() != before  # the measure does see a move that is open
 
 
-def temporaries_keep_the_budget(comm, methods=METHODS[1:]):
+def temporaries_keep_the_budget(comm):
     mesh, shape = Mesh({"x": 2, "y": 2}), (32, 256, 512)
     src, dst = Layout(mesh, shape, ("x", "y")), Layout(mesh, shape, (None, "x", "y"))
     partial = Layout(mesh, shape, (None, "y"), unreduced=["x"])
@@ -116,7 +116,7 @@ def temporaries_keep_the_budget(comm, methods=METHODS[1:]):
         (partial, "auto", tile.nbytes // 16),
     ]:
         plan = redist.plan(source, dst, "f8", strategy=strategy, max_temp_bytes=budget)
-        for method in methods:
+        for method in METHODS[1:]:
             prepare(by(plan, method), comm).close()  # fills the caches of the plan's figures
             tracemalloc.start()
             with prepare(by(plan, method), comm) as move:

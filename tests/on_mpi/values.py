@@ -1,6 +1,7 @@
 """Every rank gets exactly its tile."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -15,7 +16,7 @@ from redist.backends import reference
 from redist.backends.host import strided
 from redist.backends.mpi import prepare
 from redist.backends.mpi.comm import context_of
-from redist.backends.mpi.methods import binding, select
+from redist.backends.mpi.methods import binding, pipeline, select
 from redist.testing._oracle import addends, scatter
 from redist.typesys import Schedule, Step, chunks, memory
 from tests.on_mpi.support import (
@@ -53,10 +54,10 @@ def random_plans(comm, count):
     return [plan for plans in comm.allgather(mine) for plan in plans]
 
 
-def random_problems(comm, methods=METHODS[1:]):
+def random_problems(comm):
     plans = random_plans(comm, 36 if comm.size == 8 else 24)
     for plan in plans:
-        assert_runs(plan, comm, methods)
+        assert_runs(plan, comm, METHODS[1:])
     if comm.size in (4, 8):
         kinds = {"slice", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "exchange"}
         assert {step.kind for plan in plans for step in plan.steps} >= kinds
@@ -79,26 +80,26 @@ def one_shot_calls(comm):
     assert_same(redist.redistribute(tile, dst, comm=comm, plan=plan), want)
 
 
-def every_dtype(comm, methods=METHODS):
+def every_dtype(comm):
     padded = np.dtype([("tag", "u1"), ("where", "f8", 3)], align=True)
     packed = np.dtype([("id", ">i2"), ("name", "S3")])
     plain = ["?", "i1", "f2", ">f8", "c8", "c16", "g", "M8[ns]", "m8[s]", "U3", "S5", "V70000"]
     narrow = [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4]
     src, dst = transpose(comm, (4, 6))
     for dtype in [*plain, *narrow, padded, packed]:
-        assert_runs(redist.plan(src, dst, dtype), comm, methods)
+        assert_runs(redist.plan(src, dst, dtype), comm, METHODS)
 
 
-def sums_of_every_dtype(comm, methods=METHODS[1:]):
+def sums_of_every_dtype(comm):
     mesh = Mesh({"x": comm.size})
     src = Layout(mesh, (7, 50), unreduced=["x"])
     for dtype in ["i1", "u2", "i8", "f2", ml_dtypes.bfloat16, "f4", ">f8", "c8"]:
         for spec in [(), ("x",), (None, "x")]:
-            assert_runs(redist.plan(src, Layout(mesh, src.shape, spec), dtype), comm, methods)
+            assert_runs(redist.plan(src, Layout(mesh, src.shape, spec), dtype), comm, METHODS[1:])
     # Overflow is NumPy's, and silent whatever np.seterr says.
     for dtype, value, total in [("i1", 100, np.int64(100 * comm.size)), ("f2", 6e4, np.inf)]:
         plan = redist.plan(src, Layout(mesh, src.shape), dtype)
-        for method in methods:
+        for method in METHODS[1:]:
             with prepare(by(plan, method), comm) as move, np.errstate(all="raise"):
                 got = move(np.full(src.shape, value, dtype))
             assert_same(got, np.full(src.shape, total).astype(dtype))
@@ -187,13 +188,13 @@ def guarded_view(rng, shape, dtype):
     return np.ndarray(shape, dtype, around, 2 * step + 32, strides), around
 
 
-def any_views(comm, methods=METHODS[1:]):
+def any_views(comm):
     """Reversed, permuted, spaced, unaligned, broadcast and empty, each rank's its own."""
     mesh, rng = Mesh({"x": comm.size}), np.random.default_rng(comm.rank)
     backwards = Mesh({"x": comm.size}, range(comm.size)[::-1])
     sizes = ["u1", "i2", "V3", "f8", "c16"]
     for shape, dtype, method in itertools.product(
-        [(6, 41, 10), (2, 1, 7), (4, 0, 2)], sizes, methods
+        [(6, 41, 10), (2, 1, 7), (4, 0, 2)], sizes, METHODS[1:]
     ):
         rows, columns = Layout(mesh, shape, ("x",)), Layout(mesh, shape, (None, None, "x"))
         flipped, partial = Layout(backwards, shape, (None, "x")), Layout(mesh, shape, unreduced="x")
@@ -248,6 +249,34 @@ def messages_are_split_at_the_limit(comm):
     assert len(sizes) > 12 and max(sizes) <= 1000
 
 
+@mock.patch.multiple(select, _LARGE_BYTES=0, _may_post=lambda *_: True)
+def large_messages_are_posted_if_all_tiles_are_in_order(comm):
+    """Here every message counts as large. One rank's tile in another order makes all stream."""
+    for plan in random_plans(comm, 24):
+        assert_runs(plan, comm, [None])
+
+    mesh, run = Mesh({"x": 2}), pipeline.Pipeline.__call__  # any further rank is idle
+    src, dst = Layout(mesh, (64, 96), ["x"]), Layout(mesh, (64, 96), [None, "x"])
+    tile, want = tiles(src, dst, "f4", comm.rank)
+    outs = [
+        (np.zeros((64, 48), "f4"), False),
+        (np.zeros((64, 50), "f4")[:, 1:-1], False),
+        (np.zeros((64, 48), "f4", "F"), True),
+        (np.zeros((64, 96), "f4")[:, ::2], True),
+    ]
+    for check, (odd, streams) in itertools.product([True, False], outs):
+        out = odd if comm.rank == 1 else None if want is None else np.zeros_like(want)
+        with (
+            prepare(redist.plan(src, dst, "f4"), comm, check=check) as move,
+            mock.patch.object(pipeline.Pipeline, "__call__", autospec=True, side_effect=run) as spy,
+        ):
+            once = functools.partial(redist.redistribute, dst=dst, src=src, comm=comm)
+            for call in (move, move, once):
+                odd[...] = 0
+                assert_same(call(tile, out=out), want)
+        assert spy.call_count == 3 * streams
+
+
 def methods_give_way_to_what_the_system_allows(comm):
     """The fault is on the last rank alone."""
     plan, last = redist.plan(*transpose(comm, (2048, 256)), "f4"), comm.rank == comm.size - 1
@@ -257,13 +286,13 @@ def methods_give_way_to_what_the_system_allows(comm):
     assert allocate.call_count == 1
 
 
-def two_nodes(comm, methods=("shared",)):
+def two_nodes(comm):
     """Ranks 0 and 1 are taken for one node, 2 and 3 for another."""
     with mock.patch("redist.backends.mpi.comm._survey", return_value=((0, 0, 1, 1), True)):
         nodes = comm.Dup()
         context_of(nodes)
     for plan in random_plans(comm, 24):
-        assert_runs(plan, nodes, methods)
+        assert_runs(plan, nodes, ("shared",))
 
     # Every tile has a replica on each node, so none need cross between them.
     mesh = Mesh({"node": 2, "core": 2})

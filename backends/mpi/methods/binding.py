@@ -30,7 +30,7 @@ from redist.backends.mpi.tiles import Strided, address
 
 MAX_MESSAGE_BYTES = 2**30  # so that every count and size fits an int, as MPI-3 needs
 MOST_BOXES = 256  # NumPy copies one box a call. Past so many, a datatype does it better
-_MOST_SEGMENTS = 6  # of a box, whose views are kept
+_MOST_SEGMENTS = 12  # of a box, whose views are kept
 _COPY_BYTES, _FEW_COPIES = 1280, 24  # the kept views of a copy; so many are kept under any budget
 _APART_BYTES = 4096  # a box of this size repays a message of its own
 _SMALL_SUM, _CALL_ELEMENTS = 2048, 700  # so many are added by index in the time of a call

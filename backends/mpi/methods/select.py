@@ -36,14 +36,16 @@ class _Library(NamedTuple):
     byte_seconds: float
     oversubscribed_byte_seconds: float  # where ranks share a core
     packing: Packing
+    cached_bytes: int  # of traffic, up to which its small fragments beat a stream's segments
 
 
-_OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, Packing(2**6, 2**12, 64))
-_MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, Packing(1, 1, 2**14))
+_OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, Packing(2**6, 2**12, 64), 2**23)
+_MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, Packing(1, 1, 2**14), 0)
 _LIBRARY = _OPEN_MPI if MPI.get_vendor()[0] == "Open MPI" else _MPICH
 _STREAM_SECONDS, _SEGMENT_SECONDS = 140e-6, 10e-6  # of Python
 _LARGE_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 _PACKED_BYTES = 6 * CACHE_BYTES  # of all a rank's messages, if they are posted at once
+_SHORT_RUN_BYTES = 32  # NumPy packs such runs more quickly, even in cache
 _FACE_RUN_BYTES = 1024  # a halo's faces with such runs need no packing
 
 _MAX_LANES = 8
@@ -66,7 +68,7 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
     if not copies and load.peers == 1 and load.message_bytes >= CACHE_BYTES:
         return streamed  # which adds each segment while it is in cache
     if copies and load.message_bytes >= _LARGE_BYTES * load.boxes:
-        return streamed  # which alone follows the tiles' real strides
+        return streamed  # which alone follows the tiles' real strides; but see `_may_post`
     packs = load.total_bytes <= min(room, _PACKED_BYTES) and load.boxes <= MOST_BOXES
     if copies and (packs or load.run_bytes >= _LIBRARY.long_run_bytes):
         return "datatypes"
@@ -78,6 +80,17 @@ def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Co
     by_datatypes = load.runs * _LIBRARY.run_seconds + load.message_bytes * byte_seconds
     segments = load.boxes + load.message_bytes / _rings(streamed, step, load, room).slot_bytes
     return "datatypes" if by_datatypes < _STREAM_SECONDS + segments * _SEGMENT_SECONDS else streamed
+
+
+def _may_post(load: Load, context: Context) -> bool:
+    """Whether large messages are quicker by datatypes, as long as the tiles are in order."""
+    if load.far or load.message_bytes < _LARGE_BYTES * load.boxes:
+        return False
+    if context.oversubscribed and _LIBRARY.oversubscribed_byte_seconds:
+        return False
+    if load.total_bytes <= _LIBRARY.cached_bytes:
+        return load.run_bytes > _SHORT_RUN_BYTES
+    return load.run_bytes >= _LIBRARY.long_run_bytes and not load.rereads
 
 
 def _updates(step: AnyStep) -> bool:
@@ -111,11 +124,13 @@ class Stage(NamedTuple):
     """A step, ready for the fields' sources and targets, and `scratch_bytes` for each field.
 
     `run` is the quickest way. `start` never waits inside MPI, and posts all that it can at once.
+    If it `may_post`, `start` is quicker still where all ranks' tiles lie in the expected order.
     """
 
     run: _Run
     start: _Run
     scratch_bytes: int = 0
+    may_post: bool = False
 
 
 class Loaded(NamedTuple):
@@ -175,7 +190,7 @@ def _stage(
         packed_bytes = min(aligned, room, room if _updates(step) else _PACKED_BYTES)
         posted = all_at_once(context, part, spare + room - packed_bytes, owner, messages, extras)
         return Stage(posted, posted, inbox + packed_bytes)
-    copies, _, scratch_bytes = _streamed(context, agreement, part, load, chosen, room)
+    copies, _, scratch_bytes, _ = _streamed(context, agreement, part, load, chosen, room)
     sums = Posted(context, Messages([], [], ((), ())), extras, _LIBRARY.packing, spare, owner)
 
     def both(sources: Sequence[Array], targets: Sequence[Array], scratch: Array) -> Work:
@@ -183,7 +198,9 @@ def _stage(
         yield from sums(sources, targets, scratch)
 
     start = all_at_once(context, part, spare, owner, messages, extras)
-    return Stage(both if extras.piece else copies, start, max(scratch_bytes, inbox))
+    if extras.piece:
+        return Stage(both, start, max(scratch_bytes, inbox))
+    return Stage(copies, start, scratch_bytes, method not in METHODS and _may_post(load, context))
 
 
 def all_at_once(
