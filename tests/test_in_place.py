@@ -43,6 +43,12 @@ def test_the_least_budget_can_be_met():
     assert planned(max_temp_bytes=refusal.value.least).temp_bytes == refusal.value.least
 
 
+def test_uneven_tiles_make_use_of_their_budget():
+    mesh, shape = Mesh({"x": 3}), (8, 906, 37)
+    src, dst = (Layout(mesh, shape, s, split="balanced") for s in ([None, "x"], [None, None, "x"]))
+    assert 2**14 < planned(src, dst, max_temp_bytes=2**15).temp_bytes <= 2**15
+
+
 def test_pencils_on_many_ranks_are_one_exchange():
     mesh, shape = Mesh({"r": 128, "c": 256}), (4099, 4099, 4099)
     src, dst = (Layout(mesh, shape, s, split="balanced") for s in (["r", "c"], ["r", None, "c"]))

@@ -37,6 +37,8 @@ def check(src: AnyLayout, dst: AnyLayout) -> None:
         raise refusal(f"takes no partial sums, but got {src} -> {dst}{instead}")
     if not src.mesh.same_devices(dst.mesh):
         raise refusal(f"needs the same devices, but src has {src.mesh} and dst {dst.mesh}{instead}")
+    if not src.tile_size:
+        return
     if math.prod(p.parts for p in src.partitions) != math.prod(p.parts for p in dst.partitions):
         raise refusal(
             f"needs tiles of one size, but {src} has tiles of shape {src.tile_shape}, and {dst} of "
@@ -52,13 +54,18 @@ def check(src: AnyLayout, dst: AnyLayout) -> None:
 
 def check_run(steps: Sequence[AnyStep], schedule: Schedule) -> None:
     """Refuse steps and chunks that the planner would not have made, as a file may have."""
-    even = all(step.before.even and step.after.even for step in steps)
-    if not (regular(steps) and (even or chunks.lone_exchange(steps))) or schedule.host_copy:
+    evenly = all(step.before.even and step.after.even for step in steps)
+    if not (regular(steps) and (evenly or chunks.lone_exchange(steps))) or schedule.host_copy:
         raise refusal("needs steps on even tiles, or one exchange")
     chunk = schedule.chunk or ()
     fits = steps and len(chunk) == len(steps[0].before.shape)  # or the plan refuses it
     if fits and any(n > 1 for n in chunk[: Pages.of(steps, chunk).dim]):
         raise refusal(f"needs a chunk that is contiguous in its block, but got {chunk}")
+
+
+def even(steps: Steps) -> bool:
+    """Whether all devices have the same `Pages`. If not, only MPI runs the steps."""
+    return steps[0].before.even and steps[-1].after.even
 
 
 def blocks(steps: Steps) -> list[Partition]:
@@ -72,7 +79,7 @@ def blocks(steps: Steps) -> list[Partition]:
 
 def on_chunk(steps: Steps, start: Shape, extent: Shape) -> Steps:
     """As `chunks.shrink`, but of an uneven dimension's shorter blocks a chunk may hold less."""
-    if steps[0].before.even and steps[0].after.even:
+    if even(steps):
         left = np.subtract(chunks.block_shape(steps), start)
         return chunks.shrink(steps, tuple(np.minimum(extent, left).tolist()))
     cuts = [

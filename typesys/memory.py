@@ -82,14 +82,15 @@ def _in_place(steps: Steps, schedule: Schedule) -> int:
     total = 0
     for part in _in_place_chunks(steps, schedule):
         ends = (part[0].before.tile_size + part[-1].after.tile_size) * steps[0].dtype.itemsize
-        even = steps[0].before.even and steps[-1].after.even  # or only MPI runs it
-        total += ends + max(temp_bytes(part, Schedule()) * even, ends) + 12 * _ALIGNMENT
+        between = temp_bytes(part, Schedule()) if in_place.even(steps) else 0
+        total += ends + max(between, ends) + 12 * _ALIGNMENT
     return total
 
 
 def _in_place_chunks(steps: Steps, schedule: Schedule) -> list[Steps]:
     pages, origin = in_place.Pages.of(steps, schedule.chunk), (0,) * len(steps[0].before.shape)
-    return [in_place.on_chunk(steps, origin, e) for e in (pages.chunks.chunk, pages.rest) if e]
+    rest = pages.rest if in_place.even(steps) else None  # MPI holds none aside
+    return [in_place.on_chunk(steps, origin, e) for e in (pages.chunks.chunk, rest) if e]
 
 
 def host_copy_bytes(devices: int) -> int:

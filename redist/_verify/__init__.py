@@ -20,7 +20,7 @@ from redist._verify.transfers import check_transfers
 from redist.typesys import AnyLayout, AnyPlan, AnyStep, Layout, Plan, RedistError, chunks
 from redist.typesys.chunks import Chunks
 from redist.typesys.errors import show
-from redist.typesys.in_place import Pages
+from redist.typesys.in_place import Pages, even
 from redist.typesys.layout import Shape
 from redist.typesys.steps import on_meshes, regular
 from redist.typesys.via.plan import ViaPlan
@@ -82,12 +82,7 @@ def prove(plan: AnyPlan | ViaPlan) -> Proof:
     extents: list[Shape] = []
     if plan.schedule.chunk is not None and not chunks.lone_exchange(plan.steps):
         extents = [sweep.extent for sweep in _covering(prover, plan.chunks)]
-    if (
-        plan.schedule.in_place
-        and plan.steps
-        and plan.steps[0].before.even
-        and plan.steps[-1].after.even
-    ):
+    if plan.schedule.in_place and plan.steps and even(plan.steps):
         check_pages(pages := Pages.of(plan.steps, plan.schedule.chunk))
         extents = [extent for extent in (pages.chunks.chunk, pages.rest) if extent]
     for extent in extents:

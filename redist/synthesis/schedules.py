@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from redist.synthesis.options import Options
 from redist.synthesis.topology import Preset
 from redist.typesys import AnyStep, Schedule, chunks, dtypes, memory
-from redist.typesys.in_place import Pages
+from redist.typesys.in_place import Pages, even
 from redist.typesys.steps import Steps
 
 _SLACK = 2**16
@@ -73,7 +73,7 @@ def in_place(steps: Steps, budget: int | None) -> Schedule:
         )
     fitted = chunks.fit(steps, whole, memory.ANYWHERE, budget)
     pages = Pages.of(steps, fitted.chunk)
-    if not pages.rest:
+    if not (pages.rest and even(steps)):
         return fitted
     # Chunks that leave no rest save a pass over the tile, which is worth twice as many of them.
     chunk, length = list(pages.chunks.chunk), pages.chunks.block[pages.dim]
