@@ -119,6 +119,7 @@ CHECKS = {
         "storage.partial_sums",
         "in_place.a_result_is_a_view_of_its_source",
         "in_place.the_peak_is_the_plans",
+        "in_place.fields_go_there_and_back_in_one_budget",
     ],
     4: [
         *ANYWHERE,

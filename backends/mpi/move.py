@@ -175,7 +175,8 @@ class Move:
             return tuple(given), tuple(wanted), binding if binds else None, out
 
         tiles, outs = self._arrays(given, wanted, several)
-        if self._scratch.size < (needed := len(tiles) * self._program.scratch_bytes):
+        together = 1 if self._plan.schedule.in_place else len(tiles)  # fields
+        if self._scratch.size < (needed := together * self._program.scratch_bytes):
             self._recent.known.clear()
             self._scratch = np.empty(0, np.uint8)  # or both would be held at once
             self._scratch = np.empty(needed, np.uint8)

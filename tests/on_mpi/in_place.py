@@ -93,6 +93,21 @@ def the_peak_is_the_plans(comm):
             assert peak < plan.temp_bytes + 2**17, (plan, peak, plan.temp_bytes)
 
 
+def fields_go_there_and_back_in_one_budget(comm):
+    (rows, columns), whole = transpose(comm, (1200, 1200)), random_bits((1200, 1200), "f8")
+    plans = [redist.plan(*ends, "f8", **IN_PLACE) for ends in ((rows, columns), (columns, rows))]
+    fields = [tile_of(whole, rows, comm.rank) for _ in range(8)]
+    with prepare(plans[0], comm) as there, prepare(plans[1], comm) as back:
+        tracemalloc.start()
+        for _ in range(2):
+            fields = back.start(there(fields)).wait()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < plans[0].temp_bytes
+    for field in fields:
+        assert_same(field, tile_of(whole, rows, comm.rank))
+
+
 def refusals_touch_nothing(comm):
     (rows, columns), whole = transpose(comm), random_bits((12, 24), "f8")
     tile, last = tile_of(whole, rows, comm.rank), comm.rank == comm.size - 1
