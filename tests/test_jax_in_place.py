@@ -110,6 +110,7 @@ def test_under_vmap_and_scan(given):
     np.testing.assert_array_equal(jax.jit(lambda x: jax.lax.map(one, x))(x), value)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX gathers for a partial shard_map")
 def test_in_a_branch_of_a_shard_map_the_budget_holds():
     mesh = jax.make_mesh((2, 2, 2), ("x", "y", "z"))
 
@@ -132,6 +133,29 @@ def test_a_budget_counts_the_tile_in_which_the_cpu_widens_a_type():
     assert cpu.widens_to_write(x.dtype)
     with pytest.raises(RedistError, match=r"the least that can be met is 13\d{4}$"):
         move(x, COLUMNS, donate=True, max_temp_bytes=2**16)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"the least that can be met is 13\d{4}"):
+        jax.jit(lambda x: move(x, COLUMNS, max_temp_bytes=2**16))(x)
+
+
+def test_on_auto_axes_a_small_leaf_gets_enough_of_a_trees_budget():
+    values = [numbers(512, 512), numbers(8, 8)]
+    f = jax.jit(lambda x: move(x, COLUMNS, max_temp_bytes=2**16), donate_argnums=0)
+    program = f.lower(x := [own(value, ROWS) for value in values]).compile()
+    assert program.memory_analysis().temp_size_in_bytes <= 2**16
+    for result, value in zip(program(x), values, strict=True):
+        assert_holds(result, value, COLUMNS)
+
+
+def test_scalars_and_empty_arrays_go_along_from_anywhere():
+    whole, key = ROWS.update(spec=P()), jax.random.key(5)
+    x = [own(numbers(8, 8), ROWS), own(numbers(0, 8), whole), jnp.int32(3), np.float32(2), key]
+    y = move(x, [COLUMNS, COLUMNS, whole, whole, whole], donate=True)
+    assert_holds(y[0], numbers(8, 8), COLUMNS)
+    assert_holds(y[1], numbers(0, 8), COLUMNS)
+    assert_holds(y[2], np.int32(3), whole)
+    assert_holds(y[3], np.float32(2), whole)
+    assert_holds(jax.random.key_data(y[4]), np.array([0, 5], "u4"), whole)
+    assert jax.jit(lambda x: move(x, COLUMNS, src=whole))(numbers(0, 8)).shape == (0, 8)
 
 
 @pytest.mark.parametrize(

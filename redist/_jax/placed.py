@@ -59,8 +59,10 @@ def checked(leaf: Leaf, plan: Plan | None, options: Options) -> Request:
     check_ends(actual, Layout.from_jax(dst, shape), np.dtype(request.sent(aval).dtype))
     outputs.check_layout(leaf, dst)
     outputs.check_in_place(leaf, request)
+    if options.in_place and not (leaf.shape and aval.size):  # as a step count: no tile to save
+        request = replace(request, options=replace(options, strategy="auto"))
     if request.in_place:
-        if not leaf.committed and leaf.aval.size:
+        if not leaf.committed and aval.size:
             raise refusal("needs x to lie on devices; place it with another strategy")
         check_layouts(actual, Layout.from_jax(dst, shape))
     if plan is not None:

@@ -153,7 +153,7 @@ class Request:
     def plan_for(self, aval: ShapedArray, platform: str) -> Plan:
         """The plan, once both sides are known, priced for `platform` and the devices' hosts."""
         if self.in_place:
-            return self._in_place(aval, platform)
+            return self._plan(aval, platform)
         if self.converts_by_chunk(aval):
             buffers = self.converting(aval, memory.compiled_for(platform))
             return self.fitted_plan(aval, platform, buffers, "as it converts")
@@ -161,16 +161,6 @@ class Request:
         if self.plan and platform != "cpu" and not self.options.max_temp_bytes:
             return plan.fitted(memory.ACCELERATOR, plan.temp_bytes)  # it may be cut for a CPU
         return plan
-
-    def _in_place(self, aval: ShapedArray, platform: str) -> Plan:
-        """A budget also has to cover the tiles in which XLA's CPU compiler widens a type."""
-        budget, widened = self.options.max_temp_bytes, 0
-        if budget is not None and platform == "cpu" and cpu.widens_to_write(aval.dtype):
-            widened = self.tile_bytes(aval)[0] * (1 + (dtypes.bits(aval.dtype) < 8))
-        try:
-            return self.within(budget and max(budget - widened, 0))._plan(aval, platform)
-        except OverBudget as error:
-            raise OverBudget(budget or 0, error.task, error.least + widened) from None
 
     def halo_move(
         self, aval: ShapedArray, platform: str, spare: int = 0, branch: bool = False
@@ -243,8 +233,20 @@ def plan_on(
     receivers: Sequence[Any] | None = None,
 ) -> Plan:
     options = options_on(options, src.mesh, platform, devices, receivers)
-    plan = synthesize(src, dst, dtype, options)
+    widens = options.in_place and platform == "cpu" and cpu.widens_to_write(dtype)
+    plan = (_beside_widened_tiles if widens else synthesize)(src, dst, dtype, options)
     return planners.adopted(plan, options) if planners.shared(devices) else plan
+
+
+def _beside_widened_tiles(src: Layout, dst: Layout, dtype: Any, options: Options) -> Plan:
+    """A plan in place, within what the CPU compiler's wider copies leave of the budget."""
+    budget, widened = options.max_temp_bytes, src.tile_size * dtype.itemsize
+    widened *= 1 + (dtypes.bits(dtype) < 8)
+    left = replace(options, max_temp_bytes=budget and max(budget - widened, 0))
+    try:
+        return synthesize(src, dst, dtype, left)
+    except OverBudget as error:
+        raise OverBudget(budget or 0, error.task, error.least + widened) from None
 
 
 def shares(needs: Sequence[tuple[int, int]], budget: int) -> list[int]:

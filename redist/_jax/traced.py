@@ -62,8 +62,8 @@ def _constraint(leaf: Leaf) -> Any:
 def _shares(leaves: dict[int, tuple[Request, Any]], budget: int) -> dict[int, int]:
     """The leaves' shares of the budget, since a compiler may run them all at once."""
     needs = [
-        (_least(request, a), 6 * a.size * max(a.dtype.itemsize, 4) + 2**12)
-        for request, a in leaves.values()
+        (_least(r, a), 6 * a.size * max(a.dtype.itemsize, 4) + (2**15 if r.in_place else 2**12))
+        for r, a in leaves.values()
     ]
     if budget < (least := sum(least for least, _ in needs)):
         raise OverBudget(budget, f"{len(leaves)} leaves inside jit", least)
