@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import random
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -45,13 +46,14 @@ def _seconds(run: Callable[[], object], repeats: int) -> float:
 
 
 def race(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median time of the slowest rank. The systems take turns, a different one going first."""
+    """The median time of the slowest rank. The systems take turns, and warm up before each."""
     first = {name: min(_seconds(run, 1), _seconds(run, 1)) for name, run in runs.items()}
     repeats = {name: max(1, min(int(2e-3 / seconds), 200)) for name, seconds in first.items()}
-    names = list(runs)
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    samples: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        # What ran before decides what is in cache, for several calls. So that must not be fixed.
+        for name in random.Random(turn).sample(list(runs), len(runs)):
+            _seconds(runs[name], repeats[name])
             samples[name].append(_seconds(runs[name], repeats[name]))
     return {name: median(times) for name, times in samples.items()}
 
