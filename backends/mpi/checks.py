@@ -137,7 +137,10 @@ def overlaid(
     size = math.prod(shape)
     for name, array in ("the input tile", tile), ("out", out):
         if array is not None and not (array.flags[order] and array.flags.writeable):
-            raise refusal(f"needs {name}{at} to be writable, and contiguous in order {order!r}")
+            raise refusal(
+                f"needs {name}{at} to be writable, and contiguous in order {order!r}; prepare() "
+                "takes either order"
+            )
     if out is None and size <= tile.size:
         return tile.reshape(-1, order=order)[:size].reshape(shape, order=order)
     if out is None or (size and tile.size and address(out) != address(tile)):
