@@ -85,7 +85,7 @@ def _in_place(src: Layout, dst: Layout, dtype: DType, options: Options) -> Plan:
         usual = (plan.steps for plan in _ranked(src, dst, dtype, free))
         sequences = [steps for steps in usual if all(s.after.even for s in steps)] + sequences
     plans = [
-        Plan(src, dst, dtype, steps, schedules.in_place(steps, budget))
+        Plan(src, dst, dtype, steps, schedules.in_place(steps, ranking.machine.preset, budget))
         for steps in dict.fromkeys(sequences)
     ]
     most = max(ranking.tile_bytes // 16, min(plan.temp_bytes for plan in plans))

@@ -62,18 +62,20 @@ def schedule(steps: Steps, preset: Preset, options: Options) -> Schedule:
     return fit(plain, budget)
 
 
-def in_place(steps: Steps, budget: int | None) -> Schedule:
+def in_place(steps: Steps, preset: Preset, budget: int | None) -> Schedule:
     """By default within a sixteenth of a tile, unless counters would take most of that."""
-    whole = Schedule(in_place=True)
-    if not steps[0].before.tile_size:
-        return whole
+    fitted, tile = Schedule(in_place=True), _larger_tile(steps)
+    if not tile:
+        return fitted
     if budget is None:
-        budget = max(
-            _larger_tile(steps) // 16, 3 * chunks.least_bytes(steps, whole, memory.ANYWHERE)
-        )
-    fitted = chunks.fit(steps, whole, memory.ANYWHERE, budget)
+        budget = max(tile // 16, 3 * chunks.least_bytes(steps, fitted, memory.ANYWHERE))
+    # In small steps, since a smaller chunk may leave a larger rest. It takes four chunks at least.
+    elements = math.prod(chunks.block_shape(steps)) * min(budget, 4 * tile) // (4 * tile) + 1
+    while elements and memory.temp_bytes(steps, fitted) > budget:
+        fitted = fitted._replace(chunk=chunks.chunk_shape(steps, elements))
+        elements = elements * 7 // 8
     pages = Pages.of(steps, fitted.chunk)
-    if not (pages.rest and even(steps)):
+    if not (pages.rest and even(steps)) or preset.kind == "mpi":  # which cuts its own
         return fitted
     # Chunks that leave no rest save a pass over the tile, which is worth twice as many of them.
     chunk, length = list(pages.chunks.chunk), pages.chunks.block[pages.dim]
