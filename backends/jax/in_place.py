@@ -24,7 +24,7 @@ from redist.typesys.steps import Steps
 
 
 @dataclass(frozen=True)
-class _Boxes:
+class _Buffer:
     """Those of a buffer that is seen in `shape`. It is held without the dimensions of size 1, since
     XLA may copy it to transpose one."""
 
@@ -61,8 +61,8 @@ def run_tile(
     each, view = pages.chunks, View(pages.chunks, tile.shape)
     page = pages.rows, pages.width
 
-    def seen_as(*shape: int) -> _Boxes:
-        return _Boxes(shape, lowering, lambda start: lowering.offsets(start, plan.dtype, devices))
+    def seen_as(*shape: int) -> _Buffer:
+        return _Buffer(shape, lowering, lambda start: lowering.offsets(start, plan.dtype, devices))
 
     by_chunk, by_row = seen_as(*view.shape()), seen_as(tile.size // pages.width, pages.width)
 

@@ -27,13 +27,13 @@ class Options:
     strategy: str = "auto"
     max_temp_bytes: int | None = None
     topology: str | Topology | None = None
-    op: str = "copy"  # not among the `NAMES`, which the pass takes too
     platform: str = "cpu"
     remote: tuple[SubAxis, ...] = ()  # the sub-axes of the source's mesh that lead to another host
     coords: tuple[tuple[int, ...], ...] = ()  # of its chips, on a torus
     portable: bool = False  # whether the plan may come to run on another platform
     frugal: bool = False  # whether traffic goes before time
     hosts: Hosts | None = None  # if they are known, and the target has other devices
+    op: str = "copy"  # not among the `NAMES`, which the pass takes too
 
     @classmethod
     def parse(cls, op: Any = "copy", **options: Any) -> "Options":
@@ -49,7 +49,7 @@ class Options:
                 f"{show(topology)}"
             )
         budget = in_bytes(options.get("max_temp_bytes"), "max_temp_bytes")
-        return cls(strategy, budget, topology, op)
+        return cls(strategy, budget, topology, op=op)
 
     def on(
         self,
