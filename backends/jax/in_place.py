@@ -25,7 +25,7 @@ from redist.typesys.steps import Steps
 
 @dataclass(frozen=True)
 class _Buffer:
-    """Those of a buffer that is seen in `shape`. It is held without the dimensions of size 1, since
+    """A tile's memory, as it is seen in `shape`. It is held without the dimensions of size 1, since
     XLA may copy it to transpose one."""
 
     shape: Shape
