@@ -23,7 +23,7 @@ class PageTable:
     """
 
     def __init__(self, old: int, new: int, page: int, rounds: Iterable[tuple[Runs, Runs]]) -> None:
-        self._page, self._new, self._slots = page, new, max(old, new) // page
+        self._page, self._slots = page, max(old, new) // page
         unread = array("q", (min(max(old - k * page, 0), page) for k in range(self._slots + 1)))
         free = {slot: None for slot in range(self._slots) if not unread[slot]}
         self._where = where = array("i", [-1]) * -(-new // page)

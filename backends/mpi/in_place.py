@@ -14,7 +14,7 @@ from redist.backends.host.paging import PageTable, Runs
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.messages import shape_on
-from redist.backends.mpi.program import Fields, Order, RankProgram, abandon
+from redist.backends.mpi.program import Fields, Order, RankProgram, complete
 from redist.typesys import Layout, Plan, Schedule, chunks, in_place, strides
 from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints
@@ -84,12 +84,8 @@ class InPlaceProgram:
             yield k, *((runs + np.array([offset, 0])).tolist() for runs, offset in ends)
 
     def __call__(self, tiles: Fields, outs: Fields, scratch: Array) -> None:
-        try:
-            for requests in self.work(tiles, outs, scratch, at_once=False):
-                self._context.wait(requests)
-        except BaseException as error:
-            abandon(error, tiles, outs, scratch)
-            raise
+        work = self.work(tiles, outs, scratch, at_once=False)
+        complete(work, self._context, tiles, outs, scratch)
 
     def work(self, tiles: Fields, outs: Fields, scratch: Array, *, at_once: bool) -> Work:
         if not self._programs:

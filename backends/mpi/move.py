@@ -70,14 +70,15 @@ def prepare(
     with context.call("prepare") as agreement:
         if isinstance(plan, ViaPlan):
             agreement.state("the plan", identify(plan))
+            kind: type[Move] = _ViaMove
         else:
             check_plan(plan, agreement)
             check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
+            kind = _InPlaceMove if plan.schedule.in_place else Move
         if not isinstance(check, bool):
             raise RedistError(f"check must be True or False, got {show(check)}")
         agreement.state("check", check)
         agreement.state("order", checked_order(order))
-        kind = _ViaMove if isinstance(plan, ViaPlan) else _MOVES[plan.schedule.in_place]
         return kind(plan, context.duplicate(agreement), agreement, check, order)
 
 
@@ -126,8 +127,11 @@ class Move:
             result = out
         else:
             tiles, outs, binding, result = self._checked(tile, out, at_once=False)
-            if binding is None or (self._may_post and not self._program.in_order(tiles, outs)):
+            if binding is None:
                 self._program(tiles, outs, self._scratch)
+                return result
+            if self._may_post and not self._program.in_order(tiles, outs):
+                self._program.in_stages(tiles, outs, self._scratch)
                 return result
         try:
             binding.run(self._wait)
@@ -273,9 +277,6 @@ class _InPlaceMove(Move):
             written |= {} if tile is None else {"tile" + at: max(tile, out, key=np.size)}
         check_writable(written, {})
         return tiles, outs
-
-
-_MOVES = Move, _InPlaceMove
 
 
 def _fields(tile: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any]]:

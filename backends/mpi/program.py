@@ -42,6 +42,15 @@ def abandon(error: BaseException, *in_use: object) -> None:
     error.add_note("This rank stopped in the middle of a move, so end the job.")
 
 
+def complete(work: Work, context: Context, *in_use: object) -> None:
+    try:
+        for requests in work:
+            context.wait(requests)
+    except BaseException as error:
+        abandon(error, *in_use)
+        raise
+
+
 class RankProgram:
     """Runs `plan` on `context`. Making one and calling it are collective; neither checks its input.
 
@@ -136,11 +145,15 @@ class RankProgram:
             if self.run_posts or (self.may_post and self.in_order(tiles, outs)):
                 self.bind(tiles, outs, scratch).run(self._context.wait)
                 return
-            for requests in self.work(tiles, outs, scratch, at_once=False):
-                self._context.wait(requests)
         except BaseException as error:
             abandon(error, tiles, outs, scratch)
             raise
+        self.in_stages(tiles, outs, scratch)
+
+    def in_stages(self, tiles: Fields, outs: Fields, scratch: Array) -> None:
+        """A call whose messages are not to be posted at once."""
+        work = self.work(tiles, outs, scratch, at_once=False)
+        complete(work, self._context, tiles, outs, scratch)
 
     def work(self, tiles: Fields, outs: Fields, scratch: Array, *, at_once: bool) -> Work:
         """The move. `at_once`, it never waits inside MPI, and posts a step's messages together."""

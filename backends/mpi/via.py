@@ -21,7 +21,7 @@ from redist.backends.mpi.checks import (
 )
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.messages import shape_on
-from redist.backends.mpi.program import BOOKKEEPING_BYTES, Fields, Order, RankProgram, abandon
+from redist.backends.mpi.program import BOOKKEEPING_BYTES, Fields, Order, RankProgram, complete
 from redist.typesys import RedistError, memory
 from redist.typesys.custom.layout import has_blanks
 from redist.typesys.trees import Numbered
@@ -135,12 +135,8 @@ class ViaProgram:
     def __call__(
         self, tiles: Fields, outs: Fields, scratch: Array, only: Parts | None = None
     ) -> None:
-        try:
-            for requests in self.work(tiles, outs, scratch, at_once=False, only=only):
-                self._context.wait(requests)
-        except BaseException as error:
-            abandon(error, tiles, outs, scratch)
-            raise
+        work = self.work(tiles, outs, scratch, at_once=False, only=only)
+        complete(work, self._context, tiles, outs, scratch)
 
     def work(
         self,

@@ -136,7 +136,6 @@ def check_in_place(leaf: Leaf, request: Request) -> None:
         return
     excluded = {
         "out=, as the result takes the memory of x": leaf.out is not None,
-        "halos; a donated array's ghost cells are updated in place without it": request.halos,
         "a change of dtype": request.converts(leaf.aval),
         "partial sums": request.has_sums,
         f"{request.host_kind} memory": request.host_kind,

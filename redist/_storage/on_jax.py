@@ -188,14 +188,14 @@ def _boxes(sharding: NamedSharding, shape: Shape, everywhere: bool = False) -> d
 @functools.lru_cache(maxsize=256)
 def _distinct(side: Sharded) -> Sharded:
     """Without the replicas that can share a buffer, as CPU devices of one process can."""
+    if _has_device_memory(side.sharding) or not side.aval.size:
+        return side
     holders = defaultdict[Ranges, dict[int, Any]](dict)
     for device, box in _boxes(side.sharding, side.aval.shape, True).items():
         holders[box].setdefault(device.process_index, device)
     replicas = {len(devices) for devices in holders.values()}
     kept = [[*holders[box].values()] for box in sorted(holders, key=lambda b: [r.start for r in b])]
-    if _has_device_memory(side.sharding) or len(replicas) > 1 or not side.aval.size:
-        return side
-    if len(kept) * max(replicas) == side.sharding.num_devices:
+    if len(replicas) > 1 or len(kept) * max(replicas) == side.sharding.num_devices:
         return side
     counts = [size // tile for size, tile in zip(side.aval.shape, side.tile_shape, strict=True)]
     names = [f"tiles{d}" for d in range(len(counts))]
