@@ -47,10 +47,7 @@ FILES = {
         "<Plan f32[6@x/balanced, 10] -> [6, 10@x/balanced]: all_to_all>",
         Schedule(piece=8212),
     ),
-    "direct.v3": (
-        "<Plan f32[4@x, 6] -> [4, 6@x]: exchange>",
-        Schedule(method="direct", host_copy=True),
-    ),
+    "direct.v3": ("<Plan f32[4@x, 6] -> [4, 6@x]: exchange>", Schedule(host_copy=True)),
     "in_place.v4": (
         "<Plan f32[2018@x, 6] -> [2018, 6@x]: all_to_all>",
         Schedule((56, 3), in_place=True),
@@ -65,7 +62,7 @@ def test_a_saved_file_opens_and_runs_and_is_saved_whole_in_the_newest_version(na
     plan = Plan.from_json(text)
     assert (repr(plan), plan.schedule) == FILES[name]
     old = json.loads(text)
-    schedule = {"host_copy": False} | old["schedule"]
+    schedule = {"host_copy": False} | old["schedule"] | {"method": plan.schedule.method}
     assert json.loads(plan.to_json()) == old | {
         "version": max(old["version"], 3),
         "schedule": schedule,
@@ -73,6 +70,15 @@ def test_a_saved_file_opens_and_runs_and_is_saved_whole_in_the_newest_version(na
     run = lambda tiles, src, dst: reference.run(plan, tiles)  # noqa: E731
     assert_redistributes(run, plan.src, plan.dst, dtype=plan.dtype)
     redist.verify(plan)
+
+
+def test_the_retired_method_is_read_as_the_default():
+    assert Plan.from_json(TEXT.replace('"method": null', '"method": "direct"')) == Plan.from_json(
+        TEXT
+    )
+    plan = Plan.from_json((DATA / "direct.v3.json").read_text())
+    assert plan == redist.plan(plan.src, plan.dst, plan.dtype, strategy="direct")
+    assert "on MPI and a few words on JAX, by direct copies" in str(plan)
 
 
 @examples(60)

@@ -52,7 +52,7 @@ def scheduled(
 ) -> Plan[AnyLayout]:
     """The plan, with as much to pack its messages into as is useful and keeps the budget."""
     dtype, budget = steps[0].dtype, options.max_temp_bytes
-    plan = Plan(src, dst, dtype, steps, Schedule(method=options.schedule.method))
+    plan = Plan(src, dst, dtype, steps)
     held = memory.temp_bytes(steps, plan.schedule)
     room = min(PRESETS["mpi"].scratch_bytes or 0, schedules.most_bytes(steps, None))
     least = 2 * max(map(memory.least_piece, steps)) * dtype.itemsize
@@ -61,4 +61,4 @@ def scheduled(
             raise OverBudget(budget, f"{src} -> {dst}", held + least)
         room = min(room, budget - held)
     piece = max(room, least) // 2 // dtype.itemsize
-    return replace(plan, schedule=plan.schedule._replace(piece=piece or None))
+    return replace(plan, schedule=Schedule(piece=piece or None))

@@ -10,7 +10,7 @@ import numpy as np
 from redist.synthesis.platforms.tpu import Torus
 from redist.synthesis.topology import PRESETS, Hosts, Machine, Topology, remote_subaxes
 from redist.typesys import Mesh, RedistError, SubAxis, in_place, memory
-from redist.typesys.chunks import Buffers, Schedule
+from redist.typesys.chunks import Buffers
 from redist.typesys.errors import show
 
 NAMES = ("strategy", "max_temp_bytes", "topology")
@@ -88,11 +88,6 @@ class Options:
     def steps(self) -> str:
         """The strategy that finds the steps. "direct" is an exchange with another schedule."""
         return "exchange" if self.direct else self.strategy
-
-    @property
-    def schedule(self) -> Schedule:
-        """What the strategy settles of a plan's schedule."""
-        return Schedule(method="direct", host_copy=True) if self.direct else Schedule()
 
     @property
     def buffers(self) -> Buffers:

@@ -39,7 +39,8 @@ def schedule(steps: Steps, preset: Preset, options: Options) -> Schedule:
     """
     if not steps or not steps[0].before.tile_size:
         return Schedule()
-    buffers, budget, plain = options.buffers, options.max_temp_bytes, options.schedule
+    buffers, budget = options.buffers, options.max_temp_bytes
+    plain = Schedule(host_copy=options.direct)
     for_cpu = buffers in (memory.XLA_CPU, memory.ANYWHERE)
     in_use = memory.IN_USE if for_cpu else buffers
     if preset.kind == "accelerator":

@@ -32,6 +32,7 @@ Fields = tuple[AnyLayout, AnyLayout, DType, tuple[AnyStep, ...], Schedule]
 
 _CYCLIC_KEYS = ("shape", "blocks", "grid", "first", "order")
 _STEP_KEYS = ("kind", "before", "after", "factors", "lost", "gained")
+_RETIRED_METHOD = "direct"  # older files name it, and MPI now takes its default for it
 
 
 def dumps(plan: AnyPlan) -> str:
@@ -214,7 +215,7 @@ def _schedule(entry: Entry, version: int) -> Schedule:
     chunk, method, recast, piece, *flags = entry.fields(*keys)
     return Schedule(
         None if chunk.value is None else tuple(n.typed(int) for n in chunk.entries(limits.RANK)),
-        None if method.value is None else method.typed(str),
+        None if method.value in (None, _RETIRED_METHOD) else method.typed(str),
         recast.typed(bool),
         None if piece.value is None else piece.build(integer, piece.value, "the piece", 1),
         *(flag.typed(bool) for flag in flags),

@@ -131,7 +131,7 @@ def _schedule(plan: AnyPlan) -> str:
     count, method = plan.chunks.count, plan.schedule.method
     by = f", by {printable(method)}" if method else ""
     if plan.schedule.host_copy:
-        return f" on MPI and a few words on JAX{by} copies"
+        return f" on MPI{by and by + ','} and a few words on JAX, by direct copies"
     return (f", in {count} chunks" if count > 1 else "") + by
 
 
