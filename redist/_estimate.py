@@ -15,11 +15,12 @@ from jax.sharding import NamedSharding
 from redist._jax import across, api, eager, outputs, packing, shardings, targets
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request, host
-from redist._jax.via import itinerary
+from redist._jax.via import ends, itinerary
+from redist._jax.via.itinerary import Leg
 from redist._jax.via.trees import ViaTrees
 from redist._xla.hlo import HloCollective
 from redist.backends.jax.program import Spec
-from redist.synthesis import Options
+from redist.synthesis.options import checked_options
 from redist.typesys import Plan, RedistError, Step, indexing
 from redist.typesys.mesh import Ints
 from redist.typesys.steps import POINT_TO_POINT
@@ -52,24 +53,23 @@ def estimate(x: Any, dst: Any, via: Any = None, **options: Any) -> Estimate:
             "estimate sizes an eager call, but x is traced, and shows no devices; call it outside "
             "jit, on arrays or on ShapeDtypeStructs with shardings"
         )
-    chosen, trees = replace(Options.parse(**options), frugal=via is not None), api.trees_of(x, via)
+    chosen = replace(checked_options(None, False, options, via), frugal=via is not None)
+    trees, programs = api.trees_of(x, via), list[list[Leg]]()
     try:
-        if via is not None:
-            chosen.not_in_place("via=")
         trees.describe(dst, None, None, shapes=True)
         _check_targets(jax.tree.leaves([x, dst]))
         if isinstance(trees, ViaTrees):
-            routing = itinerary.routed(trees.sources, trees.wanted, chosen)
-            leaves = itinerary.unchanged(trees.sources, trees.wanted)
+            leaves, changed = ends.parted(trees.sources, trees.wanted)
+            jobs = itinerary.routed(trees.sources, changed, chosen).jobs.values()
+            programs = [[each.leg for each in batch] for job in jobs for batch in job]
         else:
-            routing, leaves = itinerary.Itinerary({}, {}, {}, 0), trees.leaves
+            leaves = trees.leaves
         checked, ways = eager.routed(leaves, None, chosen)
     except RedistError as error:
         raise trees.named(error) from None
-    legs = {each.leg for deliveries in routing.deliveries.values() for each in deliveries}
     pairs = {(request.src.mesh, request.dst.mesh) for _, request in checked.values()}
-    pairs |= {(leg.src.sharding.mesh, leg.dst.sharding.mesh) for leg in legs}
-    return Estimate([*_moves(ways), *_of_pieces(routing)], _hosts(pairs))
+    pairs |= {(leg.src.sharding.mesh, leg.dst.sharding.mesh) for legs in programs for leg in legs}
+    return Estimate([*_moves(ways), *_of_pieces(programs)], _hosts(pairs))
 
 
 def _check_targets(given: list[Any]) -> None:
@@ -93,12 +93,10 @@ def _hosts(pairs: set[tuple[Any, Any]]) -> dict[int, int]:
     return hosts
 
 
-def _of_pieces(routing: itinerary.Itinerary) -> Iterator[Move]:
-    for group in itinerary.dealt(routing):
-        for batch in itinerary.batches(routing, group):
-            legs = [delivery.leg for _, delivery in batch]
-            temp = sum(leg.shared_bytes for leg in legs) if legs[1:] else legs[0].temp_bytes
-            yield from ((leg.run.move.plan, temp) for leg in legs)
+def _of_pieces(programs: list[list[Leg]]) -> Iterator[Move]:
+    for legs in programs:
+        temp = sum(leg.shared_bytes for leg in legs) if legs[1:] else legs[0].temp_bytes
+        yield from ((leg.run.move.plan, temp) for leg in legs)
 
 
 def _moves(ways: dict[eager.Way, eager.Checked]) -> Iterator[Move]:

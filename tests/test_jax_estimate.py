@@ -102,6 +102,8 @@ def test_it_compiles_nothing_and_prints():
         (shaped((8, 8), MESH.abstract_mesh, P("x")), {}, r"^x\[0\]: x = .* its mesh is abstract"),
         (shaped((8, 8), MESH, P("x")), {"max_temp_bytes": 1}, r"^x\[0\]: .* too little"),
         (shaped((8, 8), MESH, P("x")), {"donate": True}, "unknown option 'donate'"),
+        (shaped((8, 8), MESH, P("x")), {"via": list, "op": "add"}, "op='add' excludes via="),
+        (shaped((8, 8), MESH, P("x")), {"via": list, "strategy": "in_place"}, "excludes via="),
     ],
 )
 def test_it_refuses_what_the_call_would(x, options, message):

@@ -99,7 +99,7 @@ def test_only_what_is_needed_is_read_and_only_once(way):
 @pytest.mark.parametrize("way", ["through devices"], indirect=True)
 def test_programs_do_not_grow_with_layers_or_rounds(way, monkeypatch):
     made = []
-    monkeypatch.setattr(staging.eager.assembly, "FromDevices", counting(made))
+    monkeypatch.setattr(staging.eager.assembly, "from_devices", counting(made))
     for layers in (2, 5):
         stores = [Counted(numbers(184, 8) + i) for i in range(layers)]
         dst = NamedSharding(MESH, P(None, "a", "b"))
@@ -109,7 +109,7 @@ def test_programs_do_not_grow_with_layers_or_rounds(way, monkeypatch):
     assert len(made) <= 2 * 3  # for each shape of the stack: zeros, a round and a shorter one
 
 
-def counting(made, real=staging.eager.assembly.FromDevices):
+def counting(made, real=staging.eager.assembly.from_devices):
     return lambda *arguments: made.append(arguments) or real(*arguments)
 
 

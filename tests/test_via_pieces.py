@@ -29,7 +29,8 @@ def numbers(*shape, dtype="float32"):
 
 def traced(via, *xs, x64=False):
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs]
-    return tracing.trace(lambda x: via(*x), jax.tree.structure(shapes), shapes, x64=x64).results
+    with jax.enable_x64(x64):
+        return tracing.trace(lambda x: via(*x), jax.tree.structure(shapes), shapes).results
 
 
 def addresses(piece):

@@ -74,7 +74,7 @@ class ViewAt(NamedTuple):
         """Whether the view takes dimensions as one that the tile's strides keep apart."""
         return 0 not in self.shape and any(
             tile.strides[d] != tile.shape[e] * tile.strides[e]
-            for run in itertools.pairwise([*self.view.edges, tile.ndim])
+            for run in self.view.runs
             for d, e in itertools.pairwise(d for d in range(*run) if tile.shape[d] > 1)
         )
 

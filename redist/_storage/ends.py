@@ -1,4 +1,4 @@
-"""From the argument `source` or `target` to stored arrays, on JAX and on MPI alike."""
+"""From the arguments to stored arrays and results, for JAX and MPI. Only `via` imports JAX."""
 
 from __future__ import annotations
 
@@ -19,42 +19,83 @@ from redist._storage.drafts import Unpublished
 from redist._storage.pipeline import Team
 from redist._storage.stores import InFile, Sliced, Stored, attempt, flushing
 from redist.typesys import RedistError, limits
+from redist.typesys.dtypes import DType
 from redist.typesys.errors import nearest, show
+from redist.typesys.layout import Shape
 from redist.typesys.via.arrays import Pieced
 
 Keys = tuple[Any, ...]
 TreeMap = Callable[[Callable[[Keys, Any], Any], Any], Any]  # gives a function each leaf's keys too
+Types = Sequence[tuple[Shape, DType]]
+
+
+class FrontEnd(NamedTuple):
+    """How it walks a tree, and whether `via` has 64-bit types whatever JAX is set to."""
+
+    tree_map: TreeMap
+    x64: bool
 
 
 def path_of(keys: Keys) -> str:
     return "".join(f"[{key!r}]" for key in keys)
 
 
-def numbered(tree: Any, tree_map: TreeMap) -> tuple[list[Any], Any]:
-    """Its leaves, and a tree of their numbers."""
-    leaves = list[Any]()
+def _dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
 
-    def number(_: Keys, leaf: Any) -> int:
-        leaves.append(leaf)
+
+def numbered(tree: Any, tree_map: TreeMap) -> tuple[list[tuple[Keys, Any]], Any]:
+    """Its leaves with their keys, and a tree of their numbers."""
+    leaves = list[tuple[Keys, Any]]()
+
+    def number(keys: Keys, leaf: Any) -> int:
+        leaves.append((keys, leaf))
         return len(leaves) - 1
 
     return leaves, tree_map(number, tree)
 
 
-def keyed(numbers: Any, tree_map: TreeMap) -> list[Keys]:
-    """The keys of each number in such a tree."""
-    found = dict[int, Keys]()
-    tree_map(lambda keys, number: found.setdefault(number, keys), numbers)
-    return [found[number] for number in range(len(found))]
+class Results(NamedTuple):
+    """A `tree` of their numbers, which is called `name`, and each one's keys and pieces."""
 
+    name: str
+    tree: Any
+    keys: list[Keys]
+    made: list[Pieced]
 
-def _dotted(keys: Keys) -> str:
-    return ".".join(map(str, keys))
+    @classmethod
+    def of(
+        cls, name: str, numbers: Any, types: Types, via: Any, team: Team, front: FrontEnd
+    ) -> Results:
+        """From such a tree of the sources."""
+        if via is None:
+            made = [Pieced.whole(i, *each) for i, each in enumerate(types)]
+        else:
+            from redist._via import tracing
 
+            name = f"via({name})"
+            numbers, made = tracing.converted(via, numbers, types, x64=front.x64)
+        leaves, tree = numbered(numbers, front.tree_map)
+        for keys, leaf in leaves:
+            if not isinstance(leaf, int):
+                raise RedistError(
+                    f"{name}{path_of(keys)} is a {type(leaf).__name__}, but off JAX a tree has "
+                    "only dicts, lists and tuples"
+                )
+        # Arrays of one shape could else be mixed up, as by ordered dicts that differ in order.
+        names = repr([_dotted(keys) for keys, _ in leaves])
+        team.votes.state("the keys", f"{zlib.crc32(names.encode()):08x}")
+        return cls(name, tree, [keys for keys, _ in leaves], [made[j] for _, j in leaves])
 
-def state_keys(leaves: Sequence[Keys], team: Team) -> None:
-    """Arrays of one shape could else be mixed up, as by ordered dicts that differ in order."""
-    team.votes.state("the keys", f"{zlib.crc32(repr([*map(_dotted, leaves)]).encode()):08x}")
+    def check_shape(self, j: int, shape: Shape, stores: Sequence[Stored]) -> None:
+        """Refuse a `dst` of this `shape` for a result."""
+        if shape != (made := self.made[j]).shape:
+            i = made.unchanged
+            same = i is not None and stores[i].shape == made.shape
+            raise RedistError(
+                f"dst{path_of(self.keys[j])} has shape {shape}, but "
+                f"{stores[i or 0].name if same else 'what it is for'} has shape {made.shape}"
+            )
 
 
 def _is_array(node: Any) -> bool:
@@ -105,17 +146,19 @@ def _stored(array: Any, name: str, *, writes: bool) -> Stored:
         return Sliced(name, array, writes=writes)
 
 
-def sources(source: Any, wanted: Any, tree_map: TreeMap, files: ExitStack, team: Team) -> Any:
-    """A tree like `wanted`, with the stored array or arrays that each of its leaves names."""
-    name = "source"
+def sources(
+    source: Any, dst: Any, via: Any, team: Team, front: FrontEnd
+) -> tuple[list[Stored], Results]:
+    """The stored arrays that `dst` names, or with `via` all of them, and what they become."""
+    name, tree_map = "source", front.tree_map
     if source is None:
         raise RedistError("source is None; every process reads, so each must open it and pass it")
     team.votes.state("whether source is a path", isinstance(source, str | os.PathLike))
     if isinstance(source, str | os.PathLike):
         path = formats.checked_path(source, name)
         before = formats.version(path)
-        source, name = formats.opened(path, files), str(path)
-        team.votes.run(lambda: None)
+        source, name = formats.opened(path, team.files), str(path)
+        team.meet()
         if formats.version(path) != before:  # so the others may have opened another version
             raise RedistError(f"{path} was replaced while it was being opened; load it again")
 
@@ -132,74 +175,63 @@ def sources(source: Any, wanted: Any, tree_map: TreeMap, files: ExitStack, team:
     def named(keys: Keys, _: Any) -> Any:
         return tree_map(lambda inner, leaf: wrapped(keys + inner, leaf), _entry(source, keys, name))
 
-    return tree_map(named, wanted)
+    leaves, numbers = numbered(tree_map(named, dst if via is None else True), tree_map)
+    stores = [store for _, store in leaves]
+    types = [(store.shape, store.dtype) for store in stores]
+    return stores, Results.of("source", numbers, types, via, team, front)
 
 
-class Targets(NamedTuple):
-    """The store of each result, and the processes that can write to them."""
-
-    stores: Sequence[Stored]
-    writers: Sequence[int]
+Targets = tuple[Sequence[Stored], Sequence[int]]  # each result's store, and the ranks that write
 
 
 @contextlib.contextmanager
-def targets(
-    target: Any, results: Sequence[tuple[Keys, Pieced]], of: str, x: Sequence[Any], team: Team
-) -> Iterator[Targets]:
+def targets(target: Any, results: Results, x: Sequence[Any], team: Team) -> Iterator[Targets]:
     """Once the block has ended on every process, all that it wrote is in `target`."""
-    arrays = [Stored(of + path_of(keys), made.shape, made.dtype) for keys, made in results]
+    named = zip(results.keys, results.made, strict=True)
+    arrays = [Stored(results.name + path_of(keys), each.shape, each.dtype) for keys, each in named]
     is_path = isinstance(target, str | os.PathLike)
     team.votes.state("whether target is a path", is_path)
-    state_keys(leaves := [keys for keys, _ in results], team)
-    with ExitStack() as files:
-        if not is_path:
-            with _in_place(target, leaves, arrays, x, team) as found:
-                yield found
-            return
-        names = list(map(_dotted, leaves))
-        token = team.votes.broadcast(secrets.token_hex(4), 0)
-        draft = Unpublished(formats.checked_path(target, "target"), names, arrays, token)
-        if not team.rank:
-            files.callback(draft.discard)
-            draft.start()
-        team.votes.run(lambda: None)
-        with ExitStack() as written:
-            stores = draft.opened(written)
-            team.votes.run(lambda: None)  # or a refusal in the first would take the files away
-            yield Targets(stores, range(team.size))
-        team.votes.run(lambda: None)
-        if not team.rank:
-            draft.publish()
+    if not is_path:
+        yield _in_place(target, results.keys, arrays, x, team)
+        return
+    names, token = list(map(_dotted, results.keys)), team.votes.broadcast(secrets.token_hex(4), 0)
+    draft = Unpublished(formats.checked_path(target, "target"), names, arrays, token)
+    if not team.rank:
+        team.files.callback(draft.discard)
+        draft.start()
+    team.meet()
+    with ExitStack() as written:
+        stores = draft.opened(written)
+        team.meet()  # or a refusal in the first would take the files away
+        yield stores, range(team.size)
+    team.meet()
+    if not team.rank:
+        draft.publish()
 
 
-@contextlib.contextmanager
 def _in_place(
     target: Any, leaves: Sequence[Keys], arrays: Sequence[Stored], x: Sequence[Any], team: Team
-) -> Iterator[Targets]:
+) -> Targets:
     writers = [rank for rank, has in enumerate(team.votes.gather(target is not None)) if has]
     if not writers:
         raise RedistError("target is None; one process at least must pass a path or stored arrays")
-    with ExitStack() as files:
-        stores, mapped = [], set(map(_mapped_file, x)) - {None}
-        for keys, array in zip(leaves, arrays, strict=True) if target is not None else ():
-            given, name = _entry(target, keys, "target"), "target" + path_of(keys)
-            if _mapped_file(given) in mapped:
-                raise RedistError(f"{name} maps the file that x is read from; save a copy of x")
-            stores.append(store := _writable(given, name, len(writers) > 1, files))
-            if (store.shape, store.dtype) != (array.shape, array.dtype):
-                raise RedistError(
-                    f"{name} has shape {store.shape} and dtype {store.dtype}, but {array.name} has "
-                    f"{array.shape} and {array.dtype}; create it with those, or convert with via"
-                )
-        forms = team.votes.broadcast([(s.storage.chunks, s.fortran) for s in stores], writers[0])
-        yield Targets(
-            stores
-            or [
-                Stored("target" + path_of(keys), a.shape, a.dtype, chunks and (*chunks,), fortran)
-                for keys, a, (chunks, fortran) in zip(leaves, arrays, forms, strict=True)
-            ],
-            writers,
-        )
+    stores, mapped = [], set(map(_mapped_file, x)) - {None}
+    for keys, array in zip(leaves, arrays, strict=True) if target is not None else ():
+        given, name = _entry(target, keys, "target"), "target" + path_of(keys)
+        if _mapped_file(given) in mapped:
+            raise RedistError(f"{name} maps the file that x is read from; save a copy of x")
+        stores.append(store := _writable(given, name, len(writers) > 1, team.files))
+        if (store.shape, store.dtype) != (array.shape, array.dtype):
+            raise RedistError(
+                f"{name} has shape {store.shape} and dtype {store.dtype}, but {array.name} has "
+                f"{array.shape} and {array.dtype}; create it with those, or convert with via"
+            )
+    forms = team.votes.broadcast([(s.storage.chunks, s.fortran) for s in stores], writers[0])
+    absent = (
+        Stored("target" + path_of(keys), a.shape, a.dtype, chunks and (*chunks,), fortran)
+        for keys, a, (chunks, fortran) in zip(leaves, arrays, forms, strict=True)
+    )
+    return stores or list(absent), writers
 
 
 def _mapped_file(array: Any) -> Path | None:

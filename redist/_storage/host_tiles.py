@@ -24,7 +24,7 @@ from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.via import slabs
 from redist.typesys.via.arrays import Pieced
-from redist.typesys.via.pieces import Chain, Piece
+from redist.typesys.via.pieces import Chain, Piece, separated_at
 from redist.typesys.via.slabs import Ranges
 
 Tiles = Mapping[Ranges, Array]  # of one array, by their boxes
@@ -76,7 +76,7 @@ class OwnShare:
     ) -> None:
         self._store, self._end = store, end = linked.store, linked.end
         self._copies = [
-            _Copy(i, box, part, links.bounds(part, store.storage.shape, end))
+            _Copy(i, box, part, slabs.bounds(part, store.storage.shape, end))
             for i, pieces in linked.pieces.items()
             for box in arrays[i][1]
             for piece in pieces
@@ -118,11 +118,8 @@ def run(piece: Piece, source: Any, target: Any, convert: Any = None) -> None:
     if isinstance(piece.source, bytes):
         source = np.frombuffer(piece.source, target.dtype)
     ends = [a.reshape(-1) if a.flags.c_contiguous else a for a in (source, target)]
-    parts: Iterable[Piece] = [piece]
-    for end, array in enumerate(ends):
-        if array.ndim > 1:
-            parts = [p.seen_from(end) for p in slabs.separated(parts, array.shape, end)]
-    for part in parts:
+    cuts = [(end, unit) for end, a in enumerate(ends) for unit in strides.row_major(a.shape)[:-1]]
+    for part in separated_at([piece], cuts):
         old, new = (_view(part.seen_from(end), array) for end, array in enumerate(ends))
         if part.chain:
             convert(part.chain, old.view(source.dtype), new.view(target.dtype))

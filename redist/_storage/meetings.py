@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from redist._jax import agreement
-from redist._storage.pipeline import Team
+from redist._storage import pipeline
 from redist.backends.jax import compat, store
 from redist.typesys import RedistError
 
@@ -18,14 +18,16 @@ _VALUE = "value"
 
 
 @contextlib.contextmanager
-def team(name: str, processes: Sequence[int]) -> Iterator[Team]:
+def team(name: str, processes: Sequence[int], given: dict[str, Any]) -> Iterator[pipeline.Team]:
     """A block that all of these `processes` leave normally, or none. This one is among them."""
     if not compat.is_eager():
         raise RedistError(f"{name} cannot be traced; call it outside jit and other transformations")
     votes = _Ballots(processes)
     votes.state("the function", name)
     try:
-        yield Team(votes, processes.index(jax.process_index()), len(processes))
+        rank = processes.index(jax.process_index())
+        with pipeline.team(votes, rank, len(processes), given) as found:
+            yield found
         votes.gather(None)
     except BaseException as error:
         if votes.in_step and len(processes) > 1:

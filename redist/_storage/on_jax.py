@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import jax
@@ -25,16 +24,15 @@ from redist._storage.ends import Keys
 from redist._storage.host_tiles import OwnShare
 from redist._storage.links import Linked
 from redist._storage.pipeline import Budget, SlabStage, Task, Team
-from redist._storage.staging import Stager
+from redist._storage.staging import Stager, leaf_of
 from redist._storage.stores import attempt
 from redist._via import rules, tracing
-from redist.backends.jax import compat, host_offload, store
+from redist.backends.jax import carrier, compat, host_offload, store
 from redist.backends.jax.pieces import Sharded
 from redist.synthesis import Options
 from redist.typesys import Layout, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
-from redist.typesys.layout import Shape
 from redist.typesys.via import slabs
 from redist.typesys.via.arrays import Pieced
 from redist.typesys.via.slabs import Ranges
@@ -53,29 +51,24 @@ class _ToLoad(NamedTuple):
 
 def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
     processes = agreement.involved(None, dst, None, paired=False) or [jax.process_index()]
-    with meetings.team("load", processes) as team, ExitStack() as files:
-        options, of = pipeline.parsed(given), "source" if via is None else "via(source)"
-        stored = ends.sources(source, dst if via is None else True, _tree_map, files, team)
-        stores, numbers = ends.numbered(stored, _tree_map)
-        tree, made = links.converted(via, numbers, [(s.shape, s.dtype) for s in stores], x64=False)
-        outline: Any = jax.tree.structure(tree)
+    with meetings.team("load", processes, given) as team:
+        stores, results = ends.sources(source, dst, via, team, _ON_JAX)
+        outline: Any = jax.tree.structure(results.tree)
         wanted, side_for = {}, functools.cache(_side)
-        targets = arguments.per_leaf("dst", dst, tree, outline, of=of)
-        for j, keys in enumerate(names := ends.keyed(tree, _tree_map)):
-            if isinstance(shape := getattr(targets[j], "shape", None), tuple):
-                links.check_shape("dst" + ends.path_of(keys), shape, made[j], stores)
-            if targets[j] is not None:
-                with attempt(f"load {of}{ends.path_of(keys)}"):
-                    wanted[j] = _wanted(made[j], targets[j], side_for)
-        linked = list(links.to_load(stores, {j: w.made for j, w in wanted.items()}).values())
-        budget, results = Budget.of(options, (each.store for each in linked)), dict[int, Any]()
-        _state(team, options, [w.side for w in wanted.values()], [w.made for w in wanted.values()])
-        ends.state_keys(names, team)
+        targets = arguments.per_leaf("dst", dst, results.tree, outline, of=results.name)
+        for j, target in enumerate(targets):
+            if isinstance(shape := getattr(target, "shape", None), tuple):
+                results.check_shape(j, shape, stores)
+            if target is not None:
+                with attempt(f"load {results.name}{ends.path_of(results.keys[j])}"):
+                    wanted[j] = _wanted(results.made[j], target, side_for)
+        linked = links.to_load(stores, {j: w.made for j, w in wanted.items()})
+        budget, loaded = Budget.of(team.options, (each.store for each in linked)), dict[int, Any]()
+        _state(team, [w.side for w in wanted.values()], [w.made for w in wanted.values()])
         team.votes.state("stores", store.digest([each.store.storage for each in linked]))
         with _precision(each.store.dtype for each in linked):
-            stages = _loading(linked, wanted, results, options, budget, team)
-            pipeline.run(list(stages), budget, team.votes)
-        return outline.unflatten(map(results.get, range(len(made))))
+            pipeline.run(list(_loading(linked, wanted, loaded, budget, team)), budget, team.votes)
+        return outline.unflatten(map(loaded.get, range(len(targets))))
 
 
 def _wanted(made: Pieced, dst: Any, side_for: Callable[[Leaf], tuple[Sharded, bool]]) -> _ToLoad:
@@ -110,11 +103,10 @@ def _loading(
     linked: Sequence[Linked],
     wanted: dict[int, _ToLoad],
     results: dict[int, Any],
-    options: Options,
     budget: Budget,
     team: Team,
 ) -> Iterator[SlabStage]:
-    boxes = {j: _boxes(w.side.sharding, w.side.aval.shape) for j, w in wanted.items()}
+    boxes = {j: _own_boxes(w.side) for j, w in wanted.items()}
     own: Any = {j: (w.made.shape, {*boxes[j].values()}) for j, w in wanted.items()}
     groups = _connected(linked, wanted)
     shares = [[OwnShare(each, own) for each in stores] for stores, _ in groups]
@@ -155,7 +147,7 @@ def _loading(
             yield SlabStage(held, on_host(numbers, shares[k]))
         else:
             sides = {j: (_distinct(wanted[j].side), wanted[j].made) for j in numbers}
-            stager = Stager(compat.device_order(sides[numbers[0]][0].sharding), options, budget)
+            stager = Stager(compat.device_order(sides[numbers[0]][0].sharding), budget)
             yield from stager.loading(stores, sides, results)
         yield SlabStage(0, pipeline.step(functools.partial(finish, numbers)))
 
@@ -175,14 +167,26 @@ def _connected(
 
 
 @functools.lru_cache(maxsize=256)
-def _boxes(sharding: NamedSharding, shape: Shape, everywhere: bool = False) -> dict[Any, Ranges]:
-    """The tile of each of this process's devices, in the order of the mesh."""
-    index = sharding.devices_indices_map(shape)
+def _boxes(side: Sharded) -> dict[Any, Ranges]:
+    """The tile of each device, in the order of the mesh."""
+    index = side.sharding.devices_indices_map(shape := side.aval.shape)
     return {
         device: tuple(range(n)[cut] for n, cut in zip(shape, index[device], strict=True))
-        for device in compat.device_order(sharding)
-        if everywhere or device in sharding.addressable_devices
+        for device in compat.device_order(side.sharding)
     }
+
+
+@functools.lru_cache(maxsize=256)
+def _own_boxes(side: Sharded) -> dict[Any, Ranges]:
+    return {device: _boxes(side)[device] for device in carrier.own_devices(side.sharding.mesh)}
+
+
+def _holders(side: Sharded) -> dict[Ranges, dict[int, Any]]:
+    """For each tile, the first device that has it in each process."""
+    holders = defaultdict[Ranges, dict[int, Any]](dict)
+    for device, box in _boxes(side).items():
+        holders[box].setdefault(device.process_index, device)
+    return holders
 
 
 @functools.lru_cache(maxsize=256)
@@ -190,9 +194,7 @@ def _distinct(side: Sharded) -> Sharded:
     """Without the replicas that can share a buffer, as CPU devices of one process can."""
     if _has_device_memory(side.sharding) or not side.aval.size:
         return side
-    holders = defaultdict[Ranges, dict[int, Any]](dict)
-    for device, box in _boxes(side.sharding, side.aval.shape, True).items():
-        holders[box].setdefault(device.process_index, device)
+    holders = _holders(side)
     replicas = {len(devices) for devices in holders.values()}
     kept = [[*holders[box].values()] for box in sorted(holders, key=lambda b: [r.start for r in b])]
     if len(replicas) > 1 or len(kept) * max(replicas) == side.sharding.num_devices:
@@ -206,10 +208,8 @@ def _distinct(side: Sharded) -> Sharded:
 @functools.lru_cache(maxsize=256)
 def _host_bytes(side: Sharded) -> int:
     """The most that a process's tiles take on its host. On a CPU, they are the result."""
-    tiles = defaultdict(set)
-    for device, box in _boxes(side.sharding, side.aval.shape, True).items():
-        tiles[device.process_index].add(box)
-    return side.tile_bytes * max(map(len, tiles.values())) * _has_device_memory(side.sharding)
+    tiles = Counter(process for devices in _holders(side).values() for process in devices)
+    return side.tile_bytes * max(tiles.values()) * _has_device_memory(side.sharding)
 
 
 def _has_device_memory(sharding: NamedSharding) -> bool:
@@ -217,35 +217,30 @@ def _has_device_memory(sharding: NamedSharding) -> bool:
 
 
 def save(target: Any, x: Any, via: Any, src: Any, given: dict[str, Any]) -> None:
-    tree: Any
-    values, tree = jax.tree.flatten(x)
+    keyed, numbers = ends.numbered(x, _tree_map)
+    values = [value for _, value in keyed]
     named = (getattr(value, "sharding", None) for value in values)
     meshes = {s.mesh for s in named if isinstance(s, NamedSharding) and isinstance(s.mesh, Mesh)}
     everyone = list(dict.fromkeys(d for m in sorted(meshes, key=str) for d in m.devices.flat))
     processes = shardings.processes(everyone) or [jax.process_index()]
     if jax.process_index() not in processes:
         return
-    with meetings.team("save", processes) as team:
-        options, described = pipeline.parsed(given), list[Any]()
-        numbers = tree.unflatten(range(len(values)))
-        claims = arguments.per_leaf("src", src, x, tree)
-        for i, keys in enumerate(ends.keyed(numbers, _tree_map)):
+    with meetings.team("save", processes, given) as team:
+        claims, described = arguments.per_leaf("src", src, x, jax.tree.structure(x)), list[Any]()
+        for i, (keys, value) in enumerate(keyed):
             with attempt(f"save x{ends.path_of(keys)}"):
-                values[i], leaf = _source(values[i], claims[i], alone=team.size == 1)
+                values[i], leaf = _source(value, claims[i], alone=team.size == 1)
                 described.append(leaf)
         types = [(value.shape, value.dtype) for value in values]
-        tree, made = links.converted(via, numbers, types, x64=False)
-        sides = [Sharded(leaf.aval, leaf.sharding) for leaf in described if leaf.sharding]
-        _state(team, options, sides, made)
-        results = list(zip(ends.keyed(tree, _tree_map), made, strict=True))
-        of = "x" if via is None else "via(x)"
+        results = ends.Results.of("x", numbers, types, via, team, _ON_JAX)
+        _state(team, [Sharded(e.aval, e.sharding) for e in described if e.sharding], results.made)
         with (
-            ends.targets(target, results, of, jax.tree.leaves(x), team) as (stores, ranks),
+            ends.targets(target, results, jax.tree.leaves(x), team) as (stores, ranks),
             _precision(dtype for _, dtype in types),
         ):
-            linked = [each for each in map(links.to_save, stores, made) if each.pieces]
-            budget, writers = Budget.of(options, stores), tuple(processes[rank] for rank in ranks)
-            stager = Stager([d for d in everyone if d.process_index in writers], options, budget)
+            linked, budget = links.to_save(stores, results.made), Budget.of(team.options, stores)
+            writers = tuple(processes[rank] for rank in ranks)
+            stager = Stager([d for d in everyone if d.process_index in writers], budget)
             stages = _saving(linked, values, described, writers, stager, team)
             pipeline.run(list(stages), budget, team.votes)
 
@@ -264,11 +259,10 @@ def _source(value: Any, src: Any, *, alone: bool) -> tuple[Any, Leaf]:
             sharding = placed.checked(leaf, None, Options()).dst
             if sharding.spec.unreduced:
                 raise RedistError("it is unreduced; add it up first, with redistribute")
-            aval = ShapedArray(value.shape, value.dtype)
-            return value, Leaf(aval, value.shape, _plain(sharding), True, None, None)
+            return value, leaf_of(ShapedArray(value.shape, value.dtype), _plain(sharding))
     plain = np.asarray(value, None if hasattr(value, "dtype") else jax.typeof(value).dtype)
     plain = plain.astype(plain.dtype.newbyteorder("="), copy=False)
-    return plain, Leaf(ShapedArray(plain.shape, plain.dtype), plain.shape, None, False, None, None)
+    return plain, leaf_of(ShapedArray(plain.shape, plain.dtype), None)
 
 
 def _saving(
@@ -309,16 +303,14 @@ def _to_write(
     sharding: NamedSharding | None, aval: ShapedArray, writers: tuple[int, ...]
 ) -> dict[Ranges, tuple[Any, Any]]:
     """This process's part of what writers have on their hosts: a device, and rows of its tile."""
-    me, holders = jax.process_index(), defaultdict[Ranges, dict[int, Any]](dict)
+    me, found = jax.process_index(), {}
     if sharding is None:
         return {slabs.whole(aval.shape): (None, ...)} if me == writers[0] else {}
-    for device, box in _boxes(sharding, aval.shape, True).items():
-        if device.process_index in writers and not _has_device_memory(sharding):
-            holders[box][device.process_index] = device
-    found = {}
-    for box, devices in holders.items():
+    if _has_device_memory(sharding):
+        return {}
+    for box, devices in _holders(Sharded(aval, sharding)).items():
         nbytes = math.prod(slabs.extent(box)) * aval.dtype.itemsize
-        sharing = list(devices)[: max(nbytes // _SHARE_BYTES, 1)]
+        sharing = [each for each in devices if each in writers][: max(nbytes // _SHARE_BYTES, 1)]
         if me in sharing and len(sharing) == 1:
             found[box] = devices[me], ...
         elif me in sharing:
@@ -328,12 +320,11 @@ def _to_write(
     return found
 
 
-def _state(team: Team, options: Options, sides: Sequence[Sharded], made: Sequence[Pieced]) -> None:
+def _state(team: Team, sides: Sequence[Sharded], made: Sequence[Pieced]) -> None:
     """Each process may name a device of its own for an array, so single ones are not compared."""
     if team.size > 1:
         words = {side: repr(Layout.from_jax(side.sharding, side.aval.shape)) for side in {*sides}}
         spread = [words[side] for side in sides if side.sharding.num_devices > 1]
-        team.votes.state("options", (options.strategy, options.max_temp_bytes, options.topology))
         team.votes.state("shardings", store.digest(spread))
         team.votes.state("arrays or via", store.digest(made))
 
@@ -349,3 +340,6 @@ def _tree_map(function: Callable[[Keys, Any], Any], tree: Any) -> Any:
         return next(getattr(key, name) for name in ("key", "idx", "name") if hasattr(key, name))
 
     return jax.tree.map_with_path(lambda path, leaf: function((*map(plain, path),), leaf), tree)
+
+
+_ON_JAX = ends.FrontEnd(_tree_map, x64=False)

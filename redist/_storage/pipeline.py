@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from redist._storage.stores import Stored
 from redist.synthesis.options import NAMES, Options, check_names
 from redist.typesys import RedistError, limits
 from redist.typesys.errors import OverBudget
-from redist.typesys.via.slabs import Ranges
 
 DEFAULT_BYTES = 2**28
 _THREADS = 4
@@ -23,6 +20,7 @@ _SLABS = 8
 _MOVES = 4  # that share is one in so many
 
 Task = Callable[[], object]
+_Planned = TypeVar("_Planned")
 
 
 class Votes(Protocol):
@@ -35,24 +33,33 @@ class Votes(Protocol):
 
 
 class Team(NamedTuple):
-    """The processes of a call, and this one's place among them."""
+    """The processes of a call, this one's place among them, and what closes when the call ends."""
 
     votes: Votes
     rank: int
     size: int
+    options: Options
+    files: ExitStack
+
+    def meet(self) -> None:
+        self.votes.run(lambda: None)
 
 
-def parsed(given: dict[str, Any]) -> Options:
+@contextmanager
+def team(votes: Votes, rank: int, size: int, given: dict[str, Any]) -> Iterator[Team]:
     check_names(given, NAMES)
     if (options := Options.parse(**given).not_in_place("load and save")).direct:
         raise RedistError('strategy="direct" copies whole tiles, so it excludes load and save')
-    return options
+    votes.state("the options", options)
+    with ExitStack() as files:
+        yield Team(votes, rank, size, options, files)
 
 
 class Budget(NamedTuple):
     """How `max_temp_bytes` is shared out in a process."""
 
     total: int
+    options: Options
 
     @classmethod
     def of(cls, options: Options, stores: Iterable[Stored]) -> Budget:
@@ -66,26 +73,23 @@ class Budget(NamedTuple):
             total = max(DEFAULT_BYTES, least)
         if total < least:
             raise OverBudget(total, task, least)
-        return cls(total)
+        return cls(total, options)
 
     @property
     def slab(self) -> int:
         return self.total // _SLABS
 
-    def planned(self, plan: Callable[[Options], Any], options: Options, sharing: int = 1) -> Any:
+    def planned(self, plan: Callable[[Options], _Planned], sharing: int = 1) -> _Planned:
         """What `plan` makes of options for devices, `sharing` of which have one memory."""
+        parts = _MOVES * sharing
         try:
-            return plan(
-                replace(options, max_temp_bytes=self.total // _MOVES // sharing, frugal=True)
-            )
+            return plan(replace(self.options, max_temp_bytes=self.total // parts, frugal=True))
         except RedistError as error:
             cause: BaseException | None = error
             while cause and not isinstance(cause, OverBudget):
                 cause = cause.__context__
             if isinstance(cause, OverBudget):
-                raise OverBudget(
-                    self.total, "moving slabs", cause.least * _MOVES * sharing
-                ) from None
+                raise OverBudget(self.total, "moving slabs", cause.least * parts) from None
             raise
 
 
@@ -102,22 +106,6 @@ def step(function: Callable[[], object]) -> Iterator[Sequence[Task]]:
     """The steps of a stage that only calls `function`, once all stages before it have ended."""
     yield ()
     function()
-
-
-def reads(store: Stored, box: Ranges | None, padded: Any) -> list[Task]:
-    """The tasks that read a slab, if there is one, into the corner of an array."""
-    tasks: list[Task] = []
-    for part in store.storage.slabs(box, store.ample_bytes) if box else ():
-        dims = zip(part, box or (), strict=True)
-        place = padded[tuple(slice(r.start - at.start, r.stop - at.start) for r, at in dims)]
-        tasks.append(functools.partial(store.read, part, place))
-    return tasks
-
-
-def write(store: Stored, box: Ranges, tiles: Sequence[Any], along: int = 0) -> None:
-    """A slab, from the corner of `tiles` that lie side by side."""
-    padded = np.concatenate(tiles, along) if tiles[1:] else np.asarray(tiles[0])
-    store.write(box, padded[tuple(map(slice, map(len, box)))])
 
 
 def run(stages: Sequence[SlabStage], budget: Budget, votes: Votes) -> None:

@@ -16,18 +16,17 @@ from jax.sharding import Mesh, NamedSharding
 from redist._jax.arguments import AtLeaf, Leaf
 from redist._jax.jobs import Job
 from redist._jax.via import eager, itinerary
-from redist._jax.via.itinerary import ResultLeaf, SourceLeaves
+from redist._jax.via.ends import Changed, Sources, leaf_for
 from redist._storage import host_tiles, links, pipeline
-from redist._storage.links import Linked
+from redist._storage.links import Linked, Pieces, Round
 from redist._storage.pipeline import Budget, SlabStage, Task
 from redist.backends.jax import carrier, compat
 from redist.backends.jax.pieces import Sharded
 from redist.backends.jax.program import Spec
-from redist.synthesis import Options
 from redist.typesys import RedistError
 from redist.typesys.via.arrays import Pieced
 from redist.typesys.via.pieces import Piece
-from redist.typesys.via.slabs import Ranges, Rounds
+from redist.typesys.via.slabs import Rounds
 
 
 class _Staged(NamedTuple):
@@ -43,42 +42,43 @@ class Stager(NamedTuple):
     """Makes the stages of stores whose slabs go through `devices`."""
 
     devices: Sequence[Any]
-    options: Options
     budget: Budget
 
     def loading(
         self, linked: Sequence[Linked], wanted: Mapping[int, tuple[Sharded, Pieced]], made: Any
     ) -> list[SlabStage]:
         """Stages that build the `wanted` results in `made`, a dict by their numbers."""
-        sides, stages, uses = {j: side for j, (side, _) in wanted.items()}, [], Counter[Any]()
+        stages, uses = [], Counter[int]()
 
-        def move(jobs: dict[Job, list[int]], staged: Any = None) -> None:
-            for job, numbers in jobs.items():
-                moved = job.run([staged] * len(job.leaves), [made.pop(j, None) for j in numbers])
-                made.update(zip(numbers, moved, strict=True))
+        def jobs(sources: Sources, pieces: Pieces, name: str) -> list[Job]:
+            results = {j: _result(wanted[j][0], own) for j, own in pieces.items()}
+            return self._jobs(sources, results, name)
 
-        def steps(each: Linked, staged: _Staged, first: Ranges, jobs: Any) -> Iterator[list[Task]]:
+        def move(jobs: list[Job], staged: Any = None) -> None:
+            for job in jobs:
+                moved = job.run([staged] * len(job.leaves), [made.pop(j, None) for j in job.makes])
+                made.update(zip(job.makes, moved, strict=True))
+
+        def steps(each: Round, staged: _Staged, jobs: list[Job]) -> Iterator[list[Task]]:
             rounds, side, readers, _ = staged
-            boxes = [rounds.own(first, reader) for reader in readers]
+            boxes = [each.slab(reader) for reader in readers]
             held = host_tiles.empty(boxes, each.store.dtype, rounds.padded)
-            yield [task for box in held for task in pipeline.reads(each.store, box, held[box])]
+            yield [task for box in held for task in each.reads(box, held[box])]
             tiles = [t for box in boxes for t in np.split(held[box], rounds.devices, rounds.along)]
             move(jobs, host_tiles.put(side, tiles, carrier.own_devices(side.sharding.mesh)))
 
-        for each in linked:
-            staged = self._staged(each)
-            source = Leaf(
-                staged.side.aval, staged.rounds.shape, staged.side.sharding, True, (), None
-            )
-            for first, found in each.rounds(staged.rounds):
-                jobs = self._jobs([source], sides, found, each.store.name)
-                stages.append(SlabStage(staged.nbytes, steps(each, staged, first, jobs)))
-                uses.update(found.keys())
+        for link in linked:
+            staged = self._staged(link)
+            source = leaf_of(*staged.side)
+            for each in link.rounds(staged.rounds):
+                moves = jobs([source], each.pieces, each.store.name)
+                stages.append(SlabStage(staged.nbytes, steps(each, staged, moves)))
+                uses.update(each.pieces.keys())
         # A result of several rounds starts as zeros, so that its first needs no program of its own.
         constants = {j: links.constants(result) for j, (_, result) in wanted.items()}
         begun = {j: own for j, own in constants.items() if own or uses[j] != 1}
-        jobs = self._jobs([], sides, begun, "constants")
-        return [SlabStage(0, pipeline.step(functools.partial(move, jobs))), *stages]
+        begin = functools.partial(move, jobs([], begun, "constants"))
+        return [SlabStage(0, pipeline.step(begin)), *stages]
 
     def saving(
         self, linked: Linked, values: Sequence[Any], leaves: Sequence[Leaf], writers: Sequence[int]
@@ -92,18 +92,15 @@ class Stager(NamedTuple):
             is_there = not there or there.is_equivalent_to(values[i].sharding, values[i].ndim)
             return values[i] if is_there else jax.device_put(values[i], there)
 
-        def steps(first: Ranges, job: Job) -> Iterator[list[Task]]:
+        def steps(each: Round, job: Job) -> Iterator[list[Task]]:
             [staged] = job.run(list(map(source, job.leaves)), [None])
             tiles, count = compat.buffers(staged), rounds.devices
-            yield [
-                functools.partial(pipeline.write, linked.store, box, own, rounds.along)
-                for k, reader in enumerate(readers)
-                if (box := rounds.own(first, reader)) and (own := tiles[k * count :][:count])
-            ]
+            own = ((each.slab(r), tiles[k * count :][:count]) for k, r in enumerate(readers))
+            yield [task for box, held in own if held for task in each.writes(box, held)]
 
-        for first, found in linked.rounds(rounds):
-            [job] = self._jobs(leaves, {0: side}, {0: links.numbered(found)}, linked.store.name)
-            yield SlabStage(nbytes, steps(first, job))
+        for each in linked.rounds(rounds):
+            [job] = self._jobs(leaves, {0: _result(side, each.written)}, each.store.name)
+            yield SlabStage(nbytes, steps(each, job))
 
     def _staged(self, linked: Linked, only: Sequence[int] = ()) -> _Staged:
         """A process reads for all its devices at once, if one round will do or chunks are large.
@@ -133,24 +130,21 @@ class Stager(NamedTuple):
             found[device.process_index].append(device)
         return found
 
-    def _jobs(
-        self,
-        sources: Sequence[Leaf],
-        sides: Mapping[int, Sharded],
-        pieces: Mapping[Any, Sequence[Piece]],
-        name: str,
-    ) -> dict[Job, list[int]]:
-        """Those that write `pieces`, and the numbers in `sides` of each one's results."""
-        numbers, wanted = dict(enumerate(pieces, len(sources))), []
-        for (aval, dst), own in zip(map(sides.__getitem__, pieces), pieces.values(), strict=True):
-            made = Pieced(aval.shape, aval.dtype, tuple(own))
-            wanted.append(ResultLeaf(made, Leaf(aval, aval.shape, None, False, dst, None)))
-        given = SourceLeaves(len(sources), tuple(enumerate(sources)))
+    def _jobs(self, sources: Sources, results: Changed, name: str) -> list[Job]:
         on_cpu = self.devices[0].platform == "cpu"
         sharing = max(map(len, self._by_process().values())) if on_cpu else 1
+        route = functools.partial(itinerary.routed, sources, results)
         try:
-            route = functools.partial(itinerary.routed, given, wanted)
-            jobs = eager.piece_jobs(self.budget.planned(route, self.options, sharing))
+            return eager.piece_jobs(self.budget.planned(route, sharing))
         except AtLeaf as error:
             raise RedistError(f"cannot move {name}: {error}") from None
-        return {job: [numbers[place] for place in job.makes] for job in jobs}
+
+
+def leaf_of(aval: ShapedArray, sharding: NamedSharding | None) -> Leaf:
+    """A source of pieces. Without a sharding, it is on the host."""
+    return Leaf(aval, aval.shape, sharding, sharding is not None, None, None)
+
+
+def _result(side: Sharded, pieces: Sequence[Piece]) -> tuple[Pieced, Leaf]:
+    made = Pieced(side.aval.shape, side.aval.dtype, tuple(pieces))
+    return made, leaf_for(made, side.sharding)

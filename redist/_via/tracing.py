@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from redist._xla.frames import Frame, is_users, users_frame
 from redist.backends.jax import compat
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import RedistError, nearest, show
+from redist.typesys.layout import Shape
 from redist.typesys.via.arrays import Pieced
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
@@ -45,7 +46,7 @@ def has_dtype(dtype: DType) -> bool:
     return True
 
 
-def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> Traced:
+def trace(via: Any, tree: Any, leaves: Sequence[Any]) -> Traced:
     """`via` on a `tree` of `ShapeDtypeStruct`s, and of other values, which it gets as they are.
 
     A function may read variables that have changed, so it is traced every time. A jitted one has
@@ -55,13 +56,55 @@ def trace(via: Any, tree: Any, leaves: Sequence[Any], *, x64: bool = False) -> T
         raise RedistError(f"via must be a function from x to the result, got {show(via)}")
     arrays = all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves)
     traced = _trace if arrays and isinstance(via, jax.stages.Wrapped) else _trace.__wrapped__
-    return traced(via, tree, tuple(leaves), x64 or jax.config.values["jax_enable_x64"])
+    return traced(via, tree, tuple(leaves), jax.config.values["jax_enable_x64"])
+
+
+def converted(
+    via: Any, numbers: Any, types: Sequence[tuple[Shape, DType]], *, x64: bool
+) -> tuple[Any, list[Pieced]]:
+    """The results of `via`, and a tree of their numbers, from such a tree of the sources.
+
+    Without `x64`, 64-bit types are on only if a result is made from one, as they change promotion.
+    """
+    order, tree = flattened(numbers)
+    for wide in (x64 or bool(jax.config.values["jax_enable_x64"]), True):
+        with jax.enable_x64(wide):
+            shapes = [
+                jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+                if has_dtype(dtype)
+                else f"an array of {dtype}, which JAX lacks"
+                for shape, dtype in map(types.__getitem__, order)
+            ]
+            traced = trace(via, tree, shapes)
+            read = {types[order[i]][1] for result in traced.results for i in result.sources}
+            if all(jax.dtypes.canonicalize_dtype(dtype) == dtype for dtype in read):
+                break
+    for other in traced.others.values():
+        raise RedistError(f"via must give arrays, but gives {show(other)}; drop that leaf")
+    places = dict(enumerate(order))
+    results = [result.renumbered(places) for result in traced.results]
+    return traced.tree.unflatten(range(len(results))), results
+
+
+def flattened(sources: Any) -> tuple[list[Any], Any]:
+    try:
+        leaves, tree = jax.tree.flatten(sources)
+    except (TypeError, ValueError) as error:
+        raise RedistError(
+            f"JAX cannot take the tree of sources apart, so via cannot be traced on it: {error}"
+        ) from None
+    for leaf in leaves:
+        if isinstance(leaf, Mapping | list | tuple):
+            raise RedistError(
+                f"the tree of sources has a {type(leaf).__name__}, which JAX takes for a leaf, so "
+                "via cannot be traced on it; pass plain dicts, lists and tuples"
+            )
+    return leaves, tree
 
 
 @functools.lru_cache(maxsize=32)
 def _trace(via: Callable[[Any], Any], tree: Any, leaves: tuple[Any, ...], x64: bool) -> Traced:
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
-
     others, trees = dict[int, Any](), []
 
     def flat(given: dict[int, Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from benchmarks.conversions_catalogue import LLAMA_8B, conversions
 from redist._jax import across
 from redist._jax.request import Request
 from redist._jax.via import eager, itinerary
+from redist._jax.via import ends as via_ends
 from redist._jax.via.trees import ViaTrees
 from redist._xla import hlo
 from redist.backends.jax import carrier
@@ -75,8 +76,9 @@ def test_between_meshes_a_piece_is_written_in_place_within_the_budget():
     x = jax.ShapeDtypeStruct((4, *SHAPE), "float32", sharding=src.update(spec=P(None, "data")))
     trees = ViaTrees(x, lambda x: jnp.concatenate([x[1], x[3]]).T.astype("bfloat16"))
     trees.describe(dst, None, None, shapes=True)
-    routing = itinerary.routed(trees.sources, trees.wanted, Options(max_temp_bytes=4 * BUDGET))
-    for _, origins, leg in routing.deliveries[1]:
+    _, changed = via_ends.parted(trees.sources, trees.wanted)
+    routing = itinerary.routed(trees.sources, changed, Options(max_temp_bytes=4 * BUDGET))
+    for [(_, _, origins, leg)] in routing.jobs[(1,)]:
         run = eager._runner((leg,))
         place, programs = (
             (list(run._turns[0][0]), table([origins])),

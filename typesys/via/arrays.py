@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from redist.typesys import limits
 from redist.typesys.dtypes import DType
@@ -14,7 +14,7 @@ from redist.typesys.errors import RedistError
 from redist.typesys.layout import Shape
 from redist.typesys.shifts import Run
 from redist.typesys.strides import row_major
-from redist.typesys.via.pieces import Cast, Loop, Piece, clipped, separated
+from redist.typesys.via.pieces import Cast, Loop, Piece, clipped, separated_at
 
 
 class Pieced(NamedTuple):
@@ -43,6 +43,11 @@ class Pieced(NamedTuple):
                 return source if plain else None
         return None
 
+    def renumbered(self, numbers: Mapping[Any, int]) -> Pieced:
+        """With other numbers for its sources."""
+        pieces = (p._replace(source=numbers.get(p.source, p.source)) for p in self.pieces)
+        return self._replace(pieces=tuple(pieces))
+
     def reshaped(self, shape: Sequence[int]) -> Pieced:
         return self._replace(shape=tuple(shape))
 
@@ -54,7 +59,7 @@ class Pieced(NamedTuple):
         lasts = [d for d, e in itertools.pairwise(dims) if old[d] != old[e] * self.shape[e]]
         lasts += dims[-1:]
         units = [(old[d], new[d]) for d in sorted(lasts)]
-        pieces = separated_at(self.pieces, [unit for unit, _ in units])
+        pieces = separated_at(self.pieces, [(1, unit) for unit, _ in units])
         return Pieced(shape, self.dtype, few(_readdressed(piece, units) for piece in pieces))
 
     def shifted(self, d: int, run: Run, size: int) -> Pieced:
@@ -78,7 +83,7 @@ class Pieced(NamedTuple):
         low, high = start * unit // grain, (start + length) * unit // grain
         kept = (
             part
-            for piece in separated_at(self.pieces, [top, grain])
+            for piece in separated_at(self.pieces, [(1, top), (1, grain)])
             for part in clipped(piece, grain, top, low, high)
         )
         units = [(top, unit * size), (grain, grain * to_step), (1, 1)]
@@ -86,11 +91,9 @@ class Pieced(NamedTuple):
 
     def repeated(self, d: int, times: int) -> Pieced:
         """With dimension `d`, of size 1, broadcast."""
-        loop, first = (
-            Loop(times, 0, row_major(self.shape)[d]),
-            self.shifted(d, Run(times > 0), times),
-        )
-        return first._replace(pieces=few(p._replace(loops=(loop, *p.loops)) for p in first.pieces))
+        loop = Loop(times, 0, row_major(self.shape)[d])
+        first = self.shifted(d, Run(times > 0), times)
+        return first._replace(pieces=tuple(piece.inside(loop) for piece in first.pieces))
 
     def padded(self, d: int, low: int, high: int, between: int, value: bytes) -> Pieced:
         """As by `lax.pad`, where a negative edge crops."""
@@ -127,16 +130,12 @@ def _as_repeats(pieces: Iterable[Piece]) -> Iterator[Piece]:
         own = runs[piece._replace(write=0)]
         for first, (trips, _, step) in own[-1:]:
             longer = Loop(trips + 1, 0, step or piece.write - first.write)
-            if piece.write == first.write + trips * longer.write and _around(first, longer).nests:
+            if piece.write == first.write + trips * longer.write and first.inside(longer).nests:
                 own[-1] = first, longer
                 break
         else:
             own.append((piece, Loop(1, 0, 0)))
-    return (_around(*run) for own in runs.values() for run in own)
-
-
-def _around(piece: Piece, loop: Loop) -> Piece:
-    return piece._replace(loops=(loop, *piece.loops)).merged()
+    return (first.inside(loop) for own in runs.values() for first, loop in own)
 
 
 def together(arrays: Sequence[Pieced]) -> Pieced:
@@ -160,11 +159,6 @@ def at_most(pieces: Iterable[Piece], most: int) -> list[Piece]:
             "slice or a split; do that reshape under redist.jit"
         )
     return found
-
-
-def separated_at(pieces: Iterable[Piece], units: Sequence[int]) -> Iterator[Piece]:
-    for piece in pieces:
-        yield from separated_at(separated(piece, units[0]), units[1:]) if units else [piece]
 
 
 def _readdressed(piece: Piece, units: Sequence[tuple[int, int]], shift: int = 0) -> Piece:

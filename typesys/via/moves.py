@@ -61,11 +61,6 @@ class PieceMove(NamedTuple):
         return self.source.origin(piece.read), self.target.origin(piece.write)
 
 
-def constant(dst: Typed) -> Typed:
-    """The source of a piece that is a constant: a scalar, which every device of the result has."""
-    return Typed(Layout(dst.layout.mesh, ()), dst.dtype)
-
-
 def of(piece: Piece, src: Typed, dst: Typed, planner: Planner) -> list[tuple[Piece, PieceMove]]:
     """Each part of `piece` that fits the tiles, and its move."""
     parts = views.fitted(piece, src.layout, dst.layout)

@@ -8,12 +8,13 @@ is written. For the other end, cut the piece's `reverse`.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
+from redist.typesys.strides import row_major
 
 
 class ElementOp(Hashable, Protocol):
@@ -115,12 +116,20 @@ class Piece(NamedTuple):
             fewer += [Loop(trips, read, write)] * (trips > 1)
         return piece._replace(loops=tuple(fewer))
 
+    def inside(self, loop: Loop) -> Piece:
+        """With one more loop around it."""
+        return self._replace(loops=(loop, *self.loops)).merged()
+
     def within(self, unit: int, top: int) -> tuple[int, list[tuple[int, int, int]]]:
         """Where it lies in the dimension that counts in `unit`s up to `top`, at both of which it is
         `separated`: the first index, and the number, trips and stride of each loop there."""
         loops = enumerate(self.loops)
         inside = [(k, n, step // unit) for k, (n, _, step) in loops if unit <= abs(step) < top]
         return self.write % top // unit, inside
+
+    def by_dimension(self, shape: Shape) -> list[tuple[int, list[tuple[int, int, int]]]]:
+        """`within` each dimension of an array."""
+        return [self.within(u, u * n) for u, n in zip(row_major(shape), shape, strict=True)]
 
     def is_separated(self, unit: int) -> bool:
         """Whether no loop carries from an address's remainder by `unit` into its quotient."""
@@ -149,6 +158,17 @@ def separated(piece: Piece, unit: int) -> Iterator[Piece]:
         end = min(trip + max(room // write, 0) + 1, trips)
         yield from separated(piece.part(k, trip, end), unit)
         trip = end
+
+
+def separated_at(pieces: Iterable[Piece], cuts: Sequence[tuple[int, int]]) -> Iterator[Piece]:
+    """In parts that are separated at all `cuts`. Each is an end, and a unit there."""
+    if not cuts:
+        yield from pieces
+        return
+    (end, unit), *rest = cuts
+    for piece in pieces:
+        parts = separated(piece.seen_from(end).ascending(), unit)
+        yield from separated_at((part.seen_from(end) for part in parts), rest)
 
 
 def clipped(piece: Piece, unit: int, top: int, low: int, high: int) -> Iterator[Piece]:

@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from redist.typesys.errors import RedistError, show
+from redist.typesys.layout import Layout
 from redist.typesys.plan import Plan
 from redist.typesys.trees import filled
-from redist.typesys.via import bound, footprints, memory, moves
+from redist.typesys.via import bound, footprints, memory
 from redist.typesys.via.moves import PieceMove, Typed
 from redist.typesys.via.pieces import Piece
 
@@ -110,7 +111,10 @@ class ViaPlan:
 
 
 def source_of(piece: Piece, sources: Sequence[Typed], result: Typed) -> Typed:
-    return sources[piece.source] if isinstance(piece.source, int) else moves.constant(result)
+    """That of a constant is a scalar, which every device of the result has."""
+    if isinstance(piece.source, int):
+        return sources[piece.source]
+    return Typed(Layout(result.layout.mesh, ()), result.dtype)
 
 
 def check_pieces(

@@ -17,9 +17,8 @@ from redist.typesys import limits, strides, subaxes
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.mesh import Mesh
 from redist.typesys.shifts import Run
-from redist.typesys.via import arrays
 from redist.typesys.via.arrays import Pieced, at_most
-from redist.typesys.via.pieces import Piece
+from redist.typesys.via.pieces import Piece, separated_at
 
 Ranges = tuple[range, ...]  # a box, which unlike slices can be a key
 
@@ -95,12 +94,6 @@ def unseen(array: Pieced, end: int) -> tuple[Piece, ...]:
     return tuple(piece.seen_from(end).merged() for piece in array.pieces)
 
 
-def separated(pieces: Iterable[Piece], shape: Shape, end: int) -> list[Piece]:
-    """As seen from one `end`, in parts whose loops each run along one dimension there."""
-    ascending = (piece.seen_from(end).ascending() for piece in pieces)
-    return at_most(arrays.separated_at(ascending, strides.row_major(shape)), limits.PIECES)
-
-
 @functools.lru_cache(maxsize=2**12)
 def cropped(piece: Piece, shape: Shape, box: Ranges, end: int) -> tuple[Piece, ...]:
     """Its parts in a `box` of the array at one `end`, which takes the place of that array."""
@@ -111,16 +104,18 @@ def cropped(piece: Piece, shape: Shape, box: Ranges, end: int) -> tuple[Piece, .
     return unseen(array, end)
 
 
+def bounds(piece: Piece, shape: Shape, end: int) -> Ranges:
+    """The least box around it, in the array at one `end`."""
+    return _bounds(piece.seen_from(end)._replace(read=0, chain=()), shape)
+
+
 @functools.lru_cache(maxsize=2**12)
-def bounds(piece: Piece, shape: Shape) -> Ranges:
-    """The least box of the array that it writes."""
-    units, boxes = strides.row_major(shape), []
-    for part in separated([piece], shape, 1):
-        dims = (part.within(unit, unit * n) for unit, n in zip(units, shape, strict=True))
-        boxes.append(
-            tuple(range(at, at + 1 + sum((n - 1) * s for _, n, s in loops)) for at, loops in dims)
-        )
-    return hull(boxes)
+def _bounds(piece: Piece, shape: Shape) -> Ranges:
+    parts = separated_at([piece], [(1, unit) for unit in strides.row_major(shape)])
+    return hull(
+        tuple(range(at, at + 1 + sum((n - 1) * s for _, n, s in loops)) for at, loops in dims)
+        for dims in (part.by_dimension(shape) for part in at_most(parts, limits.PIECES))
+    )
 
 
 def hull(boxes: Iterable[Ranges]) -> Ranges:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from redist.typesys.strides import row_major
 from redist.typesys.subaxes import Number, SubAxes
 from redist.typesys.via import excerpts
 from redist.typesys.via.arrays import at_most
-from redist.typesys.via.pieces import Loop, Piece, clipped, separated
+from redist.typesys.via.pieces import Loop, Piece, clipped, separated_at
 
 
 class PieceView(NamedTuple):
@@ -44,10 +44,13 @@ class PieceView(NamedTuple):
     trips: Layout
     copies: Shape
 
+    @property
+    def runs(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([*self.edges, len(self.array.shape)]))
+
     def merged(self, shape: Shape) -> Shape:
         """The shape of a tile, or of the array, as the view takes it."""
-        runs = itertools.pairwise([*self.edges, len(shape)])
-        return tuple(math.prod(shape[begin:end]) for begin, end in runs)
+        return tuple(math.prod(shape[begin:end]) for begin, end in self.runs)
 
     def origin(self, address: int) -> Shape:
         """An address as an index of the merged array."""
@@ -58,8 +61,7 @@ class PieceView(NamedTuple):
         if excerpts.is_custom(self.trips):
             return excerpts.offsets(self.trips, ids)
         held, shape = self.array.box(self.array.mesh.positions(ids)), self.array.shape
-        runs = itertools.pairwise([*self.edges, len(shape)])
-        found = [-held[begin][0] * math.prod(shape[begin + 1 : end]) for begin, end in runs]
+        found = [-held[begin][0] * math.prod(shape[begin + 1 : end]) for begin, end in self.runs]
         trips = self.trips.box(self.trips.mesh.positions(ids))
         for d, stride, (first, _) in zip(self.dims, self.strides, trips, strict=True):
             if stride:
@@ -81,7 +83,7 @@ def fitted(piece: Piece, src: Layout, dst: Layout) -> list[Piece]:
     wished = [cut for cut in dict.fromkeys(units) if cut not in needed and cut[1] > 1]
 
     def parts(cuts: Sequence[tuple[int, int]]) -> Iterator[Piece]:
-        return _aligned(excerpts.unrolled(_separated([piece], cuts), custom), splits)
+        return _aligned(excerpts.unrolled(separated_at([piece], cuts), custom), splits)
 
     found = list(itertools.islice(parts(needed + wished), 2))
     if len(found) > 1:
@@ -195,16 +197,6 @@ def _residues(
     return np.unique(rest[(trip >= 0) & (trip < trips) & (rest > 0) & (rest <= reach)])
 
 
-def _separated(pieces: Iterable[Piece], cuts: Sequence[tuple[int, int]]) -> Iterator[Piece]:
-    if not cuts:
-        yield from pieces
-        return
-    (end, unit), *rest = cuts
-    for piece in pieces:
-        parts = separated(piece.seen_from(end).ascending(), unit)
-        yield from _separated((part.seen_from(end) for part in parts), rest)
-
-
 def _aligned(pieces: Iterable[Piece], splits: Sequence[list[_Split]]) -> Iterator[Piece]:
     for piece in pieces:
         seen = [piece.seen_from(end).ascending() for end in (0, 1)]
@@ -241,16 +233,12 @@ def _deals(piece: Piece, layout: Layout) -> list[_Deal] | None:
         loops = excerpts.loops_along(piece, layout)
         return None if loops is None else [_Deal(k, (), np.array([])) for k in loops]
     ascending, found = piece.ascending(), []
-    numbers = {abs(loop.write): k for k, loop in enumerate(piece.loops)}
+    places = {abs(loop.write): k for k, loop in enumerate(piece.loops)}
+    numbers: dict[Any, int] = {k: places[loop.write] for k, loop in enumerate(ascending.loops)}
     for split in _splits(layout):
         if not piece.is_separated(split.top) or (deals := _dealt(ascending, split)) is None:
             return None
-        found += [
-            deal
-            if deal.loop is None
-            else deal._replace(loop=numbers[ascending.loops[deal.loop][2]])
-            for deal in deals
-        ]
+        found += [deal._replace(loop=numbers.get(deal.loop)) for deal in deals]
     return found
 
 

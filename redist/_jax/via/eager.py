@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from redist._jax import agreement, eager, groups, placed
+from redist._jax import agreement, eager, placed
 from redist._jax.agreement import Share
 from redist._jax.jobs import Call, Job, Old
-from redist._jax.via import itinerary
-from redist._jax.via.itinerary import Itinerary, Leg, ResultLeaf, SourceLeaves
+from redist._jax.via import ends, itinerary
+from redist._jax.via.ends import ResultLeaf, Sources
+from redist._jax.via.itinerary import Batch, Itinerary, Leg
 from redist.backends.jax import assembly, compat, pieces, program, store
 from redist.backends.jax.cross_mesh import CrossMesh
 from redist.backends.jax.crossing import Crossing
@@ -21,91 +24,78 @@ from redist.synthesis import Options
 
 
 def prepare(
-    sources: SourceLeaves,
-    wanted: tuple[ResultLeaf, ...],
-    options: Options,
-    adds: bool = False,
+    sources: Sources, wanted: Sequence[ResultLeaf], options: Options, adds: bool = False
 ) -> Call:
-    """A call on a list of the sources, and after them a place for each result."""
     context = compat.context_mesh(), jax.sharding.get_abstract_mesh()
-    return _prepare(sources, wanted, options, adds, context)
+    return _prepare(tuple(sources), tuple(wanted), options, adds, context)
 
 
 @functools.lru_cache(maxsize=64)
 def _prepare(
-    sources: SourceLeaves,
-    wanted: Sequence[ResultLeaf],
-    options: Options,
-    adds: bool,
-    _: object,
+    sources: Sources, wanted: Sequence[ResultLeaf], options: Options, adds: bool, _: object
 ) -> Call:
-    routing, made = (
-        itinerary.routed(sources, wanted, options, adds),
-        dict(enumerate(wanted, sources.size)),
-    )
-    whole = {j: i for j, (i, _) in made.items() if isinstance(i, int)}
+    plain, changed = ends.parted(sources, wanted)
+    routing = itinerary.routed(sources, changed, options, adds)
+    made: dict[int, Any] = {j: each.made for j, each in enumerate(wanted, len(sources))}
     # A source may go into several results, so none may take over its buffers.
-    checked, plain = eager.jobs(itinerary.unchanged(sources, wanted), None, options, donate=False)
-    jobs = [
-        job._replace(leaves=(*(whole[j] for j in job.leaves),), makes=job.leaves) for job in plain
-    ]
-    jobs += piece_jobs(routing)
+    whole, jobs = eager.jobs(plain, None, options, donate=False)
+    jobs = [e._replace(leaves=(*(made[j] for j in e.leaves),), makes=e.leaves) for e in jobs]
     terms = None
     if jax.distributed.is_initialized():
-        read = routing.sources | {whole[j]: each for j, each in checked.items()}
+        read = routing.sources | {made[j]: each for j, each in whole.items()}
         shares = {i: placed.share(*each) for i, each in read.items()}
-        for j, (leaf, request) in (checked | routing.results).items():
+        senders = defaultdict[int, set[Any]](set)
+        for batch in itertools.chain(*routing.jobs.values()):
+            for each in batch:
+                senders[each.result].add(each.leg.src.sharding)
+        for j, (leaf, request) in (whole | routing.results).items():
             words, devices, _ = placed.share(leaf, request)
-            if j in routing.results:
-                sides = {request.dst, *(each.leg.src.sharding for each in routing.deliveries[j])}
-                devices = [device for side in sides for device in compat.device_order(side)]
-            shares[j] = Share(f"{words} by via (#{store.digest(made[j].made)[:12]})", devices)
+            if j in changed:
+                devices = [d for side in {request.dst, *senders[j]} for d in side.device_set]
+            shares[j] = Share(f"{words} by via (#{store.digest(made[j])[:12]})", devices)
         terms = agreement.Terms([], options, shares)
-    return Call(jobs, options.max_temp_bytes is not None, terms)
+    return Call(jobs + piece_jobs(routing), options.max_temp_bytes is not None, terms)
 
 
 def piece_jobs(routing: Itinerary) -> list[Job]:
     """They keep those elements of an old array that no piece writes."""
-    return [_job(group, routing) for group in itinerary.dealt(routing)]
+    results = routing.results
+    return [_job({j: results[j] for j in group}, each) for group, each in routing.jobs.items()]
 
 
-def _job(group: groups.Group, routing: Itinerary) -> Job:
-    reads = itinerary.sources_of([each for j in group for each in routing.deliveries[j]])
-    steps = []
-    for batch in itinerary.batches(routing, group):
-        written, legs = list(dict.fromkeys(j for j, _ in batch)), []
-        for k, (j, (source, _, leg)) in enumerate(batch):
-            run = leg.run._replace(
-                source=k if isinstance(source, int) else source, result=written.index(j)
-            )
+def _job(results: eager.Checked, batches: Sequence[Batch]) -> Job:
+    reads, steps, blank = itinerary.sources_of(itertools.chain(*batches)), [], dict(results)
+    for batch in batches:
+        written, legs = list(dict.fromkeys(each.result for each in batch)), []
+        for k, (i, j, _, leg) in enumerate(batch):
+            run = leg.run._replace(source=k if isinstance(i, int) else i, result=written.index(j))
             legs.append(leg._replace(run=run))
-        origins = pieces.table([delivery.origins for _, delivery in batch])
-        steps.append((_runner(tuple(legs)), [each.source for _, each in batch], written, origins))
-    for j in group:
-        if not routing.deliveries[j]:
-            leaf, request = routing.results[j]
-            steps.append((_zeros(Sharded(request.result(leaf.aval), request.dst)), [], [j], None))
+            blank.pop(j, None)
+        origins = pieces.table([each.origins for each in batch])
+        steps.append((_runner(tuple(legs)), [each.source for each in batch], written, origins))
+    for j, (leaf, request) in blank.items():
+        steps.append((_zeros(Sharded(request.result(leaf.aval), request.dst)), [], [j], None))
 
     def assembled(values: Sequence[Any], old: Old) -> list[Any]:
         given: dict[Any, Any] = dict(zip(reads, values, strict=True))
-        made = dict(zip(group, old, strict=True))
+        made = dict(zip(results, old, strict=True))
         for runner, sources, written, origins in steps:
             moved = runner(list(map(given.get, sources)), [made[j] for j in written], origins)
             made.update(zip(written, moved, strict=True))
         return list(made.values())
 
-    job = eager.job({j: routing.results[j] for j in group}, assembled, overwrites=True)
-    return job._replace(leaves=reads, makes=group, growth=0)
+    job = eager.job(results, assembled, overwrites=True)
+    return job._replace(leaves=reads, makes=tuple(results), growth=0)
 
 
 @program.cached
 def _runner(legs: tuple[Leg, ...]) -> Callable[..., list[Any]]:
     runs = [leg.run for leg in legs]
     if legs[0].path == "host":
-        return assembly.FromHost(runs[0], legs[0].dst)
+        return assembly.from_host(runs[0], legs[0].dst)
     if legs[0].path == "program":
         targets = list({leg.run.result: leg.dst for leg in legs}.values())
-        return assembly.FromDevices(runs, [leg.src for leg in legs], targets)
+        return assembly.from_devices(runs, [leg.src for leg in legs], targets)
     return CrossMesh(
         [
             Crossing(run.move.plan, src.aval, dst.aval, src.sharding, dst.sharding, run)
@@ -116,4 +106,4 @@ def _runner(legs: tuple[Leg, ...]) -> Callable[..., list[Any]]:
 
 @program.cached
 def _zeros(dst: Sharded) -> Callable[..., list[Any]]:
-    return assembly.FromDevices([], [], [dst])
+    return assembly.from_devices([], [], [dst])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from jax.core import ShapedArray
@@ -17,32 +17,18 @@ from jax.core import ShapedArray
 from redist._jax import across, arguments, eager, groups, outputs, placed
 from redist._jax.arguments import Leaf
 from redist._jax.request import Request
-from redist._jax.via import routes
+from redist._jax.via import ends, routes
+from redist._jax.via.ends import Changed, Sources
 from redist.backends.jax import compat
 from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.synthesis import Options
 from redist.typesys.errors import OverBudget
-from redist.typesys.via.arrays import Pieced
 from redist.typesys.via.moves import PieceMove
 
 _MOST_PIECES = 32  # compile time grows with them
 _SMALL_BYTES = 2**16  # such a tile takes less time to move than a program takes to start
 
 Path = Literal["program", "crossing", "host"]
-
-
-class SourceLeaves(NamedTuple):
-    """Of `size` leaves, the places and the descriptions of the arrays."""
-
-    size: int
-    leaves: tuple[tuple[int, Leaf], ...]
-
-
-class ResultLeaf(NamedTuple):
-    """A result: its pieces, or the place of the source that it is. Without a leaf, that stays."""
-
-    made: Pieced | int
-    leaf: Leaf | None
 
 
 class Leg(NamedTuple):
@@ -62,75 +48,62 @@ class Leg(NamedTuple):
 
 class Delivery(NamedTuple):
     source: int | bytes
+    result: int
     origins: Origins
     leg: Leg
+
+
+Batch = list[Delivery]  # those of one program
 
 
 class Itinerary(NamedTuple):
     """The changed results, checked and planned.
 
     Attributes:
-        results: each one's leaf and request, by its place after the sources.
+        results: each one's leaf and request, by its place.
         sources: those of the sources that they read.
-        room: the temporaries that pieces may take together.
+        jobs: the results that share a job, and its programs.
     """
 
     results: eager.Checked
     sources: eager.Checked
-    deliveries: dict[int, list[Delivery]]
-    room: int
+    jobs: dict[groups.Group, list[Batch]]
 
 
-def unchanged(sources: SourceLeaves, wanted: Sequence[ResultLeaf]) -> tuple[Leaf | None, ...]:
-    """The leaves of the results that are whole sources, in their places."""
-    return (*[None] * sources.size, *(w.leaf if isinstance(w.made, int) else None for w in wanted))
-
-
-def routed(
-    sources: SourceLeaves, wanted: Sequence[ResultLeaf], options: Options, adds: bool = False
-) -> Itinerary:
-    routing, described = Itinerary({}, {}, {}, 0), dict(sources.leaves)
-    checked = functools.cache(functools.partial(placed.checked, plan=None, options=options))
-
-    def source(i: int | bytes, dst: Sharded) -> tuple[Sharded, Path]:
-        if isinstance(i, bytes):
-            return dst.constant, "program"
-        with arguments.at_leaf(i):
-            leaf = described[i]._replace(dst=dst.constant.sharding)
-            routing.sources[i] = leaf, checked(leaf)
-            return _path(*routing.sources[i])
-
-    parts = defaultdict(list)
-    for j, (made, leaf) in enumerate(wanted, sources.size):
-        if isinstance(made, int) or leaf is None:
-            continue
-        with arguments.at_leaf(j):
-            routing.results[j] = leaf, (request := checked(leaf))
-            routes.check("dst", request.dst, options)
+def routed(sources: Sources, changed: Changed, options: Options, adds: bool = False) -> Itinerary:
+    requested = functools.cache(functools.partial(placed.checked, plan=None, options=options))
+    results, read = ends.checked(sources, changed, requested)
+    paths, parts = dict[Any, tuple[Sharded, Path]](), defaultdict(list)
+    for key, each in read.items():
+        with arguments.at_leaf(key[0]):
+            paths[key] = _path(*each)
+    for j, (leaf, request) in results.items():
         dst = Sharded(request.result(leaf.aval), request.dst)
-        for piece in made.pieces:
-            src, path = source(piece.source, dst)
+        for piece in changed[j][0].pieces:
+            src, path = paths.get((piece.source, request.dst.mesh)) or (dst.constant, "program")
             with arguments.at_leaf(j):
                 for move, origins in routes.planned(piece, src, dst, options, _platform(src)):
-                    parts[move, src, dst, path].append((j, piece.source, origins))
+                    parts[move, src, dst, path].append((piece.source, j, origins))
 
     budget = options.max_temp_bytes
     room = budget if budget is not None else max((_usual(m, p) for m, _, _, p in parts), default=0)
-    needs = [(0, 0, "")]
-    for j, each in routing.results.items():
-        routing.deliveries[j] = []
-        needs.append((outputs.rearranging_bytes(*each), j, outputs.REARRANGING))
+    needs = [(outputs.rearranging_bytes(*results[j]), j, outputs.REARRANGING) for j in results]
+    deliveries = {j: list[Delivery]() for j in results}
     for (move, src, dst, path), found in parts.items():
         limit = min(room, across.MOST_BYTES) if path == "crossing" and budget is None else room
         leg = _leg(move, src, dst, path, limit, adds)
-        needs.append((leg.temp_bytes, found[0][0], f"its piece {move.plan.src} -> {move.plan.dst}"))
-        for j, i, origins in found:
-            routing.deliveries[j].append(Delivery(i, origins, leg))
-    least, j, task = max(needs)
+        needs.append((leg.temp_bytes, found[0][1], f"its piece {move.plan.src} -> {move.plan.dst}"))
+        for i, j, origins in found:
+            deliveries[j].append(Delivery(i, j, origins, leg))
+    least, j, task = max(needs, default=(0, 0, ""))
     if budget is not None and budget < least:
         with arguments.at_leaf(j):
             raise OverBudget(budget, task, least)
-    return routing._replace(room=room)
+    jobs = {
+        group: _batches([each for j in group for each in deliveries[j]], room)
+        for group in _dealt(deliveries, results, room)
+    }
+    return Itinerary(results, {i: each for (i, _), each in read.items()}, jobs)
 
 
 def _usual(move: PieceMove, path: Path) -> int:
@@ -142,7 +115,6 @@ def _usual(move: PieceMove, path: Path) -> int:
 
 def _path(leaf: Leaf, request: Request) -> tuple[Sharded, Path]:
     """How a source gets to the mesh of a result, on which `request` would replicate it."""
-    routes.check("x", request.src, request.options)
     aval = ShapedArray(leaf.aval.shape, leaf.aval.dtype)
     if placed.on_host(leaf, request):
         return Sharded(aval, request.dst), "host"
@@ -169,34 +141,33 @@ def _share(leg: Leg, room: int) -> float:
     return math.inf if alone else leg.shared_bytes / max(room, 1)
 
 
-def dealt(routing: Itinerary) -> Iterator[groups.Group]:
+def _dealt(
+    deliveries: dict[int, list[Delivery]], results: eager.Checked, room: int
+) -> Iterator[groups.Group]:
     """The results that share a job. Large ones go source by source, so that each can go soon if it
     is donated. Whether it is must not matter here, as processes may differ in that."""
-    reads = {j: sources_of(deliveries) for j, deliveries in routing.deliveries.items()}
+    reads = {j: sources_of(own) for j, own in deliveries.items()}
     uses, kinds = Counter(reads.values()), {}
-    for j, deliveries in routing.deliveries.items():
-        legs = tuple(delivery.leg for delivery in deliveries)
+    for j, own in deliveries.items():
+        legs = tuple(delivery.leg for delivery in own)
         large = any(leg.dst.tile_bytes > _SMALL_BYTES for leg in legs)
-        route = routing.results[j][1].dst.mesh, reads[j] * large
+        route = results[j][1].dst.mesh, reads[j] * large
         kinds[j] = route, reads[j] * (uses[reads[j]] > 1), legs
 
     def share(kind: tuple[Any, Any, tuple[Leg, ...]]) -> float:
-        return sum(_share(leg, routing.room) for leg in kind[2])
+        return sum(_share(leg, room) for leg in kind[2])
 
     return groups.dealt(kinds, lambda kind: kind[0], share, _MOST_PIECES, 1)
 
 
-def sources_of(deliveries: Sequence[Delivery]) -> tuple[int, ...]:
+def sources_of(deliveries: Iterable[Delivery]) -> tuple[int, ...]:
     return tuple(sorted({each.source for each in deliveries if isinstance(each.source, int)}))
 
 
-def batches(routing: Itinerary, group: groups.Group) -> Iterator[list[tuple[int, Delivery]]]:
-    """The pieces of these results that each program has."""
-    found = [(j, delivery) for j in group for delivery in routing.deliveries[j]]
-    legs = {k: delivery.leg for k, (_, delivery) in enumerate(found)}
-
+def _batches(deliveries: list[Delivery], room: int) -> list[Batch]:
     def route(leg: Leg) -> Hashable:
         return leg.path, leg.path == "crossing" and leg.src.sharding.mesh
 
-    for batch in groups.dealt(legs, route, lambda leg: _share(leg, routing.room), _MOST_PIECES, 1):
-        yield [found[k] for k in batch]
+    legs = dict(enumerate(each.leg for each in deliveries))
+    batches = groups.dealt(legs, route, lambda leg: _share(leg, room), _MOST_PIECES, 1)
+    return [[deliveries[k] for k in batch] for batch in batches]

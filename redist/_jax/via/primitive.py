@@ -47,13 +47,9 @@ def bind_read(
     """Bind `assembly` to those `operands` that its pieces read, with what is `like` them or, if
     those are unknown, like its results."""
     read = sorted({i for made in assembly.results for i in made.sources})
-    numbers: dict[int | bytes, int] = {i: k for k, i in enumerate(read)}
-
-    def renumbered(made: Pieced) -> Pieced:
-        pieces = (p._replace(source=numbers.get(p.source, p.source)) for p in made.pieces)
-        return made._replace(pieces=tuple(pieces))
-
-    sources, results = tuple(operands[i][1] for i in read), tuple(map(renumbered, assembly.results))
+    numbers = {i: k for k, i in enumerate(read)}
+    sources = tuple(operands[i][1] for i in read)
+    results = tuple(made.renumbered(numbers) for made in assembly.results)
     models = [like[i] for i in (like if assembly.unknown == "dst" else read)] if like else []
     assembly = replace(assembly, sources=sources, results=results)
     return bind(assembly, *(operands[i][0] for i in read), *models)
@@ -61,8 +57,7 @@ def bind_read(
 
 def _jvp(primals: Any, tangents: Any, *, assembly: Assembly, devices: Any) -> tuple[Any, Any]:
     """Casts and scales are linear, and shifts drop out. Through other arithmetic, elements and
-    their tangents go as
-    they are, and JAX differentiates it where they arrive."""
+    their tangents go as they are, and JAX differentiates it where they arrive."""
     results, count = bind(assembly, *primals), len(assembly.sources)
     like = dict(enumerate(primals[:count] if assembly.unknown == "src" else primals[count:]))
     given, changes = (
@@ -151,11 +146,8 @@ def _batch(axis: Any, operands: Any, dims: Any, *, assembly: Assembly, devices: 
     sizes: dict[int | bytes, int] = {i: math.prod(x.shape[1:]) for i, x in enumerate(batched)}
 
     def stacked(made: Pieced) -> Pieced:
-        loops = (
-            Loop(axis.size, sizes.get(p.source, 0), math.prod(made.shape)) for p in made.pieces
-        )
-        each = zip(made.pieces * bool(axis.size), loops, strict=False)
-        pieces = tuple(p._replace(loops=(loop, *p.loops)).merged() for p, loop in each)
+        size, each = math.prod(made.shape), made.pieces if axis.size else ()
+        pieces = tuple(p.inside(Loop(axis.size, sizes.get(p.source, 0), size)) for p in each)
         return Pieced((axis.size, *made.shape), made.dtype, pieces)
 
     names = tuple(axis.explicit_mesh_axis or axis.spmd_name or ())

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from jax.sharding import NamedSharding
@@ -17,7 +18,7 @@ from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.backends.jax.program import Spec
 from redist.backends.jax.views import TileWindow, with_copies
 from redist.synthesis import Options
-from redist.typesys import Layout, Plan, RedistError, Schedule, chunks, limits, memory
+from redist.typesys import Layout, Plan, Schedule, chunks, limits, memory
 from redist.typesys.chunks import Buffers, Chunks
 from redist.typesys.dtypes import DType
 from redist.typesys.steps import Steps, around_crossing, regular
@@ -33,40 +34,16 @@ _WINDOW_SCALARS = 4096
 _NO_SPARE = np.dtype(np.uint8)  # as a result's dtype: `spare_bytes` counts that tile
 
 
-def check(name: str, sharding: NamedSharding, options: Options) -> None:
-    if sharding.spec.unreduced or sharding.spec.reduced or sharding.mesh.manual_axes:
-        raise RedistError(
-            f"via changes whole values outside any shard_map, but {name} is {sharding.spec} on "
-            f"{sharding.mesh.abstract_mesh}; use a call of redistribute without via for that part"
-        )
-    if sharding.memory_kind not in (None, "device"):
-        raise RedistError(
-            f"via changes arrays in device memory or in NumPy, but {name} is in "
-            f"{sharding.memory_kind} memory; use a call of redistribute without via for that part"
-        )
-    if options.direct:
-        raise RedistError('strategy="direct" copies whole tiles, so it excludes via')
-
-
 def planned(
     piece: Piece, src: Sharded, dst: Sharded, options: Options, platform: str
 ) -> Iterator[tuple[PieceMove, Origins]]:
     """The move of each part of a piece, with no budget, and where that part starts."""
-    old, new, devices = _ends(src, dst)
+    old, new, (senders, order) = _ends(src, dst)
+    free = replace(options, max_temp_bytes=None)
 
     def planner(a: Layout, b: Layout, dtype: DType) -> Plan:
-        receivers = devices[1] and tuple(
-            devices[1][i] for i in new.layout.mesh.positions(b.mesh.ids)
-        )
-        return _plan(
-            a,
-            b,
-            dtype,
-            replace(options, max_temp_bytes=None),
-            platform,
-            devices[0],
-            receivers,
-        )
+        receivers = order and tuple(order[i] for i in new.layout.mesh.positions(b.mesh.ids))
+        return _plan(a, b, dtype, free, platform, senders, receivers)
 
     for part in at_most(views.fitted(piece, old.layout, new.layout), limits.COMPILED_PARTS):
         move = PieceMove.of(part, old, new, planner)
@@ -84,12 +61,7 @@ def _ends(src: Sharded, dst: Sharded) -> tuple[Typed, Typed, list[shardings.Devi
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    src: Layout,
-    dst: Layout,
-    dtype: DType,
-    options: Options,
-    platform: str,
-    *devices: shardings.Devices | None,
+    src: Layout, dst: Layout, dtype: DType, options: Options, platform: str, *devices: Any
 ) -> Plan:
     """A collective would pad the tiles that have little or nothing of a piece, and so send to
     devices that other pieces fill. An exchange sends them nothing."""
@@ -97,9 +69,8 @@ def _plan(
     if (src.even and dst.even) or not src.mesh.same_devices(dst.mesh):
         plan = request.plan_on(src, dst, dtype, options, platform, *devices)
     if plan is None or not regular(plan.steps):
-        plan = request.plan_on(
-            src, dst, dtype, replace(options, strategy="exchange"), platform, *devices
-        )
+        options = replace(options, strategy="exchange")
+        plan = request.plan_on(src, dst, dtype, options, platform, *devices)
     if not plan.traffic_bytes and not src.sums:  # so that only what is kept is read
         return plan.as_exchange()
     return replace(plan, schedule=Schedule(plan.schedule.chunk)) if plan.steps else plan

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,8 @@ import jax
 from jax.sharding import NamedSharding
 
 from redist._jax import agreement, arguments, leaves, outputs, shardings, traced
-from redist._jax.arguments import Leaf
-from redist._jax.request import Request
-from redist._jax.via import eager, itinerary, primitive, routes
-from redist._jax.via.itinerary import ResultLeaf, SourceLeaves
+from redist._jax.via import eager, ends, primitive
+from redist._jax.via.ends import ResultLeaf, Sources
 from redist._jax.via.lowering import Assembly
 from redist._via import rules
 from redist.backends.jax.program import Spec
@@ -22,41 +21,30 @@ from redist.typesys.via.arrays import Pieced
 
 
 def redistribute(
-    values: Sequence[Any], sources: SourceLeaves, wanted: Sequence[ResultLeaf], options: Options
+    values: Sequence[Any], sources: Sources, wanted: Sequence[ResultLeaf], options: Options
 ) -> list[Any]:
     """`values`, with each result in its place after the sources."""
     if options.max_temp_bytes is not None and any(isinstance(w.made, Pieced) for w in wanted):
         wanted = list(map(_in_pieces, wanted))  # so that all share one budget
+    plain, changed = ends.parted(sources, wanted)
     given = [values[w.made] if isinstance(w.made, int) else None for w in wanted]
-    plain = itinerary.unchanged(sources, wanted)
-    found = traced.redistribute([*values[: sources.size], *given], plain, None, options)
+    found = traced.redistribute([*values[: len(sources)], *given], plain, None, options)
+    if not changed:
+        return found
 
-    results, targets, described = {}, [], dict(sources.leaves)
-    requests: dict[int, Request] = {}
-    for j, (made, leaf) in enumerate(wanted, sources.size):
-        if isinstance(made, int) or leaf is None:
-            continue
-        with arguments.at_leaf(j):
-            request = traced.requested(leaf, None, options)
-            routes.check("dst", request.dst, options)
-            if outputs.rearranging_bytes(leaf, request):
-                raise RedistError(
-                    "inside jit, via keeps no device layout; give it to out_shardings"
-                )
-        results[j], whole = made, NamedSharding(request.dst.mesh, Spec())
-        targets.append(request.dst)
-        for i in set(made.sources).difference(requests):
-            with arguments.at_leaf(i):
-                requests[i] = traced.requested(described[i]._replace(dst=whole), None, options)
-                routes.check("x", requests[i].src, options)
-    if results:
-        operands = {i: (values[i], request.src) for i, request in requests.items()}
-        unknown = any(request.unknown for request in requests.values())
-        assembly = Assembly(
-            (), tuple(targets), (*results.values(),), options, "src" if unknown else None
-        )
-        for j, y in zip(results, primitive.bind_read(assembly, operands), strict=True):
-            found[j] = y
+    requested = functools.partial(traced.requested, plan=None, options=options)
+    results, read = ends.checked(sources, changed, requested)
+    for j, each in results.items():
+        if outputs.rearranging_bytes(*each):
+            reason = RedistError("inside jit, via keeps no device layout; give it to out_shardings")
+            raise arguments.AtLeaf(j, reason)
+    operands = {i: (values[i], request.src) for (i, _), (_, request) in read.items()}
+    unknown = any(request.unknown for _, request in read.values())
+    targets = tuple(request.dst for _, request in results.values())
+    made = tuple(made for made, _ in changed.values())
+    assembly = Assembly((), targets, made, options, "src" if unknown else None)
+    for j, y in zip(changed, primitive.bind_read(assembly, operands), strict=True):
+        found[j] = y
     return found
 
 
@@ -86,12 +74,9 @@ def _evaluate(*operands: Any, assembly: Assembly, devices: Any) -> list[Any]:
         ]
     if assembly.unknown == "dst":
         targets = [lies or typed for lies, typed in zip(own[count:], targets, strict=True)]
-    described = (leaves.describe(x, Spec(), None)[1] for x in values)
-    sources = SourceLeaves(count, tuple((i, leaf) for i, leaf in enumerate(described) if leaf))
-    wanted = tuple(
-        ResultLeaf(made, Leaf(aval, aval.shape, None, False, dst, None))
-        for made, aval, dst in zip(assembly.results, assembly.avals, targets, strict=True)
-    )
+    sources = [leaves.describe(x, Spec(), None)[1] for x in values]
+    pairs = zip(assembly.results, targets, strict=True)
+    wanted = [ResultLeaf(made, ends.leaf_for(made, dst)) for made, dst in pairs]
     call = eager.prepare(sources, wanted, assembly.options, assembly.adds)
     call.agree(agreement.involved(values, targets, None, paired=False), values)
     values += [None] * len(wanted)

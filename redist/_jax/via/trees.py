@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-from jax.core import ShapedArray
 from jax.sharding import NamedSharding
 
 from redist._jax import arguments, leaves, outputs
 from redist._jax.arguments import AtLeaf, Leaf
 from redist._jax.jobs import Call
-from redist._jax.via import eager, traced
-from redist._jax.via.itinerary import ResultLeaf, SourceLeaves
+from redist._jax.via import eager, ends, traced
+from redist._jax.via.ends import ResultLeaf
 from redist._via import rules, tracing
 from redist.backends.jax.program import Spec
 from redist.synthesis import Options
@@ -41,44 +40,40 @@ class ViaTrees(leaves.Trees):
         targets = arguments.per_leaf("dst", dst, *like, of="via(x)")
         old = arguments.per_leaf("out", out, *like, spreads=False, of="via(x)")
         self.old = [] if out is None else [None] * self._count + old
-        wanted = []
+        self.wanted = list[ResultLeaf]()
         for j, each in enumerate(zip(results, targets, old, strict=True), self._count):
             with arguments.at_leaf(j):
                 stays = j - self._count in self._others
-                wanted.append(ResultLeaf(each[0], None) if stays else self._wanted(*each, shapes))
-            i, leaf = wanted[-1]
+                i, leaf = ResultLeaf(each[0], None) if stays else self._wanted(*each, shapes)
+            self.wanted.append(ResultLeaf(i, leaf))
             self.values.append(self.values[i] if isinstance(i, int) and not leaf else None)
             if isinstance(i, int) and self._given[i] is not self.values[i]:
                 self._keys[j] = self._given[i]
-        self.wanted = tuple(wanted)
 
-    def _sources(self, src: Any, shapes: bool) -> tuple[SourceLeaves, list[Any]]:
-        """The arrays of `x`, and what `via` is to get for each leaf."""
-        sources, types = [], list(self._given)
+    def _sources(self, src: Any, shapes: bool) -> tuple[list[Any], list[Any]]:
+        """The description of each array of `x`, and what `via` is to get for each leaf."""
+        sources, types = list[Leaf | None]([None] * self._count), list(self._given)
         for i, source in enumerate(arguments.per_leaf("src", src, self._x, self._tree)):
             if isinstance(x := self._given[i], (*tracing.ARRAYS, jax.ShapeDtypeStruct)):
                 with arguments.at_leaf(i):
-                    self.values[i], leaf = leaves.describe(x, Spec(), source, shapes=shapes)
-                if leaf:
-                    types[i] = jax.ShapeDtypeStruct(
-                        leaf.shape, outputs.dtype_of(leaf, x), weak_type=leaf.aval.weak_type
-                    )
-                    sources.append((i, leaf))
-        self._leaves = dict(sources)
-        return SourceLeaves(self._count, tuple(sources)), types
+                    self.values[i], sources[i] = leaves.describe(x, Spec(), source, shapes=shapes)
+            if leaf := sources[i]:
+                dtype = outputs.dtype_of(leaf, x)
+                types[i] = jax.ShapeDtypeStruct(leaf.shape, dtype, weak_type=leaf.aval.weak_type)
+        return sources, types
 
     def _wanted(self, made: Pieced, dst: Any, out: Any, shapes: bool) -> ResultLeaf:
         for name, model in (("dst", dst), ("out", out)):
             shaped = isinstance(model, jax.Array | jax.ShapeDtypeStruct | Layout)
             if shaped and model.shape != made.shape:
                 raise RedistError(f"{name} has shape {model.shape}, but via gives {made.shape}")
-        if (i := made.unchanged) is not None and self._leaves[i].shape == made.shape:
+        if (i := made.unchanged) is not None and self.sources[i].shape == made.shape:
             cast = made.dtype if made.pieces[0].chain else None
             if cast is None or (dst is not None and getattr(dst, "dtype", cast) == cast):
-                x, src = self._given[i], self._leaves[i].src
+                x, src = self._given[i], self.sources[i].src
                 return ResultLeaf(i, leaves.describe(x, dst, src, out, cast, shapes=shapes)[1])
 
-        read = [self._leaves[i] for i in made.sources]
+        read = [self.sources[i] for i in made.sources]
         if any(leaf.shape != leaf.aval.shape for leaf in read):
             raise RedistError("via may rename PRNG keys, but to change them, pass their key_data")
         for dtype in (leaf.aval.dtype for leaf in read):
@@ -89,9 +84,8 @@ class ViaTrees(leaves.Trees):
         if not isinstance(dst, outputs.MODELS):
             arguments.check_placement("dst", dst)
         # A `PartitionSpec` may mean the mesh of a source, so the result starts out on that.
-        near = next(filter(None, map(_whole, [*read, *self._leaves.values()])), None)
-        leaf = Leaf(ShapedArray(made.shape, made.dtype), made.shape, near, bool(near), dst, None)
-        leaf = leaves.modelled(leaf, None, out)
+        near = next(filter(None, map(_whole, [*read, *filter(None, self.sources)])), None)
+        leaf = leaves.modelled(ends.leaf_for(made, dst, near), None, out)
         return ResultLeaf(made if leaf.dtype is None else rules.cast(made, leaf.dtype), leaf)
 
     def prepared(self, plan: Plan | None, options: Options, donate: bool) -> Call:
