@@ -22,7 +22,7 @@ READ, WRITE = 0, 1  # the end at which a piece has its store
 Pieces = dict[Any, list[Piece]]
 
 
-class Round(NamedTuple):
+class SlabRound(NamedTuple):
     """The round that starts at `first`. Its `pieces` have the staged array for the store."""
 
     store: Stored
@@ -76,7 +76,7 @@ class Linked(NamedTuple):
     def nbytes(self) -> int:
         return self.store.storage.nbytes(slabs.extent(self.box))
 
-    def rounds(self, rounds: Rounds) -> Iterator[Round]:
+    def rounds(self, rounds: Rounds) -> Iterator[SlabRound]:
         """Those that have any pieces."""
         bounded = self._bounded()
         for first in rounds.rounds():
@@ -85,7 +85,7 @@ class Linked(NamedTuple):
                 if slabs.meet(box, reach) and (parts := rounds.staged(first, [piece], self.end)):
                     found.setdefault(i, []).extend(parts)
             if found:
-                yield Round(self.store, rounds, first, found)
+                yield SlabRound(self.store, rounds, first, found)
 
     def _bounded(self) -> list[tuple[Any, Piece, Ranges]]:
         shape, pieces = self.store.storage.shape, self.pieces.items()

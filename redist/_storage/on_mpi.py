@@ -16,7 +16,7 @@ from redist._mpi import via as converting
 from redist._mpi.programs import options_on
 from redist._storage import ends, links, pipeline
 from redist._storage.ends import Keys
-from redist._storage.links import Linked, Round
+from redist._storage.links import Linked, SlabRound
 from redist._storage.pipeline import Budget, SlabStage, Task, Team
 from redist.backends.host.copy import Array
 from redist.backends.mpi.agreement import Agreement
@@ -56,7 +56,7 @@ def load(source: Any, dst: Any, via: Any, comm: Any, given: dict[str, Any]) -> A
         for part in itertools.chain(*program.parts):
             parts[part[0].leaf if isinstance(part[0].leaf, int) else None].append(part)
 
-        def steps(k: int, each: Round) -> Iterator[list[Task]]:
+        def steps(k: int, each: SlabRound) -> Iterator[list[Task]]:
             slab = program.new_tile(staged[k])
             yield each.reads(each.slab(team.rank), slab)
             move({k: slab}, outs, only=parts[k])
@@ -89,7 +89,7 @@ def save(target: Any, x: Any, via: Any, src: Any, comm: Any, given: dict[str, An
             program, move = call.compiled(typed, staged, pieces, names, budget)
             own = writers.index(team.rank) if team.rank in writers else len(writers)
 
-            def steps(k: int, each: Round) -> Iterator[list[Task]]:
+            def steps(k: int, each: SlabRound) -> Iterator[list[Task]]:
                 slab = program.new_tile(staged[k])
                 move(tiles, {k: slab}, only=program.parts[k])
                 yield each.writes(each.slab(own), [slab])
@@ -99,9 +99,9 @@ def save(target: Any, x: Any, via: Any, src: Any, comm: Any, given: dict[str, An
 
 def _staged(
     linked: Sequence[Linked], layouts: Sequence[AnyLayout], budget: Budget, ranks: Sequence[int]
-) -> tuple[list[Round], list[Typed]]:
+) -> tuple[list[SlabRound], list[Typed]]:
     """The rounds of all stores, and the array of each on the `ranks` that read or write."""
-    found, staged = list[Round](), list[Typed]()
+    found, staged = list[SlabRound](), list[Typed]()
     for each in linked:
         rounds = Rounds.of(each.store.storage, each.box, budget.slab, len(ranks), len(ranks))
         rounds = rounds._replace(readers=math.prod(rounds.grid))
@@ -111,12 +111,14 @@ def _staged(
     return found, staged
 
 
-def _padding(each: Round) -> tuple[Piece, ...]:
+def _padding(each: SlabRound) -> tuple[Piece, ...]:
     """A plan must write all of a staged array."""
     return each.rounds.staged(each.first, [], links.WRITE, bytes(each.store.dtype.itemsize))
 
 
-def _run(rounds: Sequence[Round], steps: Callable[..., Any], budget: Budget, team: Team) -> None:
+def _run(
+    rounds: Sequence[SlabRound], steps: Callable[..., Any], budget: Budget, team: Team
+) -> None:
     stages = [SlabStage(each.rounds.nbytes, steps(k, each)) for k, each in enumerate(rounds)]
     pipeline.run(stages, budget, team.votes)
 

@@ -18,7 +18,7 @@ from redist._jax.jobs import Job
 from redist._jax.via import eager, itinerary
 from redist._jax.via.ends import Changed, Sources, leaf_for
 from redist._storage import host_tiles, links, pipeline
-from redist._storage.links import Linked, Pieces, Round
+from redist._storage.links import Linked, Pieces, SlabRound
 from redist._storage.pipeline import Budget, SlabStage, Task
 from redist.backends.jax import carrier, compat
 from redist.backends.jax.pieces import Sharded
@@ -59,7 +59,7 @@ class Stager(NamedTuple):
                 moved = job.run([staged] * len(job.leaves), [made.pop(j, None) for j in job.makes])
                 made.update(zip(job.makes, moved, strict=True))
 
-        def steps(each: Round, staged: _Staged, jobs: list[Job]) -> Iterator[list[Task]]:
+        def steps(each: SlabRound, staged: _Staged, jobs: list[Job]) -> Iterator[list[Task]]:
             rounds, side, readers, _ = staged
             boxes = [each.slab(reader) for reader in readers]
             held = host_tiles.empty(boxes, each.store.dtype, rounds.padded)
@@ -92,7 +92,7 @@ class Stager(NamedTuple):
             is_there = not there or there.is_equivalent_to(values[i].sharding, values[i].ndim)
             return values[i] if is_there else jax.device_put(values[i], there)
 
-        def steps(each: Round, job: Job) -> Iterator[list[Task]]:
+        def steps(each: SlabRound, job: Job) -> Iterator[list[Task]]:
             [staged] = job.run(list(map(source, job.leaves)), [None])
             tiles, count = compat.buffers(staged), rounds.devices
             own = ((each.slab(r), tiles[k * count :][:count]) for k, r in enumerate(readers))
