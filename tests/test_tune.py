@@ -96,7 +96,8 @@ def test_the_winner_can_be_saved_and_run_but_not_on_other_layouts():
 
 def test_candidates_vary_the_plan_and_the_chunk_within_the_budget():
     src, dst = (Layout(MESH, (2048, 2048), side.spec) for side in (SRC, DST))
-    plans = open_testbed(src, dst, "float32", None, {"max_temp_bytes": 2**21}).plans
+    with open_testbed(src, dst, "float32", None, {"max_temp_bytes": 2**21}) as testbed:
+        plans = testbed.plans
     assert plans[0] == redist.plan(src, dst, "float32", max_temp_bytes=2**21)
     assert len(plans) > len({plan.steps for plan in plans}) > 1
     assert all(plan.temp_bytes <= 2**21 for plan in plans)
@@ -112,8 +113,8 @@ def test_candidates_vary_the_plan_and_the_chunk_within_the_budget():
     ids=["uneven", "scalar sum", "other devices"],
 )
 def test_every_kind_of_problem_can_be_timed(src, dst):
-    testbed = open_testbed(src, dst, "float32", None, {})
-    assert testbed.load()[0]().sharding.device_set == set(dst.to_jax().device_set)
+    with open_testbed(src, dst, "float32", None, {}) as testbed:
+        assert testbed.load()[0]().sharding.device_set == set(dst.to_jax().device_set)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from redist._tune import progress, race
@@ -35,17 +36,21 @@ def tune(
     >>> best.dst == dst
     True
     """
-    testbed = open_testbed(src, dst, dtype, comm, options)
-    with testbed, progress.progress(shown=testbed.leads) as report:
+    with (
+        open_testbed(src, dst, dtype, comm, options) as testbed,
+        progress.progress(shown=testbed.leads) as report,
+    ):
         return testbed.plans[race.race(len(testbed.plans), Stopwatch(testbed), report)]
 
 
-def open_testbed(src: Any, dst: Any, dtype: Any, comm: Any, options: dict[str, Any]) -> Testbed:
+def open_testbed(
+    src: Any, dst: Any, dtype: Any, comm: Any, options: dict[str, Any]
+) -> AbstractContextManager[Testbed]:
     """Each side imports its framework only when it is the one in use."""
     if comm is None:
-        from redist._tune.on_jax import JaxTestbed
+        from redist._tune import on_jax
 
-        return JaxTestbed(src, dst, dtype, options)
-    from redist._tune.on_mpi import MpiTestbed
+        return on_jax.testbed(src, dst, dtype, options)
+    from redist._tune import on_mpi
 
-    return MpiTestbed(src, dst, dtype, options, comm)
+    return on_mpi.testbed(src, dst, dtype, options, comm)

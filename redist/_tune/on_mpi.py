@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from redist._mpi.programs import options_on
-from redist._tune.testbed import Run
+from redist._tune.testbed import Run, Testbed
 from redist.backends.mpi.checks import check_meshes, check_plan
 from redist.backends.mpi.comm import context_of
 from redist.backends.mpi.messages import shape_on
@@ -24,52 +25,42 @@ from redist.typesys.plan import check_problem
 _SCRATCH_SIZES = (2**23, 2**21, 2**19)
 
 
-class MpiTestbed:
+@contextmanager
+def testbed(
+    src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any
+) -> Iterator[Testbed]:
     """All candidates share one communicator, one pair of tiles and one scratch buffer.
 
     One agreement lasts until it is left, so an error between two runs reaches all ranks too.
     """
+    context = context_of(comm)
+    with context.call("tune") as agreement, ExitStack() as stack:
+        element = check_problem("tune", src, dst, dtype)
+        chosen = Options.parse(**options).not_in_place("tune")
+        check_meshes((src.mesh, dst.mesh), context.size)
+        agreement.state("the options", chosen)
+        placed = options_on(chosen, src.mesh, dst.mesh, context)
+        plans = tuning_plans(src, dst, element, placed, _SCRATCH_SIZES)
+        check_plan(plans[0], agreement)
+        agreement.state("the number of candidates", len(plans))
+        for plan in plans[1:]:
+            check_plan(plan, agreement)
+        plans = plans if chosen.direct else _with_methods(plans)
+        tiles = [[_tile(layout, element, context.rank)] for layout in (src, dst)]
+        own = stack.enter_context(closing(context.duplicate(agreement)))
 
-    def __init__(self, src: Any, dst: Any, dtype: Any, options: dict[str, Any], comm: Any) -> None:
-        context = context_of(comm)
-        with ExitStack() as stack:
-            self._agreement = agreement = stack.enter_context(context.call("tune"))
-            element, chosen = (
-                check_problem("tune", src, dst, dtype),
-                Options.parse(**options).not_in_place("tune"),
-            )
-            check_meshes((src.mesh, dst.mesh), context.size)
-            agreement.state("the options", chosen)
-            plans = tuning_plans(
-                src, dst, element, options_on(chosen, src.mesh, dst.mesh, context), _SCRATCH_SIZES
-            )
-            check_plan(plans[0], agreement)
-            agreement.state("the number of candidates", len(plans))
-            for plan in plans[1:]:
-                check_plan(plan, agreement)
-            self._tiles = [[_tile(layout, element, context.rank)] for layout in (src, dst)]
-            self.plans = plans if chosen.direct else _with_methods(plans)
-            self.leads = not context.rank
-            self._context = context.duplicate(agreement)
-            stack.callback(self._context.close)
-            self._stack = stack.pop_all()
+        def load() -> list[Run]:
+            programs = [RankProgram(plan, own, agreement) for plan in plans]
+            for program in programs:
+                stack.callback(program.free)
+            scratch = np.empty(max(program.scratch_bytes for program in programs), np.uint8)
+            # `run` votes first, as a prepared call does.
+            return [partial(agreement.run, program, *tiles, scratch) for program in programs]
 
-    def load(self) -> list[Run]:
-        programs = [RankProgram(plan, self._context, self._agreement) for plan in self.plans]
-        for program in programs:
-            self._stack.callback(program.free)
-        scratch = np.empty(max(program.scratch_bytes for program in programs), np.uint8)
-        run = self._agreement.run  # it votes first, as a prepared call does
-        return [functools.partial(run, program, *self._tiles, scratch) for program in programs]
+        def slowest(seconds: float) -> float:
+            return agreement.largest(round(seconds * 1e9))[0] / 1e9
 
-    def slowest(self, seconds: float) -> float:
-        return self._agreement.largest(round(seconds * 1e9))[0] / 1e9
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
+        yield Testbed(plans, not context.rank, load, slowest)
 
 
 def _tile(layout: AnyLayout, dtype: DType, rank: int) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from redist.synthesis import Plan
 
@@ -14,21 +14,20 @@ Run: TypeAlias = Callable[[], object]
 _SHORTEST_SAMPLE_SECONDS = 2e-3
 
 
-class Testbed(Protocol):
-    """The candidates for one problem, and the tiles to run them on. Its methods are collective."""
+class Testbed(NamedTuple):
+    """The candidates for one problem, on their tiles. Its functions are collective.
 
-    plans: list[Plan]  # the cost model's choice comes first
-    leads: bool  # true in one process, which shows the progress
+    Attributes:
+        plans: the cost model's choice comes first.
+        leads: true in one process, which shows the progress.
+        load: gives a function for each plan, which runs it once, to its end.
+        slowest: the largest of all processes' seconds. It also lines them up for the next run.
+    """
 
-    def load(self) -> list[Run]:
-        """For each plan, a function that runs it once, to its end."""
-
-    def slowest(self, seconds: float) -> float:
-        """The largest of all processes' figures. It also lines them up for the next run."""
-
-    def __enter__(self) -> Self: ...
-
-    def __exit__(self, *exception: Any) -> None: ...
+    plans: list[Plan]
+    leads: bool
+    load: Callable[[], list[Run]]
+    slowest: Callable[[float], float]
 
 
 class Stopwatch:

@@ -21,14 +21,14 @@ _SOURCE = tuple(str(Path(redist.__file__).parent.parent / d) for d in ("redist",
 _CALLERS = ("/backends/mpi/", "/_mpi/", "/_tune/")
 # These only lead into an agreement or out of it. What they call is not spared.
 _DOORS = {
-    *("redistribute", "prepare", "tune", "open_testbed", "MpiTestbed.__init__", "context_of"),
+    *("redistribute", "prepare", "tune", "open_testbed", "context_of"),
     *("Context.call", "Context.agreement", "Agreement.__init__", "Agreement.__enter__"),
-    *("Agreement.state", "Agreement.on_failure", "MpiTestbed.__enter__"),
+    *("Agreement.state", "Agreement.on_failure"),
 }
 # Nothing within these can be shared: the votes, moving bytes, and what precedes or ends a call.
 _SPARED = {
     *("Agreement._vote", "Agreement.maximize", "Agreement.__exit__", "RankProgram.__call__"),
-    *("_checked", "_context_key", "free_dropped", "MpiTestbed.__exit__"),
+    *("_checked", "_context_key", "free_dropped", "Context.close", "RankProgram.free"),
     "_drop",  # the garbage collector calls it at any line, and ignores its errors
 }
 
@@ -127,7 +127,7 @@ def anywhere_in_tune(comm):
             raise KeyError("tune must not take this for an error of its own")
         except KeyError:
             redist.tune(src, dst, "f4", comm=comm)
-    assert places >= {"tuning_plans", "MpiTestbed.load", "describe", "_sort"}
+    assert places >= {"tuning_plans", "testbed.<locals>.load", "describe", "_sort"}
 
 
 def errors_that_cannot_be_printed_or_sent(comm):

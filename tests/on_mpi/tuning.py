@@ -11,16 +11,16 @@ from tests.on_mpi.support import METHODS, assert_runs, refused, transpose
 
 def ranks_agree_on_a_plan_that_runs(comm):
     src, dst = transpose(comm, (256, 512))
-    tried, load = [], on_mpi.MpiTestbed.load
+    tried, make = [], on_mpi.RankProgram
 
-    def recording(self):
-        tried.extend(self.plans)
-        return load(self)
+    def recording(plan, *rest):
+        tried.append(plan)
+        return make(plan, *rest)
 
     # Each rank's clock runs at a pace of its own, so alone each would pick another winner.
     ticks = itertools.accumulate(itertools.cycle([1.0, 3.0, 2.0, 9.0, 4.0][comm.rank :]))
     with (
-        mock.patch.object(on_mpi.MpiTestbed, "load", recording),
+        mock.patch.object(on_mpi, "RankProgram", recording),
         mock.patch.object(testbed, "time", mock.Mock(perf_counter=lambda: next(ticks))),
     ):
         best = redist.tune(src, dst, "f4", comm=comm, max_temp_bytes=100_000)
