@@ -8,8 +8,11 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+
 from redist.backends.host.copy import Array, coincide
 from redist.backends.mpi.agreement import Agreement
+from redist.backends.mpi.messages import shape_on
 from redist.backends.mpi.methods.select import METHODS
 from redist.backends.mpi.tiles import NO_ARRAY, address, as_array
 from redist.typesys import AnyLayout, AnyPlan, Mesh, Plan, overlaps
@@ -112,14 +115,46 @@ def check_tile(
 check_out = partial(check_tile, to_write=True)
 
 
-def share_interior(
-    src: AnyLayout, dst: AnyLayout, op: str, tile: Array | None, out: Array | None, rank: int
-) -> bool:
+class Claims:
+    """The arrays that one call on `rank` reads and writes, by name, for `check_writable`."""
+
+    def __init__(self, rank: int, order: str = "C") -> None:
+        self._rank, self._order = rank, order
+        self.read: dict[str, Array] = {}
+        self.written: dict[str, Array] = {}
+
+    def add(
+        self, plan: AnyPlan, tile: Any, out: Any, name: str, at: str
+    ) -> tuple[Array | None, Array | None]:
+        """The arguments `name` and "out", or their parts `at` a path, as arrays that fit `plan`.
+
+        An `out` of None stays so, unless the plan is in place.
+        """
+        old, new = shape_on(plan.src, self._rank), shape_on(plan.dst, self._rank)
+        name, in_place = name + at, plan.schedule.in_place
+        tile = check_tile(tile, name, plan.src, old, plan.dtype, to_write=in_place)
+        if out is not None:
+            out = check_out(out, "out" + at, plan.dst, new, plan.dtype)
+        if in_place and tile is not None and new is not None:
+            out = _overlaid(tile, out, new, (name, "out" + at), self._order)
+            self.written[name] = max(tile, out, key=np.size)
+            return tile, out
+        if out is not None:
+            self.written["out" + at] = out
+        if tile is not None and (out is None or not _share_interior(plan, tile, out, self._rank)):
+            self.read[name] = tile
+        return tile, out
+
+
+def _share_interior(plan: AnyPlan, tile: Array, out: Array, rank: int) -> bool:
     """Whether `tile` and `out` share their interior, so that a move only reads or only writes their
     ghost cells. Interiors that overlap would be added to while peers read them."""
-    if tile is None or out is None or without_halo(src) != without_halo(dst):
+    src, dst = plan.src, plan.dst
+    if without_halo(src) != without_halo(dst):
         return False
-    if not (halo_of(dst) if op == "copy" else (halo_of(src) or halo_of(dst)) and has_owners(src)):
+    if not (
+        halo_of(dst) if plan.op == "copy" else (halo_of(src) or halo_of(dst)) and has_owners(src)
+    ):
         return False
     old, new = (
         array[halo.inside(rank)] if (halo := halo_of(end)) and array.ndim else array
@@ -128,24 +163,22 @@ def share_interior(
     return not old.size or coincide(old, new)
 
 
-def overlaid(
-    tile: Array | None, out: Array | None, shape: Shape | None, at: str, order: Any
-) -> Any:
+def _overlaid(
+    tile: Array, out: Array | None, shape: Shape, names: tuple[str, str], order: Any
+) -> Array:
     """The result of `strategy="in_place"`, as a view of the memory of `tile`."""
-    if tile is None or shape is None:
-        return None
     size = math.prod(shape)
-    for name, array in ("the input tile", tile), ("out", out):
+    for name, array in zip(names, (tile, out), strict=True):
         if array is not None and not (array.flags[order] and array.flags.writeable):
             raise refusal(
-                f"needs {name}{at} to be writable, and contiguous in order {order!r}; prepare() "
+                f"needs {name} to be writable, and contiguous in order {order!r}; prepare() "
                 "takes either order"
             )
     if out is None and size <= tile.size:
         return tile.reshape(-1, order=order)[:size].reshape(shape, order=order)
     if out is None or (size and tile.size and address(out) != address(tile)):
         raise refusal(
-            f"needs out{at}, of shape {shape}, to start where the input tile does; make both from "
+            f"needs {names[1]}, of shape {shape}, to start where {names[0]} does; make both from "
             f"one flat buffer of {max(size, tile.size)} elements, as buffer[:n].reshape(shape)"
         )
     return out

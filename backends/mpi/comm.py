@@ -7,7 +7,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpi4py import MPI
 
@@ -18,13 +18,6 @@ from redist.typesys.errors import RedistError, show
 
 # Something under way. It goes on when it is asked for more, once what it yielded is complete.
 Work = Iterator[list[MPI.Request]]
-
-
-class Group(NamedTuple):
-    """The members of a collective, in the order of their communicator."""
-
-    ranks: list[int]
-    comm: MPI.Intracomm
 
 
 class Context:
@@ -59,13 +52,13 @@ class Context:
 
     def group(
         self, agreement: Agreement, ranks: list[int], size: int, owner: Handles
-    ) -> Group | None:
+    ) -> MPI.Intracomm | None:
         """Collectively split into groups of `size`. Each rank names its own, in order, or none."""
         if size == self.size and ranks == sorted(ranks):
-            return Group(ranks, self.comm)
+            return self.comm
         color, place = (ranks[0], ranks.index(self.rank)) if ranks else (MPI.UNDEFINED, 0)
         comm = owner.communicator(agreement, self.comm.Split, color, place)
-        return Group(ranks, comm) if ranks else None
+        return comm if ranks else None
 
     def reserve_shared(self, agreement: Agreement, nbytes: int) -> bool:
         """Collectively give each rank at least `nbytes` in `self.memory`, if the system can."""

@@ -38,9 +38,14 @@ class Extras(NamedTuple):
     nbytes: int = 0
     piece: int = 0
 
+    @property
+    def inbox(self) -> int:
+        """Its bytes for each field, in whole cache lines."""
+        return -(-min(self.nbytes, self.piece) // 64) * 64
+
 
 def addends(part: RankStep, room: int) -> Extras:
-    """Those of an exchange_add, for an inbox of `room` bytes, which all ranks give alike."""
+    """Those of a step that adds, for an inbox of `room` bytes, which all ranks give alike."""
     step, rank, size = part.step, part.rank, part.step.dtype.itemsize
     piece = max(room // size, memory.least_piece(step) // 2, 1)
     sends, receives, (own, place) = part.listed(part.adding)
@@ -53,15 +58,25 @@ def addends(part: RankStep, room: int) -> Extras:
     sends, receives = [wide(m, drops=False) for m in sends], [wide(m, drops=True) for m in receives]
     by_peer = {message.peer: message for message in receives} | {rank: Message(0, OWN, place)}
     order = dict.fromkeys(part.adding.sender[part.adding.receiver == rank].tolist())
-    shape, first, last = shape_on(step.after, rank), list[StridedBox](), list[StridedBox]()
-    [whole] = strided.of_box(tuple(map(slice, shape or ())))
-    if shape is not None and not has_owners(step.before):
-        first.append(whole)
-    elif shape and (halo := halo_of(step.after)):
-        last += _frame(strided.of_box(halo.inside(rank))[0], whole)
-    zeros = part.oriented(first), part.oriented(last)
     nbytes = sum(strided.size(message.boxes) for message in receives) * size
-    return Extras(sends, [by_peer[peer] for peer in order], own, zeros, (), nbytes, piece * size)
+    receives = [by_peer[peer] for peer in order]
+    return Extras(sends, receives, own, zeros(part), (), nbytes, piece * size)
+
+
+def zeros(part: RankStep) -> tuple[StridedBoxes, StridedBoxes]:
+    """The target's boxes that a step clears at its start, and those that it clears at its end."""
+    step, shape = part.step, shape_on(part.step.after, part.rank)
+    everything = strided.of_box((slice(None),))
+    if step.kind == "unreduce" and (any(step.lost) or not part.messages.kept[1]):
+        return everything, ()
+    if step.kind != "exchange_add" or shape is None:
+        return (), ()
+    if not has_owners(step.before):
+        return everything, ()
+    if not (halo := halo_of(step.after)):
+        return (), ()
+    [inside], [whole] = map(strided.of_box, (halo.inside(part.rank), tuple(map(slice, shape))))
+    return (), part.oriented([*_frame(inside, whole)])
 
 
 def widened(part: RankStep) -> tuple[Messages, Extras]:

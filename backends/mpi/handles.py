@@ -24,7 +24,6 @@ class _Handle(Protocol):
 _Owned = TypeVar("_Owned", bound=_Handle)
 
 _OWNED: dict[weakref.ref[Handles], list[_Handle]] = {}
-_PERSISTENT: weakref.WeakSet[_Handle] = weakref.WeakSet()
 # The garbage collector runs on any thread, even within an MPI call, so it only lists handles here.
 _DROPPED: list[_Handle] = []
 _SELF_LOCK = threading.Lock()  # two threads must not make a collective call on COMM_SELF at once
@@ -64,19 +63,18 @@ class Handles:
         _free_all(self._handles)
 
 
-def free_before_finalize(handle: _Handle) -> None:
-    """MPICH reports each persistent request that it finds then."""
-    _PERSISTENT.add(handle)
-
-
 def watch_finalize() -> None:
     """MPI_Finalize starts by deleting the attributes of COMM_SELF. Call this once."""
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: _free_everything())
+    MPI.COMM_SELF.Set_attr(key, True)
 
-    def finalizing(*_: object) -> None:
-        progress.stop()
-        _free_all(list(_PERSISTENT))
 
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=finalizing), True)
+def _free_everything() -> None:
+    """MPICH reports the handles that it finds at its end."""
+    progress.stop()
+    while _OWNED:
+        _free_all(_OWNED.popitem()[1])
+    free_dropped()
 
 
 def _drop(owner: weakref.ref[Handles]) -> None:
@@ -112,10 +110,7 @@ class _LastAtExit:
 
     def __del__(self) -> None:
         if os.getpid() == self._pid:  # multiprocessing clears the handlers in a forked child
-            progress.stop()
-            while _OWNED:
-                _free_all(_OWNED.popitem()[1])
-            free_dropped()
+            _free_everything()
 
 
 atexit.register(_LastAtExit())

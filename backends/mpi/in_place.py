@@ -83,6 +83,9 @@ class InPlaceProgram:
             ends = zip(self._kinds[k].runs, next(left[k]), strict=True)
             yield k, *((runs + np.array([offset, 0])).tolist() for runs, offset in ends)
 
+    def new_tile(self) -> None:
+        """Only a rank without a tile has no result yet."""
+
     def __call__(self, tiles: Fields, outs: Fields, scratch: Array) -> None:
         work = self.work(tiles, outs, scratch, at_once=False)
         complete(work, self._context, tiles, outs, scratch)

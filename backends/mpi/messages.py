@@ -35,7 +35,7 @@ class Message(NamedTuple):
 class Messages(NamedTuple):
     sends: list[Message]
     receives: list[Message]
-    kept: tuple[StridedBoxes, StridedBoxes]  # in the source and in the target
+    kept: tuple[StridedBoxes, StridedBoxes] = (), ()  # in the source and in the target
 
 
 class Load(NamedTuple):
@@ -85,9 +85,8 @@ class RankStep:
             self.places = {r: place for place, r in enumerate(mesh.ids[members].tolist())}
 
         table = Transfers.of(step, rank)
-        adds = table.adds & (step.kind == "exchange_add")
-        self.messages = self.listed(table.select(~adds))
-        self.adding = table.select(adds)
+        self.copying, self.adding = table.select(~table.adds), table.select(table.adds)
+        self.messages = self.listed(table if step.kind in SUMMING else self.copying)
 
     def listed(self, table: Transfers) -> Messages:
         rank, sends, receives = self.rank, [], []
@@ -104,7 +103,7 @@ class RankStep:
         return Messages(sends, receives, kept)
 
     def oriented(self, boxes: Sequence[StridedBox]) -> StridedBoxes:
-        if self.chunks.chunk != self.chunks.block:
+        if boxes and self.chunks.chunk != self.chunks.block:
             [box] = strided.each_box(boxes)
             start, extent = [cut.start for cut in box], [cut.length for cut in box]
             boxes = strided.of_box(self.chunks.box(start, extent))
@@ -147,7 +146,7 @@ class RankStep:
         rank = self.rank
         shape = view_on(self.step.after, rank, self.chunks, self.chunks.chunk)[self.dims]
         if 0 in shape:
-            return Messages([], [], ((), ())), Messages([], [], ((), ()))
+            return Messages([], []), Messages([], [])
         shares = dict(zip(self.places, _shares(shape, len(self.places)), strict=True))
         peers = [peer for peer in self.places if peer != rank]
         scatter = Messages(
@@ -158,7 +157,6 @@ class RankStep:
         gather = Messages(
             [Message(self._shift(rank, peer), peer, shares[rank]) for peer in peers],
             [Message(self._shift(peer, rank), peer, shares[peer]) for peer in peers],
-            ((), ()),
         )
         return scatter, gather
 

@@ -12,17 +12,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from redist.backends.host.copy import Array
-from redist.backends.mpi.agreement import Agreement
-from redist.backends.mpi.checks import (
-    check_meshes,
-    check_out,
-    check_plan,
-    check_tile,
-    check_writable,
-    overlaid,
-    share_interior,
-)
+from redist.backends.mpi.checks import Claims, check_meshes, check_plan, check_writable
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.in_place import InPlaceProgram
 from redist.backends.mpi.methods.binding import Binding
@@ -70,28 +60,26 @@ def prepare(
     with context.call("prepare") as agreement:
         if isinstance(plan, ViaPlan):
             agreement.state("the plan", identify(plan))
-            kind: type[Move] = _ViaMove
+            kind: Callable[..., Any] = ViaProgram
         else:
             check_plan(plan, agreement)
             check_meshes((plan.src.mesh, plan.dst.mesh), context.size)
-            kind = _InPlaceMove if plan.schedule.in_place else Move
+            kind = InPlaceProgram if plan.schedule.in_place else RankProgram
         if not isinstance(check, bool):
             raise RedistError(f"check must be True or False, got {show(check)}")
         agreement.state("check", check)
         agreement.state("order", checked_order(order))
-        return kind(plan, context.duplicate(agreement), agreement, check, order)
+        own = context.duplicate(agreement)
+        program = kind(plan, own, agreement, order=order)
+        return (_ViaMove if kind is ViaProgram else Move)(program, own, check, order)
 
 
 class Move:
     """A prepared plan. It has its own communicator and buffers, and frees them on `close()`."""
 
-    _compile: Callable[..., Any] = RankProgram
-
-    def __init__(
-        self, plan: Any, context: Context, agreement: Agreement, check: bool, order: Order
-    ) -> None:
-        self._plan, self._context, self._check, self._closed = plan, context, check, False
-        self._program = type(self)._compile(plan, context, agreement, order=order)
+    def __init__(self, program: Any, context: Context, check: bool, order: Order) -> None:
+        self._program, self._plan, self._context = program, program.plan, context
+        self._check, self._order, self._closed = check, order, False
         self._scratch = np.empty(self._program.scratch_bytes, np.uint8)
         self._recent, self._wait = RecentCalls(watches=not check), context.wait
         self._posting = self._recent.known if self._program.run_posts and not check else {}
@@ -195,25 +183,13 @@ class Move:
         self, given: Sequence[Any], wanted: Sequence[Any], several: bool
     ) -> tuple[Fields, Fields]:
         """The tiles as arrays, and where their results go."""
-        plan, program, rank = self._plan, self._program, self._context.rank
-        tiles, outs, read = [], [], {}
-        written: dict[str, Array] = {}
-        for number, (tile, out) in enumerate(zip(given, wanted, strict=True)):
-            at = f"[{number}]" * several
-            tile = check_tile(tile, "tile" + at, plan.src, program.source_shape, plan.dtype)
-            if out is None:
-                out = program.new_tile()
-            else:
-                out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
-                written |= {} if out is None else {"out" + at: out}
-            if tile is not None and not share_interior(
-                plan.src, plan.dst, plan.op, tile, out, rank
-            ):
-                read["the input tile" + at] = tile
+        claims, tiles, outs = Claims(self._context.rank, self._order), [], []
+        for number, pair in enumerate(zip(given, wanted, strict=True)):
+            tile, out = claims.add(self._plan, *pair, "tile", f"[{number}]" * several)
             tiles.append(tile)
-            outs.append(out)
-        if written:
-            check_writable(written, read)
+            outs.append(self._program.new_tile() if out is None else out)
+        if claims.written:
+            check_writable(claims.written, claims.read)
         return tiles, outs
 
     def _settle(self) -> None:
@@ -247,8 +223,6 @@ class Move:
 class _ViaMove(Move):
     """Its lists are parts of a tree, and no fields."""
 
-    _compile = ViaProgram
-
     def _arguments(self, tile: Any, out: Any, at_once: bool) -> _Arguments:
         plan, program = self._plan, self._program
         tiles, outs, results = program.checked(plan.trees, tile, "tile", out)
@@ -257,26 +231,6 @@ class _ViaMove(Move):
             if results[number] is None:
                 results[number] = outs[number] = program.new_tile(result)
         return tiles, outs, None, filled(plan.trees[1], results)
-
-
-class _InPlaceMove(Move):
-    _compile = InPlaceProgram
-
-    def _arrays(
-        self, given: Sequence[Any], wanted: Sequence[Any], several: bool
-    ) -> tuple[Fields, Fields]:
-        plan, program = self._plan, self._program
-        tiles, outs, written = [], [], dict[str, Any]()
-        for number, (tile, out) in enumerate(zip(given, wanted, strict=True)):
-            at = f"[{number}]" * several
-            tile = check_out(tile, "tile" + at, plan.src, program.source_shape, plan.dtype)
-            if out is not None:
-                out = check_out(out, "out" + at, plan.dst, program.target_shape, plan.dtype)
-            tiles.append(tile)
-            outs.append(out := overlaid(tile, out, program.target_shape, at, program.order))
-            written |= {} if tile is None else {"tile" + at: max(tile, out, key=np.size)}
-        check_writable(written, {})
-        return tiles, outs
 
 
 def _fields(tile: Any, out: Any) -> tuple[Sequence[Any], Sequence[Any]]:

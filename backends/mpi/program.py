@@ -21,7 +21,7 @@ from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import Load, RankStep, shape_on, view_on
 from redist.backends.mpi.methods.binding import Binding
 from redist.backends.mpi.methods.posted import Posted
-from redist.backends.mpi.methods.select import Loaded, all_at_once, make_stages
+from redist.backends.mpi.methods.select import Loaded, StageMaker
 from redist.typesys import AnyPlan, memory
 from redist.typesys.chunks import Chunks
 from redist.typesys.custom.layout import has_blanks
@@ -113,9 +113,9 @@ class RankProgram:
                 own = part.load(context.hosts, *next(arrays))
                 loaded.append(Loaded(part, own, Load(*agreement.largest(*own))))
                 slices.append([])
-        how = plan.schedule.method, room, self._spare, self._handles
+        self._maker = StageMaker(context, agreement, plan.schedule.method, self._handles)
         self._stages = list(
-            zip(slices, make_stages(context, agreement, loaded, *how), strict=False)
+            zip(slices, self._maker.stages(loaded, room, self._spare), strict=False)
         )
         packing = max((stage.scratch_bytes for _, stage in self._stages), default=0)
         self.scratch_bytes = self._buffer_bytes + packing
@@ -212,8 +212,7 @@ class RankProgram:
         plan, rank, whole = self.plan, self._context.rank, Chunks.whole(self.plan.src.shape)
         part = RankStep(plan.as_exchange().steps[0], whole, rank, self._order)
         shapes = [view_on(end, rank, whole) for end in (plan.src, plan.dst)]
-        how = self._spare, self._handles, part.messages, Extras()
-        return shapes, [], all_at_once(self._context, part, *how)
+        return shapes, [], self._maker.posted(part, part.messages, Extras(), self._spare)
 
     def _ends(self, shapes: list[Shape], *sides: Fields) -> list[list[Array]]:
         return [

@@ -14,14 +14,12 @@ from redist._mpi.programs import cached, options_on, shared_dtypes
 from redist.backends.host.copy import Array
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.checks import (
+    Claims,
     check_meshes,
-    check_out,
     check_plan,
     check_planned,
     check_tile,
     check_writable,
-    overlaid,
-    share_interior,
 )
 from redist.backends.mpi.comm import Context, context_of
 from redist.backends.mpi.in_place import InPlaceProgram
@@ -33,7 +31,6 @@ from redist.synthesis.options import checked_options
 from redist.typesys import AnyLayout, AnyPlan, Layout, Mesh, Plan, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import show
-from redist.typesys.in_place import check as check_layouts
 from redist.typesys.trees import Tree, TreeLeaf
 from redist.typesys.via.plan import ViaPlan
 
@@ -51,9 +48,6 @@ class _Task:
     plan: AnyPlan | None
     tile: Array | None = None
     out: Array | None = None
-
-    def overwrites(self, options: Options) -> bool:
-        return self.plan.schedule.in_place if self.plan else options.in_place
 
     def key(self, options: Options) -> Hashable:
         """Ranks agree on all that is in it, so their caches stay in step."""
@@ -86,9 +80,10 @@ def redistribute(
             tree = Tree(x, dst=dst, src=src, plan=plan, out=out)
             if donate:
                 tree.rebuild()  # a container that cannot be rebuilt must fail while x is whole
-            tasks = _tasks(tree, chosen, context, agreement)
+            tasks = _tasks(tree, context, agreement)
             # Every leaf is planned before the first one moves, so a refusal leaves x as it was.
             plans = [_plan(task, chosen, context, agreement) for task in tasks]
+            _check_outputs(tasks, plans, tree, context)
             for task, found in zip(tasks, plans, strict=True):
                 task.leaf.value = _move(task, found, chosen, context, agreement)
                 if donate and task.leaf.write_back():
@@ -111,7 +106,7 @@ def _tell_donated(error: BaseException, paths: list[str]) -> None:
         error.add_note(told)
 
 
-def _tasks(tree: Tree, options: Options, context: Context, agreement: Agreement) -> list[_Task]:
+def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
     leaves = [leaf for leaf in tree.leaves if leaf.specs["dst"] is not None]
     agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
     tasks = [_task(leaf, agreement) for leaf in leaves]
@@ -122,8 +117,6 @@ def _tasks(tree: Tree, options: Options, context: Context, agreement: Agreement)
         own = {task.leaf.path: (task.src.mesh, task.dtype) for task in private}
         for task, dtype in zip(private, shared_dtypes(own, agreement), strict=True):
             task.dtype = dtype
-    if any(task.leaf.specs["out"] is not None or task.overwrites(options) for task in tasks):
-        _check_outputs(tasks, tree, options, context)
     return tasks
 
 
@@ -159,28 +152,18 @@ def _check_tile(task: _Task, context: Context, agreement: Agreement) -> None:
         agreement.state(f"the dtype of {name}", task.dtype)
 
 
-def _check_outputs(tasks: list[_Task], tree: Tree, options: Options, context: Context) -> None:
-    written, read = {}, {}
-    checked = {task.leaf.path: task.tile for task in tasks}
+def _check_outputs(tasks: list[_Task], plans: list[AnyPlan], tree: Tree, context: Context) -> None:
+    outs = [task.leaf.specs["out"] for task in tasks]
+    if all(out is None for out in outs) and not any(plan.schedule.in_place for plan in plans):
+        return
+    claims = Claims(context.rank)
     for leaf in tree.leaves:
-        with suppress(*NO_ARRAY):  # a leaf that stays may be anything
-            read["x" + leaf.path] = as_array(checked.get(leaf.path, leaf.value))
-    for task in tasks:
-        path, shape = task.leaf.path, shape_on(task.dst, context.rank)
-        if (given := task.leaf.specs["out"]) is not None:
-            task.out = check_out(given, "out" + path, task.dst, shape, task.dtype)
-        op = task.plan.op if task.plan else options.op
-        if task.overwrites(options):
-            check_layouts(task.src, task.dst)
-            if task.tile is not None:
-                task.tile = check_out(task.leaf.value, "x" + path, task.src, task.tile.shape, None)
-                task.out = overlaid(task.tile, task.out, shape, path, "C")
-                written["x" + path] = max(read.pop("x" + path), task.out, key=np.size)
-        elif task.out is not None:
-            written["out" + path] = task.out
-            if share_interior(task.src, task.dst, op, task.tile, task.out, context.rank):
-                del read["x" + path]
-    check_writable(written, read)
+        if leaf.specs["dst"] is None:
+            with suppress(*NO_ARRAY):  # a leaf that stays may be anything
+                claims.read["x" + leaf.path] = as_array(leaf.value)
+    for task, plan, out in zip(tasks, plans, outs, strict=True):
+        task.tile, task.out = claims.add(plan, task.leaf.value, out, "x", task.leaf.path)
+    check_writable(claims.written, claims.read)
 
 
 def _dtype_is_private(task: _Task, context: Context) -> bool:
@@ -209,12 +192,12 @@ def _move(
     """The leaf's new tile."""
 
     def compiled() -> Any:
-        if task.overwrites(options):
+        if plan.schedule.in_place:
             return InPlaceProgram(cast(Plan, plan), context, agreement)
         return RankProgram(plan, context, agreement, options.max_temp_bytes)
 
     program, given = cached(context, task.key(options), compiled), task.leaf.specs["out"]
-    out = program.new_tile() if task.out is None and program.target_shape is not None else task.out
+    out = program.new_tile() if task.out is None else task.out
     scratch = np.empty(program.scratch_bytes, np.uint8)
     agreement.run(program, [task.tile], [out], scratch)
     task.tile = None  # a donated one can now go

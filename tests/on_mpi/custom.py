@@ -149,7 +149,7 @@ def halos_in_place(comm):
                 assert_same(fill((tile := fresh())[interior], out=tile), want)
         assert_same(redist.redistribute(tile := fresh(), halo, src=halo, comm=comm, out=tile), want)
     with prepare(redist.plan(halo, halo, "f8"), comm) as update:
-        with refused("out overlaps the input tile"):
+        with refused("out overlaps tile"):
             update(tile, out=tile[::-1])
         with refused(r"out\[.\] overlaps out\[.\]"):
             update([tile, tile], out=[tile, tile])

@@ -116,7 +116,7 @@ def refusals_touch_nothing(comm):
     for x, dst, given, message in [
         (frozen if last else tile, columns, {}, "to be writable"),
         (np.asfortranarray(tile), columns, {}, "contiguous in order 'C'"),
-        (tile, columns, {"out": np.zeros(shape)}, "to start where the input tile does"),
+        (tile, columns, {"out": np.zeros(shape)}, "to start where x does"),
         (np.zeros((len(tile), 25)), ragged[1], {"src": ragged[0]}, "one flat buffer of"),
         ([tile, tile], columns, {}, r"x\[0\] overlaps x\[1\]|x\[1\] overlaps x\[0\]"),
         ([tile, tile], [columns, None], {}, "overlaps"),

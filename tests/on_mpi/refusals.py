@@ -47,7 +47,7 @@ def bad_outputs(comm):
         (np.zeros((4, 8), "f4"), r"out has shape \(4, 8\)"),
         (np.zeros((8, 4), "f8"), "out has dtype float64"),
         (frozen, "out must be a writable array"),
-        (both[32:].reshape(8, 4), "out overlaps the input tile"),
+        (both[32:].reshape(8, 4), "out overlaps tile"),
         (np.lib.stride_tricks.as_strided(np.zeros(4, "f4"), (8, 4), (0, 4)), "out has strides"),
     ]
     with prepare(redist.plan(src, dst, "f4"), comm) as move:

@@ -180,7 +180,7 @@ def local_checks_raise_locally(comm):
                     call(tile[1:], out=out)
                 with refused("^tile is a list of 2 and out is no list"):
                     call([tile, tile], out=out)
-                with refused(r"^out\[0\] overlaps the input tile\[1\]"):
+                with refused(r"^out\[0\] overlaps tile\[1\]"):
                     call([tile, out.reshape(tile.shape)], out=[out, None])
                 out.flags.writeable = False  # since the call that is remembered
                 with refused("^out must be a writable array"):

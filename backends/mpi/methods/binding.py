@@ -36,24 +36,13 @@ _APART_BYTES = 4096  # a box of this size repays a message of its own
 _SMALL_SUM, _CALL_ELEMENTS = 2048, 700  # so many are added by index in the time of a call
 # After those of `pipeline`. Each part of a message has its own, as Startall keeps no order.
 _TAGS = range(5, 2**15)
+# NumPy packs more quickly than MPI's datatypes do, if a message has runs shorter than these bytes,
+# and so many of them; or so many where a run has 8 bytes at most.
+_PACKED_RUN_BYTES, _LEAST_RUNS, _LEAST_WORDS = (
+    (64, 64, 4096) if datatypes.OPEN_MPI else (2**14, 1, 1)
+)
 _ZERO: Any = 0
 _START_ALL, _MEMORY = MPI.Prequest.Startall, MPI.buffer.fromaddress
-
-
-class Packing(NamedTuple):
-    """When NumPy packs a message more quickly than MPI's datatypes do."""
-
-    least_runs: int
-    least_words: int  # in place of that, if a run has 8 bytes at most
-    run_bytes: int  # for runs shorter than this
-
-    def suits(self, tile: Array, boxes: StridedBoxes, nbytes: int) -> bool:
-        """Judged by the message's largest box."""
-        if strided.count(boxes) > MOST_BOXES:
-            return False
-        run_bytes = copy.run_bytes(max(strided.views(tile, boxes), key=np.size))
-        least = self.least_runs if run_bytes > 8 else self.least_words
-        return run_bytes < self.run_bytes and nbytes >= least * run_bytes
 
 
 class _Wave(NamedTuple):
@@ -200,14 +189,9 @@ class Recipe:
     `spare` bytes for each field."""
 
     def __init__(
-        self,
-        messages: Messages,
-        extras: Extras,
-        packing: Packing,
-        spare: int,
-        arrays: Sequence[Array],
+        self, messages: Messages, extras: Extras, spare: int, arrays: Sequence[Array]
     ) -> None:
-        self._handles, self._packing, count = Handles(), packing, len(arrays) // 2
+        self._handles, count = Handles(), len(arrays) // 2
         self._starts, self._waves = list(map(address, arrays)), [wave := _Wave.empty()]
         self._tags: dict[tuple[bool, int], Iterator[int]] = defaultdict(partial(cycle, _TAGS))
         self._copies_left = _FEW_COPIES + count * spare // _COPY_BYTES
@@ -284,7 +268,7 @@ class Recipe:
         box, wave = next(strided.views(tile, boxes)), self._waves[0]
         if box.nbytes == nbytes and box.flags.c_contiguous:
             return nbytes, [(number, box, MPI.BYTE)]
-        if nbytes > self._scratch.size or not self._packing.suits(tile, boxes, nbytes):
+        if nbytes > self._scratch.size or not _packs(tile, boxes, nbytes):
             return 1, [(field.number, field.tile, self._kind(field)) for field in fields]
         place = -1, self._scratch, MPI.BYTE
         for there, packed in self._packed(fields):
@@ -347,6 +331,15 @@ class Recipe:
 
     def free(self) -> None:
         self._handles.free()
+
+
+def _packs(tile: Array, boxes: StridedBoxes, nbytes: int) -> bool:
+    """Whether NumPy is to pack a message, judged by its largest box."""
+    if strided.count(boxes) > MOST_BOXES:
+        return False
+    run_bytes = copy.run_bytes(max(strided.views(tile, boxes), key=np.size))
+    least = _LEAST_RUNS if run_bytes > 8 else _LEAST_WORDS
+    return run_bytes < _PACKED_RUN_BYTES and nbytes >= least * run_bytes
 
 
 def _request(comm: MPI.Intracomm, starts: Sequence[int], posting: _Posting) -> MPI.Prequest:

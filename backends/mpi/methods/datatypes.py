@@ -11,6 +11,8 @@ from redist.typesys.layout import Shape
 from redist.typesys.strided import StridedBox
 from redist.typesys.strides import runs
 
+OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"  # any other library is taken to be like MPICH
+
 
 def describe(boxes: StridedBoxes, strides: Shape, itemsize: int) -> MPI.Datatype:
     """A committed type, counted from the tile's first element. It nests one level a dimension, so

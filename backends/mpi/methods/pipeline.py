@@ -226,7 +226,7 @@ class Pipeline:
         peers = {message.peer for message in messages.sends + messages.receives if shared}
         self._near = {peer for peer in peers if context.hosts[peer] == context.hosts[context.rank]}
 
-        waves: defaultdict[int, Messages] = defaultdict(lambda: Messages([], [], ((), ())))
+        waves: defaultdict[int, Messages] = defaultdict(lambda: Messages([], []))
         own = addend_turn(place, place)
         waves[own // rings.lanes if in_waves else 0] = Messages([], [], messages.kept)
         for message in sorted(messages.sends):

@@ -11,38 +11,35 @@ from redist.backends.host import strided
 from redist.backends.host.copy import Array
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.halos import Extras
-from redist.backends.mpi.handles import Handles, free_before_finalize
-from redist.backends.mpi.messages import Message, Messages
-from redist.backends.mpi.methods.binding import MOST_BOXES, Binding, Packing, Recipe
+from redist.backends.mpi.messages import Message, Messages, RankStep
+from redist.backends.mpi.methods.binding import MOST_BOXES, Binding, Recipe
 from redist.backends.mpi.tiles import address
 
 KEPT_BINDINGS = 16  # solvers take a few arrays in turn, and new ones come at the same few addresses
 _KEPT_STRIDES = 8
+_BINDING_BYTES = 2**13  # the requests and views of a chunk, generously
 
 
 class Posted:
-    """Runs a rank's messages for any number of fields. It packs what fits a call's scratch."""
+    """Runs a rank's messages for any number of fields. It packs what fits a call's scratch.
+
+    A rank sets it up alone. Its Python objects may take `spare` bytes.
+    """
 
     def __init__(
-        self,
-        context: Context,
-        messages: Messages,
-        extras: Extras,
-        packing: Packing,
-        spare: int,
-        owner: Handles,
-        kept: int = KEPT_BINDINGS,
+        self, context: Context, part: RankStep, messages: Messages, extras: Extras, spare: int
     ) -> None:
         sends, receives, (old, new) = messages
         if strided.count(old) > MOST_BOXES:
             sends = [*sends, Message(0, context.rank, old)]
-            messages = Messages(sends, [*receives, Message(0, context.rank, new)], ((), ()))
-        self._context, self._messages, self._packing = context, messages, packing
-        self._extras, self._spare, self._kept = extras, spare, kept
+            messages = Messages(sends, [*receives, Message(0, context.rank, new)])
+        self._context, self._messages, self._extras, self._spare = context, messages, extras, spare
+        self._kept = KEPT_BINDINGS
+        if part.chunks.count > 1:  # each chunk has a binding of its own
+            self._kept = min(max(spare // _BINDING_BYTES, 1), KEPT_BINDINGS)
         self.at_once = extras.nbytes <= extras.piece  # or addends take turns in the inbox
         self._recipes: dict[Hashable, Recipe] = {}
         self._bindings: dict[Hashable, Binding] = {}
-        owner.own(self)
 
     def __call__(self, sources: Sequence[Array], targets: Sequence[Array], scratch: Array) -> Work:
         return self.bind(sources, targets, scratch).work()
@@ -62,10 +59,8 @@ class Posted:
                 )
             ]
             if (key := (form, *shifts)) not in self._recipes:
-                free_before_finalize(self)
                 _make_room(self._recipes, _KEPT_STRIDES)
-                how = self._messages, self._extras, self._packing, self._spare
-                self._recipes[key] = Recipe(*how, arrays)
+                self._recipes[key] = Recipe(self._messages, self._extras, self._spare, arrays)
             _make_room(self._bindings, self._kept)
             binding = self._recipes[key].bind(self._context.comm, starts)
             self._bindings[starts, form] = binding

@@ -6,22 +6,23 @@ The figures are rounded from `python -m benchmarks.mpi methods --verbose`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
-from mpi4py import MPI
-
 from redist.backends.host import strided
-from redist.backends.host.copy import CACHE_BYTES, Array, copy
+from redist.backends.host.copy import CACHE_BYTES, Array
 from redist.backends.mpi import halos
 from redist.backends.mpi.agreement import Agreement
 from redist.backends.mpi.comm import Context, Work
 from redist.backends.mpi.halos import WIDENING, Extras
 from redist.backends.mpi.handles import Handles
 from redist.backends.mpi.messages import Load, Messages, RankStep
-from redist.backends.mpi.methods import sums
-from redist.backends.mpi.methods.binding import MOST_BOXES, Packing
+from redist.backends.mpi.methods.binding import MOST_BOXES
+from redist.backends.mpi.methods.datatypes import OPEN_MPI
 from redist.backends.mpi.methods.pipeline import DEPTH, Pipeline, Rings
-from redist.backends.mpi.methods.posted import KEPT_BINDINGS, Posted
+from redist.backends.mpi.methods.posted import Posted
+from redist.backends.mpi.methods.sums import AllReduce
 from redist.typesys.custom.layout import halo_of
 from redist.typesys.steps import SUMMING, AnyStep
 
@@ -35,17 +36,17 @@ class _Library(NamedTuple):
     run_seconds: float
     byte_seconds: float
     oversubscribed_byte_seconds: float  # where ranks share a core
-    packing: Packing
     cached_bytes: int  # of traffic, up to which its small fragments beat a stream's segments
 
 
-_OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, Packing(2**6, 2**12, 64), 2**23)
-_MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, Packing(1, 1, 2**14), 0)
-_LIBRARY = _OPEN_MPI if MPI.get_vendor()[0] == "Open MPI" else _MPICH
+_OPEN_MPI = _Library(2**12, 8e-9, 0.15e-9, 0, 2**23)
+_MPICH = _Library(2**14, 150e-9, 0.15e-9, 5e-9, 0)
+_LIBRARY = _OPEN_MPI if OPEN_MPI else _MPICH
 _STREAM_SECONDS, _SEGMENT_SECONDS = 140e-6, 10e-6  # of Python
 _LARGE_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 _PACKED_BYTES = 6 * CACHE_BYTES  # of all a rank's messages, if they are posted at once
 _SHORT_RUN_BYTES = 32  # NumPy packs such runs more quickly, even in cache
+_WAVES = 8  # a sum's messages may have so many times the room. MPI may buffer those that wait
 _FACE_RUN_BYTES = 1024  # a halo's faces with such runs need no packing
 
 _MAX_LANES = 8
@@ -55,9 +56,11 @@ _MIN_SLOT_BYTES = 64 * 1024  # rather fewer messages at a time than smaller segm
 
 def _method(asked: str | None, step: AnyStep, load: Load, room: int, context: Context) -> str:
     """`asked`, or else the quickest method; in either case one that `context` and `room` allow."""
+    streamed = "shared" if load.near else "packed"
+    if step.kind == "reduce_scatter" and load.total_bytes > _WAVES * min(room, _PACKED_BYTES):
+        return streamed
     if not load.peers or room <= min(load.message_bytes // 64, 4096):
         return "datatypes"  # there is nothing to pack, or the plan's bound leaves no room for it
-    streamed = "shared" if load.near else "packed"
     if asked in METHODS:
         return min(streamed, asked, key=METHODS.index)
     if load.far and load.message_bytes >= CACHE_BYTES:
@@ -113,10 +116,6 @@ def _rings(method: str, step: AnyStep, load: Load, room: int) -> Rings:
     return Rings(lanes, max(slot_bytes, itemsize))
 
 
-_BINDING_BYTES = 2**13  # the requests and views of a chunk, generously
-_REDUCTION_BYTES = 6 * CACHE_BYTES  # of scratch, for a sum by MPI's collectives
-
-
 _Run = Callable[[Sequence[Array], Sequence[Array], Array], Work]
 
 
@@ -139,78 +138,95 @@ class Loaded(NamedTuple):
     largest: Load  # over all ranks
 
 
-def make_stages(
-    context: Context,
-    agreement: Agreement,
-    steps: Sequence[Loaded],
-    method: str | None,
-    room: int,
-    spare: int,
-    owner: Handles,
-) -> list[Stage]:
-    """Collectively set up steps that may use `room` bytes for buffers and `spare` for Python's
-    objects. `owner` gets their MPI handles."""
-    ways = {(_method(method, p.step, load, room, context), load.far) for p, _, load in steps}
-    if len(ways) > 1 and any(chosen == "shared" for chosen, _ in ways):
-        room = room * 3 // 5  # they take turns in scratch, but shared rings stay beside it
-    spare //= max(len(steps), 1)
-    return [_stage(context, agreement, each, method, room, spare, owner) for each in steps]
+@dataclass
+class StageMaker:
+    """Collectively sets up steps by the method that is `asked` for, if any. `owner` gets their MPI
+    handles. They may use `room` bytes for buffers, and `spare` ones for Python's objects."""
 
+    context: Context
+    agreement: Agreement
+    asked: str | None
+    owner: Handles
 
-def _stage(
-    context: Context,
-    agreement: Agreement,
-    loaded: Loaded,
-    method: str | None,
-    room: int,
-    spare: int,
-    owner: Handles,
-) -> Stage:
-    (part, own, load), step = loaded, loaded.part.step
-    if step.kind == "unreduce":
-        return _new_addends(part)
-    messages, extras = part.messages, Extras()
-    if step.kind == "exchange_add":
-        extras = halos.addends(part, room // 2)
-        room = max(room - extras.piece, 0)
-    chosen = _method(method, step, load, room, context)
-    if _updates(step) and chosen == "datatypes" and load.total_bytes <= WIDENING * room:
-        messages, extras = halos.widened(part)
-        room -= extras.piece
-    inbox = -(-min(extras.nbytes, extras.piece) // 64) * 64
-    if step.kind in SUMMING:
-        if chosen == "datatypes":
-            return _reduction(context, agreement, part, room, owner)
-        return _streamed(context, agreement, part, load, chosen, room)
-    if chosen == "datatypes":
+    def stages(self, steps: Sequence[Loaded], room: int, spare: int) -> list[Stage]:
+        ways = {(self._method(part, load, room), load.far) for part, _, load in steps}
+        if len(ways) > 1 and any(method == "shared" for method, _ in ways):
+            room = room * 3 // 5  # they take turns in scratch, but shared rings stay beside it
+        return [self._stage(*each, room, spare // len(steps)) for each in steps]
+
+    def posted(self, part: RankStep, messages: Messages, extras: Extras, spare: int) -> Posted:
+        return self.owner.own(Posted(self.context, part, messages, extras, spare))
+
+    def _method(self, part: RankStep, load: Load, room: int) -> str:
+        return _method(self.asked, part.step, load, room, self.context)
+
+    def _stage(self, part: RankStep, own: Load, load: Load, room: int, spare: int) -> Stage:
+        step, messages, extras = part.step, part.messages, Extras()
+        if step.kind == "exchange_add":
+            extras = halos.addends(part, room // 2)
+            room = max(room - extras.piece, 0)
+        method = self._method(part, load, room)
+        if method != "datatypes":
+            return self._streamed(part, extras, load, method, room, spare)
+        room = min(room, _PACKED_BYTES) if step.kind in SUMMING else room
+        if step.kind == "all_reduce":
+            return self._all_reduce(part, room)
+        if step.kind == "reduce_scatter":
+            messages, extras = part.listed(part.copying), halos.addends(part, room * 3 // 4)
+            room = max(room - extras.inbox, 0)
+        elif step.kind == "unreduce":
+            extras = Extras(zeros=halos.zeros(part))
+        elif _updates(step) and load.total_bytes <= WIDENING * room:
+            messages, extras = halos.widened(part)
+            room -= extras.piece
         boxes = sum(len(m.boxes) for m in (*messages.sends, *messages.receives, *extras.sends))
         more = strided.size(box for m in extras.sends for box in m.boxes)
         more += 2 * strided.size(extras.blanks)  # sent and received
         aligned = own.total_bytes + more * step.dtype.itemsize + 64 * boxes
         packed_bytes = min(aligned, room, room if _updates(step) else _PACKED_BYTES)
-        posted = all_at_once(context, part, spare + room - packed_bytes, owner, messages, extras)
-        return Stage(posted, posted, inbox + packed_bytes)
-    copies, _, scratch_bytes, _ = _streamed(context, agreement, part, load, chosen, room)
-    sums = Posted(context, Messages([], [], ((), ())), extras, _LIBRARY.packing, spare, owner)
+        posted = self.posted(part, messages, extras, spare + room - packed_bytes)
+        return Stage(posted, posted, extras.inbox + packed_bytes)
 
-    def both(sources: Sequence[Array], targets: Sequence[Array], scratch: Array) -> Work:
-        yield from copies(sources, targets, scratch)
-        yield from sums(sources, targets, scratch)
+    def _streamed(
+        self, part: RankStep, extras: Extras, load: Load, method: str, room: int, spare: int
+    ) -> Stage:
+        step, context = part.step, self.context
+        rings = _rings(method, step, load, room)
+        shared = method == "shared" and context.reserve_shared(self.agreement, rings.one_way_bytes)
+        rings = rings if shared else _rings("packed", step, load, room)
+        scratch_bytes = rings.slot_bytes + 2 * rings.one_way_bytes * (load.far or not shared)
 
-    start = all_at_once(context, part, spare, owner, messages, extras)
-    if extras.piece:
-        return Stage(both, start, max(scratch_bytes, inbox))
-    return Stage(copies, start, scratch_bytes, method not in METHODS and _may_post(load, context))
+        def pipeline(messages: Messages, *, adds: bool) -> Pipeline:
+            addends, in_waves = part.places if adds else {}, load.peers > rings.lanes
+            return Pipeline(context, messages, rings, addends, in_waves=in_waves, shared=shared)
 
+        if step.kind == "all_reduce":
+            addends, totals = part.all_reduce_messages()
+            scatter, gather = pipeline(addends, adds=True), pipeline(totals, adds=False)
+            run = _in_turn(lambda a, b, slots: chain(scatter(a, b, slots), gather(b, b, slots)))
+        else:
+            run = _in_turn(pipeline(part.messages, adds=step.kind in SUMMING))
+        if step.kind in SUMMING:
+            return Stage(run, run, scratch_bytes)
+        start = self.posted(part, part.messages, extras, spare)
+        if not extras.piece:
+            may_post = self.asked not in METHODS and _may_post(load, context)
+            return Stage(run, start, scratch_bytes, may_post)
+        sums = self.posted(part, Messages([], []), extras, spare)
+        return Stage(
+            lambda *arrays: chain(run(*arrays), sums(*arrays)),
+            start,
+            max(scratch_bytes, extras.inbox),
+        )
 
-def all_at_once(
-    context: Context, part: RankStep, spare: int, owner: Handles, messages: Messages, extras: Extras
-) -> Posted:
-    """The method "datatypes" for any step but a collective sum. A rank sets it up alone."""
-    kept = KEPT_BINDINGS
-    if part.chunks.count > 1:  # each chunk has a binding of its own
-        kept = min(max(spare // _BINDING_BYTES, 1), kept)
-    return Posted(context, messages, extras, _LIBRARY.packing, spare, owner, kept)
+    def _all_reduce(self, part: RankStep, room: int) -> Stage:
+        step, context = part.step, self.context
+        comm = context.group(self.agreement, list(part.places), step.group_size, self.owner)
+        if comm is None:
+            return Stage(lambda *_: iter(()), lambda *_: iter(()))
+        how = comm, step.dtype.itemsize, room
+        run, start = (AllReduce(*how, blocking=b) for b in (not context.oversubscribed, False))
+        return Stage(_in_turn(run), _in_turn(start), run.scratch_bytes)
 
 
 def _in_turn(run: Callable[[Array, Array, Array], Work]) -> _Run:
@@ -221,58 +237,3 @@ def _in_turn(run: Callable[[Array, Array, Array], Work]) -> _Run:
             yield from run(source, target, scratch)
 
     return fields
-
-
-def _new_addends(part: RankStep) -> Stage:
-    (old, new), step = part.messages.kept, part.step
-
-    @_in_turn
-    def run(source: Array, target: Array, scratch: Array) -> Work:
-        if any(step.lost) or not new:
-            target[...] = 0
-        for pair in zip(strided.views(source, old), strided.views(target, new), strict=True):
-            copy(*pair)
-        return iter(())
-
-    return Stage(run, run)
-
-
-def _streamed(
-    context: Context, agreement: Agreement, part: RankStep, load: Load, method: str, room: int
-) -> Stage:
-    step = part.step
-    rings = _rings(method, step, load, room)
-    if method == "packed" or not context.reserve_shared(agreement, rings.one_way_bytes):
-        method, rings = "packed", _rings("packed", step, load, room)
-    scratch_bytes = rings.slot_bytes + 2 * rings.one_way_bytes * (load.far or method == "packed")
-
-    def pipeline(messages: Messages, *, adds: bool) -> Pipeline:
-        shared, in_waves = method != "packed", load.peers > rings.lanes
-        addends = part.places if adds else {}
-        return Pipeline(context, messages, rings, addends, in_waves=in_waves, shared=shared)
-
-    if step.kind != "all_reduce":
-        run = _in_turn(pipeline(part.messages, adds=step.kind == "reduce_scatter"))
-        return Stage(run, run, scratch_bytes)
-    addends, totals = part.all_reduce_messages()
-    scatter, gather = pipeline(addends, adds=True), pipeline(totals, adds=False)
-
-    @_in_turn
-    def both(source: Array, target: Array, scratch: Array) -> Work:
-        yield from scatter(source, target, scratch)
-        yield from gather(target, target, scratch)
-
-    return Stage(both, both, scratch_bytes)
-
-
-def _reduction(
-    context: Context, agreement: Agreement, part: RankStep, room: int, owner: Handles
-) -> Stage:
-    step = part.step
-    group = context.group(agreement, list(part.places), step.group_size, owner)
-    if group is None:
-        return Stage(lambda *_: iter(()), lambda *_: iter(()))
-    kind = sums.AllReduce if step.kind == "all_reduce" else sums.ReduceScatter
-    how = group, part.messages, step.dtype.itemsize, min(room, _REDUCTION_BYTES)
-    run, start = (kind(*how, blocking=each) for each in (not context.oversubscribed, False))
-    return Stage(_in_turn(run), _in_turn(start), run.scratch_bytes)

@@ -1,42 +1,36 @@
-"""The method "datatypes" for a step that adds: MPI's collectives bring the addends together.
+"""The method "datatypes" for an all-reduce: MPI's collectives bring the addends together.
 
-They go through scratch memory a segment at a time, and NumPy adds them in the group's order. MPI's
-own reductions would add in an order that depends on the library, the size and the kind of call.
+Those take few rounds, however large the group. The addends go through scratch memory a segment at
+a time, and NumPy adds them in the group's order. MPI's own reductions would add in an order that
+depends on the library, the size and the kind of call.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from redist.backends.host import copy, strided
+from redist.backends.host import copy
 from redist.backends.host.copy import Array
-from redist.backends.mpi.comm import Group, Work
-from redist.backends.mpi.messages import Messages
+from redist.backends.mpi.comm import Work
 
 _SMALL_BYTES = 32 * 1024  # of all addends together: a call then costs more than its bytes do
 
 
-class _Summing:
-    """Its scratch has two rows for each member, to send and to receive, within `room` if it can.
+class AllReduce:
+    """Each member adds a share of a segment. In a pair, or if it is small, each adds all of it.
 
-    If `blocking`, it waits inside MPI.
+    Its scratch has two rows for each member, to send and to receive, within `room` if it can. If
+    `blocking`, it waits inside MPI.
     """
 
-    def __init__(
-        self, group: Group, messages: Messages, itemsize: int, room: int, *, blocking: bool
-    ) -> None:
-        self._comm, self._blocking = group.comm, blocking
-        self._count, self._place = len(group.ranks), group.comm.rank
+    def __init__(self, comm: MPI.Intracomm, itemsize: int, room: int, *, blocking: bool) -> None:
+        self._comm, self._count, self._place, self._blocking = comm, comm.size, comm.rank, blocking
         self._row_bytes = max(room // (2 * self._count * itemsize), 1) * itemsize
         self.scratch_bytes = 2 * self._count * self._row_bytes
-        shares = {message.peer: message.boxes for message in messages.sends}
-        shares[group.ranks[self._place]] = messages.kept[0]
-        self._shares = [shares.get(rank, ()) for rank in group.ranks]
 
     def _call(
         self, blocking: Callable[..., None], start: Callable[..., MPI.Request], *buffers: Any
@@ -45,10 +39,6 @@ class _Summing:
             return [[start(*buffers)]]
         blocking(*buffers)
         return ()
-
-
-class AllReduce(_Summing):
-    """Each member adds a share of a segment. In a pair, or if it is small, each adds all of it."""
 
     def __call__(self, source: Array, target: Array, scratch: Array) -> Work:
         comm, count = self._comm, self._count
@@ -71,30 +61,6 @@ class AllReduce(_Summing):
                 _add(rows, total)
             else:
                 copy.unpack(total, scratch, 0)
-
-
-class ReduceScatter(_Summing):
-    def __call__(self, source: Array, target: Array, scratch: Array) -> Work:
-        comm, count, own, limit = self._comm, self._count, self._place, self._row_bytes
-        # Open MPI takes two buffers at one address for one in place, even if either is empty.
-        outbox, inbox = scratch[: count * limit], scratch[count * limit :]
-        boxes = (next(strided.views(source, share), source[:0]) for share in self._shares)
-        addends = [copy.typed(box, limit) for box in boxes]
-        for total, *batch in zip_longest(copy.typed(target, limit), *addends):
-            width, end = 0 if total is None else total.nbytes, 0
-            sent, received = [0] * count, [width] * count
-            for place, addend in enumerate(batch):
-                if addend is not None and place == own:
-                    copy.pack(addend, inbox, own * width)
-                    received[own] = 0
-                elif addend is not None:
-                    sent[place] = copy.pack(addend, outbox, end).nbytes
-                    end += sent[place]
-            starts = [place * width for place in range(count)]
-            sides = [outbox, sent, MPI.BYTE], [inbox, received, starts, MPI.BYTE]
-            yield from self._call(comm.Alltoallv, comm.Ialltoallv, *sides)
-            if total is not None:
-                _add(np.ndarray((count, total.size), total.dtype, inbox), total)
 
 
 def _add(stack: Array, total: Array) -> None:
