@@ -273,6 +273,25 @@ def test_uneven_tiles_inside_jit():
     np.testing.assert_array_equal(result, np.roll(numbers(13, 12), 5, 0)[:, 1:])
 
 
+@pytest.mark.parametrize("way", ["eager", "from NumPy", "jit"])
+def test_indices_of_a_whole_array_may_exceed_32_bits(way):
+    """No page of zeros is touched, and all devices share one tile."""
+    memory = np.zeros(2**32 + 64, "int8")
+    x = memory[-memory.ctypes.data % 64 :][: 2**32]
+    tile, start = x[5 * 2**29 :][: 2**29], 5 * 2**29 + 8
+    tile[8:24] = expected = np.arange(1, 17, dtype="int8")
+    if way != "from NumPy":
+        tiles = [jax.device_put(tile, device) for device in jax.devices()]
+        x = jax.make_array_from_single_device_arrays(x.shape, ROWS, tiles)
+
+    def move(x):
+        return redistribute(
+            x, ROWS, src=ROWS, via=lambda x: jax.lax.slice(x, [start], [start + 16])
+        )
+
+    assert_holds((jax.jit(move) if way == "jit" else move)(x), expected, ROWS)
+
+
 def test_leaves_may_be_renamed_dropped_repeated_or_left_alone():
     w, key = jax.device_put(numbers(8, 8), ROWS), jax.random.key(1)
     x = {

@@ -95,6 +95,8 @@ CHECKS = {
         "systems.the_collector_makes_no_mpi_call",
         "in_place.refusals_touch_nothing",
         "storage.paths_need_no_jax",
+        "storage.unused_corners_stay_zero",
+        "storage.each_field_of_a_record_has_its_byte_order",
         "storage.errors_reach_every_rank",
         "storage.buffers_keep_the_budget_at_any_size",
         # These import JAX, so they come after the check that nothing else does.

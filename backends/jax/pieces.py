@@ -92,7 +92,7 @@ def table(origins: Sequence[Origins]) -> Any:
     found = np.zeros((len(origins), 2, max(len(end) for ends in origins for end in ends)), np.int64)
     for i, end in np.ndindex(found.shape[:2]):
         found[i, end, : len(origins[i][end])] = origins[i][end]
-    return found.astype(jax.dtypes.canonicalize_dtype(int))
+    return found
 
 
 def origins_of(piece: PieceRun | None, origins: Any, i: int) -> Origins:

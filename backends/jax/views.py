@@ -133,10 +133,10 @@ class ViewTile(Tile):
         view, ids = access.view, devices.mesh.ids
         lowering = platforms.lowering_for(access.platform, access.types[0])
         form = lowering.tile(x.reshape(view.merged(x.shape)))
-        corner = [a + devices.own(b) for a, b in zip(origin, view.offsets(ids), strict=True)]
-        return cls(
-            form.array, shape, form, access, corner, list(map(devices.own, view.counts(ids)))
-        )
+        offsets = (devices.own(np.asarray(_wrapped(each))) for each in view.offsets(ids))
+        corner = [_wrapped(a) + b for a, b in zip(origin, offsets, strict=True)]
+        counts = list(map(devices.own, view.counts(ids)))
+        return cls(form.array, shape, form, access, corner, counts)
 
     @property
     def _own(self) -> Tile:
@@ -242,7 +242,7 @@ class ViewTile(Tile):
         view, first, ragged = self.access.view, list(self.corner), set()
         for k, (d, stride) in enumerate(zip(view.dims, view.strides, strict=True)):
             if stride:
-                first[d] += (start[k] + (window.extent[k] - 1) * (stride < 0)) * stride
+                first[d] += (start[k] + (window.extent[k] - 1) * (stride < 0)) * _wrapped(stride)
                 lengths = set(view.trips.partitions[k].lengths()) - {0}
                 ragged |= {d} if len(lengths) > 1 and window.extent[k] > 1 else set()
         lags = {}
@@ -259,6 +259,13 @@ class ViewTile(Tile):
                 index = start[k] + lax.broadcasted_iota(np.int32, window.extent, k)
                 real &= index < self.counts[k]
         return real
+
+
+def _wrapped(index: Any) -> Any:
+    """Indices of a whole array may exceed 32 bits. They wrap, and add up to one inside a tile."""
+    if isinstance(index, jax.Array):
+        return index
+    return np.asarray(index).astype(jax.dtypes.canonicalize_dtype(int)).tolist()
 
 
 def _plus(start: Start, at: Start) -> list[Any]:

@@ -27,6 +27,7 @@ from redist.backends.mpi.via import Parts, ViaProgram
 from redist.synthesis import Options, synthesize
 from redist.synthesis.via import ViaRequest
 from redist.typesys import AnyLayout, Layout, RedistError, subaxes
+from redist.typesys.custom.layout import halo_of
 from redist.typesys.errors import show
 from redist.typesys.trees import Numbered, filled, rebuilt
 from redist.typesys.via.moves import Typed
@@ -64,8 +65,8 @@ def load(source: Any, dst: Any, via: Any, comm: Any, given: dict[str, Any]) -> A
         team.votes.run(lambda: move({}, outs, only=parts[None]))
         _run(rounds, steps, budget, team)
         for out, layout in zip(outs, layouts, strict=True):
-            if out is not None and _is_later_addend(layout, team.rank):
-                out[...] = 0
+            if out is not None:
+                _clear(out, layout, team.rank)
         return filled(results.tree, outs)
 
 
@@ -184,8 +185,15 @@ def _summed(layout: Layout) -> Layout:
     return Layout(layout.mesh, layout.shape, layout.spec, split=layout.split)
 
 
-def _is_later_addend(layout: Layout, rank: int) -> bool:
-    return bool(layout.sums and subaxes.coordinate(layout.sums, layout.mesh.position(rank)))
+def _clear(tile: Array, layout: Layout, rank: int) -> None:
+    """Pieces fill all of a tile, but later addends and unused corners are to be zero."""
+    if layout.sums and subaxes.coordinate(layout.sums, layout.mesh.position(rank)):
+        tile[...] = 0
+    if (halo := halo_of(layout)) and not halo.corners:
+        dims = zip(halo.inside(rank), tile.shape, strict=True)
+        ghosts = [np.r_[: cut.start, cut.stop : size] for cut, size in dims]
+        for d, e in itertools.combinations(range(tile.ndim), 2):
+            np.moveaxis(tile, (d, e), (0, 1))[np.ix_(ghosts[d], ghosts[e])] = 0
 
 
 def _tree_map(function: Callable[[Keys, Any], Any], tree: Any, keys: Keys = ()) -> Any:

@@ -81,7 +81,10 @@ class Stored:
 
     def read(self, box: Ranges, out: Array | None = None) -> Array:
         with attempt(f"read {self.name}"):
-            return self._read(box, out)
+            slab = self._read(box, out)
+        if out is not None and out is not slab:
+            copy.copy(slab, out)
+        return slab
 
     def write(self, box: Ranges, slab: Array) -> None:
         with attempt(f"write {self.name}"):
@@ -113,11 +116,7 @@ class Sliced(Stored):
             slab = np.asarray(self._array[slabs.index(box) if self.shape else ()])
         if not np.can_cast(slab.dtype, self.dtype, "same_kind"):  # as netCDF's, if it is scaled
             raise RedistError(f"its dtype is {self.dtype}, but its slices have {slab.dtype}")
-        slab = slab.astype(self.dtype, copy=False).reshape(slabs.extent(box))
-        if out is None:
-            return slab
-        copy.copy(slab, out)
-        return out
+        return slab.astype(self.dtype, copy=False).reshape(slabs.extent(box))
 
     def _write(self, box: Ranges, slab: Array) -> None:
         with _ONE_AT_A_TIME:
@@ -140,7 +139,7 @@ class InFile(Stored):
         fortran: bool = False,
     ) -> None:
         super().__init__(name, shape, dtype, fortran=fortran)
-        self._file, self._offset, self._swapped = file, offset, not dtype.isnative
+        self._file, self._offset, self._held = file, offset, dtype
 
     def check(self) -> None:
         super().check()
@@ -155,14 +154,12 @@ class InFile(Stored):
         if slab is None or not slab.flags.c_contiguous:
             slab = np.empty(slabs.extent(box), self.dtype)
         self._transfer(os.preadv, box, slab)
-        slab = slab.byteswap(inplace=True) if self._swapped else slab
-        if out is not None and out is not slab:
-            copy.copy(slab, out)
+        if self._held != self.dtype:  # in a record, only some fields may be swapped
+            slab[...] = slab.view(self._held)
         return slab
 
     def _write(self, box: Ranges, slab: Array) -> None:
-        slab = slab.byteswap() if self._swapped else slab
-        self._transfer(os.pwritev, box, slab if slab.flags.c_contiguous else slab.copy())
+        self._transfer(os.pwritev, box, slab.astype(self._held, "C", copy=False))
 
     def _transfer(self, call: Any, box: Ranges, slab: Array) -> None:
         steps = strides.row_major(self.storage.shape, self.dtype.itemsize)
@@ -171,10 +168,8 @@ class InFile(Stored):
         offsets = strides.grid([range(0, count * step, step) for count, step in reversed(loops)])
         runs = slab.reshape(math.prod(slab.shape)).view(np.uint8).reshape(-1, length)
         for run, offset in zip(runs, offsets, strict=True):
-            done = 0
+            start, done = first + sum(offset), 0
             while done < length:
-                if not (
-                    count := call(self._file.fileno(), [run[done:]], first + sum(offset) + done)
-                ):
+                if not (count := call(self._file.fileno(), [run[done:]], start + done)):
                     raise RedistError("the file has been cut short")
                 done += count

@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from redist import CustomLayout, Layout, Mesh, load, save
+from redist import CustomLayout, Layout, Mesh, load, redistribute, save
 from redist._storage import pipeline
 from tests.on_mpi.support import (
     assert_same,
@@ -95,6 +95,27 @@ def partial_sums(comm):
     save(store := None if comm.rank else np.zeros_like(total), addend, src=sums, comm=comm)
     assert comm.rank or np.array_equal(store, total)
     assert np.array_equal(comm.allreduce(load(total, sums, comm=comm)), total)
+
+
+def unused_corners_stay_zero(comm):
+    rows, _ = transpose(comm)
+    whole = random_bits(rows.shape, "i4")
+    star = CustomLayout.with_halo(rows, [(1, 2), 1], periodic=True, corners=False)
+    wanted = redistribute(tile_of(whole, rows, comm.rank), star, src=rows, comm=comm)
+    assert_same(load(whole, star, comm=comm), wanted)
+
+
+def each_field_of_a_record_has_its_byte_order(comm):
+    rows, _ = transpose(comm)
+    whole = random_bits(rows.shape, "i4, i2")
+    tile = tile_of(whole, rows, comm.rank)
+    with shared_folder(comm) as folder:
+        if not comm.rank:
+            np.save(folder / "a.npy", whole.astype(">i4, <i2"))
+        comm.Barrier()
+        assert_same(load(folder / "a.npy", rows, comm=comm), tile)
+        save(np.load(folder / "a.npy", "r+"), tile[:, ::-1], src=rows, comm=comm)
+        assert np.array_equal(np.load(folder / "a.npy").astype(whole.dtype), whole[:, ::-1])
 
 
 class Flow(NamedTuple):
