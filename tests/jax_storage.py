@@ -96,6 +96,8 @@ with h5py.File(folder / f"{number}.h5", "w") as file:
     np.testing.assert_array_equal(file["x"], value * number)
 with pytest.raises(RedistError, match="is in memory, which several processes cannot write"):
     save(0 * value, x)
+with pytest.raises(RedistError, match="another plan, such as stores"):
+    save(Counted(0 * value, (8 << number, 8)), x)
 
 # A process without a tile has no part in it.
 second = NamedSharding(grid("auto", (2,), ("z",), [2, 3]), P("z"))
@@ -138,6 +140,7 @@ for arguments, message in [
     ((folder / "none" if number else path, whole), "none: No such file"),
     ((value[: 256 >> number], whole), "another plan"),
     ((Counted(value, (8 << number, 8)), whole), "another plan"),
+    ((np.asarray(value[:192], order="CF"[number]), whole), "another plan"),
     ((value, parallel if number else whole), "another plan"),
     ((Failing(value, after=2 if number else 99), parallel), "Input/output error"),
 ]:

@@ -63,9 +63,8 @@ def load(source: Any, dst: Any, via: Any, given: dict[str, Any]) -> Any:
                 with attempt(f"load {results.name}{ends.path_of(results.keys[j])}"):
                     wanted[j] = _wanted(results.made[j], target, side_for)
         linked = links.to_load(stores, {j: w.made for j, w in wanted.items()})
-        budget, loaded = Budget.of(team.options, (each.store for each in linked)), dict[int, Any]()
         _state(team, [w.side for w in wanted.values()], [w.made for w in wanted.values()])
-        team.votes.state("stores", store.digest([each.store.storage for each in linked]))
+        budget, loaded = _agreed(linked, team), dict[int, Any]()
         with _precision(each.store.dtype for each in linked):
             pipeline.run(list(_loading(linked, wanted, loaded, budget, team)), budget, team.votes)
         return outline.unflatten(map(loaded.get, range(len(targets))))
@@ -238,8 +237,8 @@ def save(target: Any, x: Any, via: Any, src: Any, given: dict[str, Any]) -> None
             ends.targets(target, results, jax.tree.leaves(x), team) as (stores, ranks),
             _precision(dtype for _, dtype in types),
         ):
-            linked, budget = links.to_save(stores, results.made), Budget.of(team.options, stores)
-            writers = tuple(processes[rank] for rank in ranks)
+            linked = links.to_save(stores, results.made)
+            budget, writers = _agreed(linked, team), tuple(processes[rank] for rank in ranks)
             stager = Stager([d for d in everyone if d.process_index in writers], budget)
             stages = _saving(linked, values, described, writers, stager, team)
             pipeline.run(list(stages), budget, team.votes)
@@ -327,6 +326,13 @@ def _state(team: Team, sides: Sequence[Sharded], made: Sequence[Pieced]) -> None
         spread = [words[side] for side in sides if side.sharding.num_devices > 1]
         team.votes.state("shardings", store.digest(spread))
         team.votes.state("arrays or via", store.digest(made))
+
+
+def _agreed(linked: Sequence[Linked], team: Team) -> Budget:
+    """The budget for these stores. Their rounds must be the same in all processes."""
+    stores = [each.store for each in linked]
+    team.votes.state("stores", store.digest([(s.storage, s.dtype, s.fortran) for s in stores]))
+    return Budget.of(team.options, stores)
 
 
 def _precision(types: Iterable[DType]) -> Any:
