@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
-from redist._audit.parts import Part, readers
+from redist._audit.parts import Part
 from redist._xla.frames import Frame, Stack, in_scopes, is_users, users_frame
 from redist._xla.hlo import HloCollective
 from redist._xla.hlo_parser import Instruction
@@ -88,7 +88,7 @@ def _near(starts: Sequence[Instruction], side: str) -> Iterator[Instruction]:
                 seen.add(near)
                 queue.append(near)
                 if side == "users" and near.opcode == "fusion":  # it has its last operation's line
-                    inner = readers(near, value)
+                    inner = near.readers(value)
                     yield from (reader for reader in inner if reader.opcode not in PASS_ON)
                     yield from _near(inner, "users")
                 if near.opcode not in PASS_ON:

@@ -6,12 +6,11 @@ It combines them into one of tuples, or on a GPU by concatenating the arrays and
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from redist._xla.hlo import HloCollective
-from redist._xla.hlo_parser import Instruction, array, elements, size_bytes
+from redist._xla.hlo_parser import Instruction, arrays, elements, size_bytes
 
 
 class Part(NamedTuple):
@@ -40,35 +39,26 @@ def parts(collective: HloCollective) -> list[Part]:
         found = list(_of_concatenation(operands[0], ends)) * (collective.kind != "all-gather")
     total = sum(part.share for part in found)
     if not total:
-        return [Part((operands or [outer])[0], [outer], 1, array(collective.shape))]
+        return [Part((operands or [outer])[0], [outer], 1, _array(collective.shape))]
     return [part._replace(share=part.share / total) for part in found]
-
-
-def readers(user: Instruction, value: Instruction) -> list[Instruction]:
-    """What reads `value` for `user`: that itself, or if it is a fusion, instructions inside it."""
-    if user.opcode != "fusion":
-        return [user]
-    place = str(user.operands.index(value))
-    inner = (i for i in user.callees[0].instructions if i.opcode == "parameter")
-    return [reader for i in inner if i.literal == place for reader in i.users]
 
 
 def _of_tuple(collective: Instruction, ends: list[Instruction]) -> Iterator[Part]:
     picks = [user for end in ends for user in end.users]
     for i, shape in enumerate(elements(collective.shape)):
         results = [pick for pick in picks if pick.attribute("index") in (str(i), None)]
-        yield Part(collective.operands[i], results, size_bytes(shape), array(shape))
+        yield Part(collective.operands[i], results, size_bytes(shape), _array(shape))
 
 
 def _of_concatenation(operand: Instruction, ends: list[Instruction]) -> Iterator[Part]:
     joined = operand.callees[0].root if operand.opcode == "fusion" else operand
-    is_flat = re.match(r"\w+\[\d+\]", joined.shape)
-    if joined.opcode != "concatenate" or joined.op_name or not is_flat:  # the user's has a name
+    # The user's has a name.
+    if joined.opcode != "concatenate" or joined.op_name or len(joined.dims) != 1:
         return
-    uses = [(user, reader) for end in ends for user in end.users for reader in readers(user, end)]
+    uses = [(user, reader) for end in ends for user in end.users for reader in user.readers(end)]
     start = 0
     for piece in joined.operands:
-        stop = start + int(re.findall(r"\[(\d+)\]", piece.shape)[0])
+        stop = start + piece.dims[0]
         cuts = (use for use in uses if f"slice={{[{start}:{stop}]}}" in use[1].attributes)
         results = [user if cut is cut.computation.root else cut for user, cut in cuts]
         while joined is not operand and piece.operands and not piece.op_name:
@@ -76,12 +66,17 @@ def _of_concatenation(operand: Instruction, ends: list[Instruction]) -> Iterator
         if joined is not operand and piece.opcode == "parameter":
             piece = operand.operands[int(piece.literal)]
         sizes = _before_flattening(piece, stop - start)
-        yield Part(piece, results, stop - start, (array(joined.shape)[0], sizes))
+        yield Part(piece, results, stop - start, (_array(joined.shape)[0], sizes))
         start = stop
 
 
 def _before_flattening(piece: Instruction, count: int) -> tuple[int, ...]:
-    while piece.opcode == "bitcast" and len(array(piece.shape)[1]) == 1:
+    while piece.opcode == "bitcast" and len(piece.dims) == 1:
         piece = piece.operands[0]
-    _, sizes = array(piece.shape)
-    return sizes if math.prod(sizes) == count else (count,)
+    return piece.dims if math.prod(piece.dims) == count else (count,)
+
+
+def _array(shape: str) -> tuple[str, tuple[int, ...]]:
+    """The element type and the sizes of a shape's first array. Equal ones are stacked."""
+    first, *rest = [each[:2] for each in arrays(shape)] or [("", ())]
+    return (first[0], (1 + len(rest), *first[1])) if set(rest) == {first} else first

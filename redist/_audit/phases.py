@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from redist._audit.blame import ASKS, FARTHEST, PASS_ON
-from redist._audit.parts import Part, readers
+from redist._audit.parts import Part
 from redist._xla.hlo import HloCollective
 from redist._xla.hlo_parser import Instruction
 
@@ -39,7 +39,7 @@ def _phase(instruction: Instruction) -> bool | None:
 
 def _users(value: Instruction) -> Iterator[Instruction]:
     for user in value.users:
-        yield from [r for r in readers(user, value) if _phase(r) is not None] or [user]
+        yield from [r for r in user.readers(value) if _phase(r) is not None] or [user]
 
 
 def _nearest(

@@ -11,10 +11,10 @@ import functools
 import math
 import re
 
-from redist._audit.parts import Part, readers
+from redist._audit.parts import Part
 from redist._xla import hlo_loops
 from redist._xla.hlo import HloCollective
-from redist._xla.hlo_parser import Computation, Instruction, elements, size_bytes
+from redist._xla.hlo_parser import Computation, Instruction, arrays, elements, size_bytes
 
 _PRODUCT_CALLS = re.compile(r"cublas|cudnn|gemm|matmul|conv|triton|mosaic|tpu_custom_call", re.I)
 
@@ -68,14 +68,12 @@ class Waste:
         """A fusion or a loop may slice an array before it does anything else."""
         if user.opcode not in ("fusion", "call", "while"):
             return sizes
-        body, runs = hlo_loops.calls(user)[-1]
-        place = str(user.operands.index(value))
-        [given] = (i for i in body.instructions if i.opcode == "parameter" and i.literal == place)
+        given = user.parameter(value)
         if given not in self._kept:
-            self._follow(body)
+            self._follow(given.computation)
         if user.opcode != "while":
             return self._kept[given]
-        trips = math.inf if hlo_loops.trips(user) is None else runs
+        trips = math.inf if (known := hlo_loops.trips(user)) is None else known
         pairs = zip(self._kept[given], self._kept[user], strict=True)
         return [max(each * trips if each else 0, after) for each, after in pairs]
 
@@ -89,7 +87,7 @@ class Waste:
 
 def _sliced(user: Instruction, value: Instruction) -> float:
     """The elements that `user` takes of `value` by slices at fixed places."""
-    return sum(_sizes(reader)[0] for reader in readers(user, value) if reader.opcode == "slice")
+    return sum(_sizes(reader)[0] for reader in user.readers(value) if reader.opcode == "slice")
 
 
 def _is_passed_on(value: Instruction, root: Instruction) -> bool:
@@ -104,5 +102,4 @@ def _is_passed_on(value: Instruction, root: Instruction) -> bool:
 
 def _sizes(value: Instruction) -> list[float]:
     """The elements of each part of a tuple, or of the one array."""
-    arrays = (re.findall(r"\[([\d,<=]*)\]", part) for part in elements(value.shape))
-    return [sum(math.prod(map(int, re.findall(r"\d+", dims))) for dims in a) for a in arrays]
+    return [sum(math.prod(each.dims) for each in arrays(part)) for part in elements(value.shape)]

@@ -5,7 +5,6 @@ as its dearest branch.
 """
 
 import math
-import re
 
 from redist._xla.hlo_loops import calls
 from redist._xla.hlo_parser import Computation, Instruction, parse
@@ -23,15 +22,14 @@ def _total(computation: Computation) -> int:
 def _flops(op: Instruction) -> int:
     name = op.attribute("custom_call_target") or op.opcode
     if name == "dot" or name.startswith("__cublas"):
-        left = _dims(op.operands[0])
-        contracted = _numbers(r'lhs_contracting_dim(?:s=\{|ensions":\[)(.*?)[}\]]', op.attributes)
-        return 2 * math.prod(_dims(op)) * math.prod(left[d] for d in contracted)
+        contracted = op.numbers(r'lhs_contracting_dim(?:s=\{|ensions":\[)(.*?)[}\]]')
+        return 2 * math.prod(op.dims) * math.prod(op.operands[0].dims[d] for d in contracted)
     if name == "convolution" or name.startswith("__cudnn$conv"):
         return _convolution(op, name)
     if name == "fft":
         # The customary 5 n log2(n), and half of that for n real numbers.
-        length = math.prod(_numbers(r"fft_length=\{(.*?)\}", op.attributes))
-        points = max(math.prod(_dims(op)), math.prod(_dims(op.operands[0])))
+        length = math.prod(op.numbers(r"fft_length=\{(.*?)\}"))
+        points = max(math.prod(op.dims), math.prod(op.operands[0].dims))
         is_real = "R" in str(op.attribute("fft_type"))
         return round((2.5 if is_real else 5) * points * math.log2(length))
     each = [runs * _total(callee) for callee, runs in calls(op)]
@@ -45,16 +43,6 @@ def _convolution(op: Instruction, name: str) -> int:
         output = op.operands[0]
     elif name.endswith("BackwardFilter"):
         output, kernel = kernel, output
-    features = _dims(kernel)[str(op.attribute("dim_labels")).partition("_")[2].index("o")]
-    holes = math.prod(_numbers(r"lhs_dilate=([\dx]+)", op.attributes))
-    return 2 * math.prod(_dims(output)) * math.prod(_dims(kernel)) // (features * holes)
-
-
-def _dims(value: Instruction) -> list[int]:
-    """Of a library's call, those of the result that comes before its scratch memory."""
-    return _numbers(r"\[(.*?)\]", value.shape)
-
-
-def _numbers(pattern: str, text: str) -> list[int]:
-    match = re.search(pattern, text)
-    return [int(n) for n in re.findall(r"\d+", match[1])] if match else []
+    features = kernel.dims[str(op.attribute("dim_labels")).partition("_")[2].index("o")]
+    holes = math.prod(op.numbers(r"lhs_dilate=([\dx]+)"))
+    return 2 * math.prod(output.dims) * math.prod(kernel.dims) // (features * holes)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.errors import JaxRuntimeError
 
-from redist._xla import arithmetic, counters, hlo
+from redist._xla import arithmetic, counters, hlo, hlo_loops
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,14 +60,17 @@ class Figures:
 
     @property
     def traffic_bytes(self) -> int:
-        return 0 if self.text and hlo.is_silent(self.text) else max(self.traffic.received)
+        return max(self.traffic.received)
 
     @functools.cached_property
     def long_run_bytes(self) -> int:
         """The traffic if every loop of unknown trips ran `counters.LONG` times."""
-        if not self.text or not self.traffic.doubts:
-            return self.traffic_bytes
-        return max(hlo.read(self.text, counters.LONG).received)
+
+        def in_the_long_run(each: hlo.HloCollective) -> list[int]:
+            trips = counters.LONG ** sum(map(hlo_loops.is_open_ended, each.path))
+            return [trips * n for n in each.received]
+
+        return int(self.traffic.total(in_the_long_run).max())
 
     @functools.cached_property
     def flops(self) -> int:

@@ -24,7 +24,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redist._xla import hlo_loops
-from redist._xla.hlo_parser import Computation, Instruction, elements, parse, size_bytes
+from redist._xla.hlo_parser import (
+    Computation,
+    HloModule,
+    Instruction,
+    elements,
+    numbers,
+    parse,
+    size_bytes,
+)
 from redist.typesys.interop import RECEIVED, UNTOLD
 
 KINDS = (
@@ -50,6 +58,8 @@ _GROUPS = re.compile(
     rf"|\[\d+,(?P<size>\d+)\]<=(?P<iota>{_IOTA})"
     rf"|mesh\[(?P<mesh>.*?)\](?:, device_ids=\((?P<ids>{_IOTA}|[\d,]+)\))? \{{(?P<axes>.*?)\}})"
 )
+
+_OPEN_ENDED = "has collectives and an unknown number of trips; it counts as one"
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -137,24 +147,11 @@ class Traffic(NamedTuple):
         return below(self.collectives, 0)
 
 
-def read(hlo_text: str, unknown_trips: int | None = None) -> Traffic:
-    """A loop whose trips are unknown runs once, or `unknown_trips` times."""
+def read(hlo_text: str) -> Traffic:
     module = parse(hlo_text)
-    reader = _TrafficReader(module.devices, module.partitions, unknown_trips)
+    reader = _TrafficReader(module)
     received = tuple(reader.computation(module.entry, 1, ()).tolist())
     return Traffic(received, reader.collectives, tuple(dict.fromkeys(reader.doubts)))
-
-
-def is_silent(hlo_text: str) -> bool:
-    """Whether a program plainly has no traffic, which is quicker to see than to `read`."""
-    marks = (
-        "replica_groups",
-        "source_target_pairs",
-        "recv",
-        "has_communication",
-        "collective_meta",
-    )
-    return not any(mark in hlo_text for mark in (*marks, *KINDS, RECEIVED))
 
 
 def traffic_bytes(hlo_text: str) -> int:
@@ -178,8 +175,8 @@ def collectives(hlo_text: str) -> list[HloCollective]:
 class _TrafficReader:
     """Each method returns the bytes that each device receives in one run of what it is given."""
 
-    def __init__(self, devices: int, partitions: int, unknown_trips: int | None = None) -> None:
-        self.devices, self.partitions, self.unknown_trips = devices, partitions, unknown_trips
+    def __init__(self, module: HloModule) -> None:
+        self.devices, self.partitions = module.devices, module.partitions
         self.collectives: list[HloCollective] = []
         self.doubts: list[str] = []
 
@@ -187,52 +184,49 @@ class _TrafficReader:
         self, computation: Computation, count: int, callers: tuple[Instruction, ...]
     ) -> NDArray[np.int64]:
         # Python's integers, as a few long loops inside each other would overflow NumPy's.
-        total, caller = np.zeros(self.devices, object), callers[-1] if callers else None
-        # A TPU's reduce-scatter is a fusion of an all-reduce and a slice, known by its name.
-        names = (computation.name, caller.name if caller else "")
-        scatters = any(name.startswith("all-reduce-scatter") for name in names)
+        total = np.zeros(self.devices, object)
         for instruction in _without_repeats(computation.instructions):
             path = (*callers, instruction)
             if _is_collective(instruction):
-                kind, shape = instruction.opcode, _result(instruction)
-                groups = self._groups(instruction)
-                if instruction.attribute(RECEIVED):
-                    kind, shape = "direct-copy", elements(shape)[0]
-                    received = self._direct(instruction, size_bytes(shape))
-                else:
-                    received = self._collective(instruction, groups)
-                if caller and scatters and kind == "all-reduce":
-                    kind, shape, received = "reduce-scatter", caller.shape, -(-received // 2)
-                shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", shape)
-                each, counted = tuple(received.tolist()), np.ones(self.devices, bool)
-                found = HloCollective(kind, shape, each, count, path, counted, groups or ())
-                self.collectives.append(found)
-                total += received
-            elif instruction.callees:
-                total += self.calls(path, count)
+                total += self._collective(path, count)
+            elif instruction.opcode == "conditional":
+                total += self._conditional(path, count)
+            else:
+                for callee, n in hlo_loops.calls(instruction):
+                    total += n * (inside := self.computation(callee, count * n, path))
+                    if inside.any() and hlo_loops.is_open_ended(instruction):
+                        self._doubt(instruction, _OPEN_ENDED)
         return total
 
-    def calls(self, path: tuple[Instruction, ...], count: int) -> NDArray[np.int64]:
-        caller, totals, found = path[-1], [], []
-        for callee, n in hlo_loops.calls(caller, self.unknown_trips):
-            first = len(self.collectives)
-            totals.append(n * self.computation(callee, count * n, path))
-            found.append(self.collectives[first:])
-        each = np.array(totals)
-        for branch, collectives in enumerate(found if caller.opcode == "conditional" else ()):
-            for collective in collectives:
-                collective.counted[each.argmax(0) != branch] = False
-        if caller.opcode == "conditional" and (each != each[0]).any():
-            self._doubt(caller, "has branches that move different amounts; the dearest counts")
-        if caller.opcode == "while" and each.any() and hlo_loops.trips(caller) is None:
-            n_trips = self.unknown_trips or "one"
-            self._doubt(
-                caller, f"has collectives and an unknown number of trips; it counts as {n_trips}"
-            )
-        received: NDArray[np.int64] = each.max(0) if caller.opcode == "conditional" else each.sum(0)
+    def _conditional(self, path: tuple[Instruction, ...], count: int) -> NDArray[np.int64]:
+        first, depth, branches = len(self.collectives), len(path), path[-1].callees
+        each = np.array([self.computation(branch, count, path) for branch in branches])
+        for found in self.collectives[first:]:
+            found.counted[each.argmax(0) != branches.index(found.path[depth].computation)] = False
+        if (each != each[0]).any():
+            self._doubt(path[-1], "has branches that move different amounts; the dearest counts")
+        return np.asarray(each.max(0))
+
+    def _collective(self, path: tuple[Instruction, ...], count: int) -> NDArray[np.int64]:
+        own = path[-1]
+        kind, shape, groups = own.opcode, _result(own), self._groups(own)
+        if own.attribute(RECEIVED):
+            kind, shape = "direct-copy", elements(shape)[0]
+            received = self._direct(own, size_bytes(shape))
+        else:
+            received = self._received(own, groups)
+        # A TPU's reduce-scatter is a fusion of an all-reduce and a slice, known by its name.
+        names = (own.computation.name, *(caller.name for caller in path[-2:-1]))
+        if kind == "all-reduce" and any(name.startswith("all-reduce-scatter") for name in names):
+            kind, shape, received = "reduce-scatter", path[-2].shape, -(-received // 2)
+        shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", shape)
+        each, counted = tuple(received.tolist()), np.ones(self.devices, bool)
+        self.collectives.append(
+            HloCollective(kind, shape, each, count, path, counted, groups or ())
+        )
         return received
 
-    def _collective(self, instruction: Instruction, groups: Groups | None) -> NDArray[np.int64]:
+    def _received(self, instruction: Instruction, groups: Groups | None) -> NDArray[np.int64]:
         kind, size = instruction.opcode, size_bytes(_result(instruction))
         if kind not in KINDS:
             self._doubt(instruction, "communicates in an unknown way; it counts as its result")
@@ -331,7 +325,7 @@ def _without_repeats(instructions: list[Instruction]) -> Iterator[Instruction]:
 def _spelled(lists: str | None, size: str, iota: str, mesh: str, ids: str, axes: str) -> Groups:
     """From the parts of `_GROUPS`, of which only those of one form are given."""
     if lists is not None:
-        return tuple(map(_numbers, re.findall(r"\{([\d, ]+)\}", lists)))
+        return tuple(map(numbers, re.findall(r"\{([\d, ]+)\}", lists)))
     table = _devices(iota).reshape(-1, int(size)) if iota else _along(axes, mesh, ids)
     return tuple(map(tuple, table.tolist()))
 
@@ -354,10 +348,6 @@ def _along(axes: str, mesh: str, ids: str | None) -> NDArray[np.int64]:
 def _devices(text: str) -> NDArray[np.int64]:
     """A list of devices, or a transposed count of them such as `[4,2]T(1,0)`."""
     if not text.startswith("["):
-        return np.array(_numbers(text))
-    shape, _, order = map(_numbers, text.partition("T"))
+        return np.array(numbers(text))
+    shape, _, order = map(numbers, text.partition("T"))
     return np.arange(math.prod(shape)).reshape(shape).transpose(order or range(len(shape))).ravel()
-
-
-def _numbers(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)))

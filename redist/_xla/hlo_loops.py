@@ -12,16 +12,15 @@ from redist._xla.hlo_parser import Computation, Instruction
 _SAME_VALUE = ("copy", "bitcast", "reshape", "done", "opt-barrier")
 
 
-def calls(
-    instruction: Instruction, unknown_trips: int | None = None
-) -> list[tuple[Computation, int]]:
-    """Each callee with its runs. A loop of unknown trips runs once, or `unknown_trips` times."""
-    if instruction.opcode != "while":
+def calls(instruction: Instruction) -> list[tuple[Computation, int]]:
+    """Each callee with its runs. A loop of unknown trips runs once."""
+    if instruction.opcode != "while" or (n := trips(instruction)) is None:
         return [(callee, 1) for callee in instruction.callees]
-    condition, body = instruction.callees
-    if (n := trips(instruction)) is None:
-        n = unknown_trips
-    return [(condition, 1), (body, 1)] if n is None else [(condition, n + 1), (body, n)]
+    return list(zip(instruction.callees, (n + 1, n), strict=True))
+
+
+def is_open_ended(instruction: Instruction) -> bool:
+    return instruction.opcode == "while" and trips(instruction) is None
 
 
 def trips(loop: Instruction) -> int | None:

@@ -7,9 +7,11 @@ operation once.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.+?) ([a-z][a-z\d\-]*)(\(.*)")
@@ -41,6 +43,25 @@ class Instruction:
         match = re.search(rf'\b{name}="?([\w.$\-]+)', self.attributes)
         return match[1] if match else None
 
+    def numbers(self, pattern: str) -> tuple[int, ...]:
+        """Those in the first group of `pattern`, if the attributes have it."""
+        match = re.search(pattern, self.attributes)
+        return numbers(match[1]) if match else ()
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """Of its first array, which in a library's call comes before the scratch memory."""
+        return arrays(self.shape)[0].dims
+
+    def parameter(self, operand: Instruction) -> Instruction:
+        """What stands for `operand` inside a fusion, a call or a loop's body."""
+        place, inside = str(self.operands.index(operand)), self.callees[-1].instructions
+        return next(i for i in inside if i.opcode == "parameter" and i.literal == place)
+
+    def readers(self, operand: Instruction) -> list[Instruction]:
+        """What reads `operand` here: this itself, or if it is a fusion, instructions inside it."""
+        return self.parameter(operand).users if self.opcode == "fusion" else [self]
+
 
 @dataclass(eq=False)
 class Computation:
@@ -49,15 +70,16 @@ class Computation:
     root: Instruction = field(repr=False)
 
 
-@dataclass(frozen=True)
-class HloModule:
+class HloModule(NamedTuple):
     entry: Computation
-    replicas: int
+    devices: int
     partitions: int
 
-    @property
-    def devices(self) -> int:
-        return self.replicas * self.partitions
+
+class HloArray(NamedTuple):
+    dtype: str
+    dims: tuple[int, ...]
+    bits: int
 
 
 _UNDEFINED = Instruction("", "", "undefined", "", "", "", [], [])
@@ -87,7 +109,8 @@ def parse(text: str) -> HloModule:
     if entry is None:
         raise ValueError(f"expected the HLO text of a compiled program, got {header[:60]!r}")
     sizes = dict(re.findall(r"(num_partitions|replica_count)=(\d+)", header))
-    return HloModule(entry, int(sizes.get("replica_count", 1)), int(sizes.get("num_partitions", 1)))
+    partitions = int(sizes.get("num_partitions", 1))
+    return HloModule(entry, int(sizes.get("replica_count", 1)) * partitions, partitions)
 
 
 def _instruction(
@@ -151,18 +174,20 @@ def elements(shape: str) -> list[str]:
     return [element.strip() for element in found]
 
 
-def array(shape: str) -> tuple[str, tuple[int, ...]]:
-    """The element type and the sizes of a shape's first array. Equal ones are stacked."""
-    found = [(name, sizes) for name, _, sizes, _ in _ARRAY.findall(shape)] or [("", "")]
-    (name, sizes), equal = found[0], len(found) > 1 and len(set(found)) == 1
-    return name, (len(found),) * equal + tuple(map(int, re.findall(r"\d+", sizes)))
-
-
-def size_bytes(shape: str) -> int:
-    total = 0
-    for _, width, dimensions, layout in _ARRAY.findall(shape):
+@functools.lru_cache(maxsize=1024)
+def arrays(shape: str) -> tuple[HloArray, ...]:
+    found = []
+    for dtype, width, dims, layout in _ARRAY.findall(shape):
         # A type narrower than a byte fills one, unless its layout packs it.
         packed = re.search(r"E\((\d+)\)", layout)
         bits = int(packed[1]) if packed else max(int(width or 8), 8)
-        total += -(-bits * math.prod(map(int, re.findall(r"\d+", dimensions))) // 8)
-    return total
+        found.append(HloArray(dtype, numbers(dims), bits))
+    return tuple(found)
+
+
+def size_bytes(shape: str) -> int:
+    return sum(-(-each.bits * math.prod(each.dims) // 8) for each in arrays(shape))
+
+
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
