@@ -50,8 +50,8 @@ def audit(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     has_pass = switch.around() is not None
     if isinstance(jitted := call.jitted, wrapper.Jitted):
         call, setting, has_pass = call._replace(jitted=jitted.plain), jitted.setting, True
-    heard: list[outcome.Heard] = []
-    with switch.on(replace(setting, listener=lambda *told: heard.append(outcome.Heard(*told)))):
+    heard: list[Any] = []
+    with switch.on(replace(setting, listener=heard.append)):
         compiled = call.compile()
     last = heard[-1]  # tracing may have compiled other programs
     heard.clear()  # JAX's caches keep the listener

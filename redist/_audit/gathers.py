@@ -39,13 +39,13 @@ class _Cause(NamedTuple):
 _FOR_A_PRODUCT = _Cause(_CHEAPEST)
 
 
-def reasons(program: Program, verdict: Verdict, rows: Iterable[Collective]) -> dict[str, str]:
+def reasons(program: Program, rows: Iterable[Collective]) -> dict[str, str]:
     """For each line that is worth a note, the dearest last."""
     if not (lines := by_line(row for row in rows if row.kind == "all-gather")):
         return {}
     with working_on(program.plain):
-        draft = program.draft if verdict.ideal else None
-        found = list(_Gathers(draft, verdict).causes()) if draft else []
+        draft, verdict = program.draft, program.verdict
+        found = list(_Gathers(draft, verdict).causes()) if draft and verdict.ideal else []
         found += _written(program.plain)
     causes, said = defaultdict[str, list[_Cause]](list), {}
     for near, cause in found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -20,7 +20,6 @@ from redist._pass.entry.contest import Verdict
 from redist._pass.entry.program import Program
 from redist._pass.search.graph import Graph
 from redist._xla import locations, mlir
-from redist._xla.compiling import Compile
 from redist._xla.figures import Figures
 from redist._xla.frames import users_frame
 from redist._xla.sdy import RESHARD, sharding_of, working_on
@@ -29,17 +28,8 @@ from redist.typesys.text.printing import format_bytes
 _NOTABLE = 0.05  # the least share of a program's traffic for which a line is called costly
 
 
-class Heard(NamedTuple):
-    """What the pass tells of a program, with a way to `compile` others as it did."""
-
-    program: Program
-    verdict: Verdict
-    compile: Compile
-    options: Any
-
-
-def report(heard: Heard, compiled: Any, has_pass: bool) -> Report:
-    program, verdict, draft = heard.program, heard.verdict, heard.program.draft
+def report(program: Program, compiled: Any, has_pass: bool) -> Report:
+    verdict, draft = program.verdict, program.draft
     ours, found = Figures.of(compiled), list(_reshards(program))
     xla = verdict.xla if verdict.planned else ours
     meshes = [*ours.meshes, *(draft.planner.meshes.values() if draft else ())]
@@ -49,7 +39,7 @@ def report(heard: Heard, compiled: Any, has_pass: bool) -> Report:
 
     left = sum(bool(row.plan) and not planned for row, planned in found)
     notes = [
-        *_about_lines(program, verdict, read),
+        *_about_lines(program, read),
         *program.notes,
         *_about_the_contest(verdict, read, left),
         *read.notes,
@@ -59,7 +49,7 @@ def report(heard: Heard, compiled: Any, has_pass: bool) -> Report:
     now = ours if has_pass else xla
     if not (draft and now and now.traffic_bytes):
         return read
-    trials = Trials(draft, heard.compile, heard.options, program.devices[0], compiled)
+    trials = Trials(program, draft, compiled)
     named = (s.mesh for s in ours.shardings)
     editor = Editor(program.original, [jax.sharding.get_abstract_mesh(), *named])
     return replace(read, _later=Later(None, Adviser(read, now, ours, trials, editor, fabric)))
@@ -78,8 +68,8 @@ def _about_the_contest(verdict: Verdict, read: Report, left: int) -> Iterator[st
         )
 
 
-def _about_lines(program: Program, verdict: Verdict, read: Report) -> Iterator[str]:
-    stay = gathers.reasons(program, verdict, read.collectives)
+def _about_lines(program: Program, read: Report) -> Iterator[str]:
+    stay = gathers.reasons(program, read.collectives)
     for line, times in _costly(program.draft.graph, read) if program.draft else ():
         if line not in stay:
             yield f"{line}: this moves {times:.1f} times its tiles."
@@ -106,7 +96,7 @@ def _costly(graph: Graph, report: Report) -> Iterator[tuple[str, float]]:
 
 def _reshards(program: Program) -> Iterator[tuple[Reshard, bool]]:
     """Those that run and move data, each with whether the pass has taken it from XLA."""
-    if (remarks := program.remarks) is None:
+    if not (program.draft and (remarks := program.draft.remarks)):
         return
     for move in (move for move in remarks.moves if move.site.count):
         plan, reason = remarks.plan(move)

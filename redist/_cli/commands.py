@@ -3,19 +3,20 @@
 import contextlib
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import redist
 from redist._audit.report import comparison, reportfile
-from redist._audit.report.rows import ReportData
 from redist._cli import ends, explanations, flags, logs
 from redist.synthesis import Plan
 from redist.typesys import RedistError, limits
 from redist.typesys.errors import printable
 from redist.typesys.text import printing
 from redist.typesys.text.pictures import svg, terminal
+
+T = TypeVar("T")
 
 
 def plan(arguments: Namespace) -> int:
@@ -52,17 +53,11 @@ def explain(arguments: Namespace) -> int:
 def verify(arguments: Namespace) -> int:
     from redist._verify import prove
 
-    name = _name(arguments.file)
-    with _opened(arguments.file) as stream:
-        text = stream.read(limits.FILE + 1)
-    try:
-        found = Plan.from_json(text)
-    except RedistError as error:
-        raise RedistError(f"{name}: {error}") from None
+    found = _loaded(arguments.file, Plan.from_json)
     try:
         claims, tables = prove(found)
     except RedistError as error:
-        complain(f"{name}: {error}")
+        complain(f"{_name(arguments.file)}: {error}")
         return 1
     print(found, end="\n\n")
     print(f"proved ({claims} claims): every element arrives, and no tile breaks the bound")
@@ -73,17 +68,18 @@ def verify(arguments: Namespace) -> int:
 
 def compare(arguments: Namespace) -> int:
     tolerance = flags.fraction(arguments.tolerance)
-    text, grown = comparison.compare(_audit(arguments.old), _audit(arguments.new), tolerance)
+    old, new = (_loaded(path, reportfile.loads) for path in (arguments.old, arguments.new))
+    text, grown = comparison.compare(old, new, tolerance)
     with contextlib.suppress(BrokenPipeError):  # a gate must fail even if nobody reads why
         print(text)
     return int(grown)
 
 
-def _audit(path: str) -> ReportData:
+def _loaded(path: str, parse: Callable[[bytes], T]) -> T:
     with _opened(path) as stream:
         text = stream.read(limits.FILE + 1)
     try:
-        return reportfile.loads(text)
+        return parse(text)
     except RedistError as error:
         raise RedistError(f"{_name(path)}: {error}") from None
 

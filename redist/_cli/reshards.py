@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from redist._cli import shardings
 from redist._cli.shardings import HloSharding
+from redist._xla import hlo_parser
 from redist.typesys import Layout, Mesh, RedistError, dtypes, limits, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
 from redist.typesys.text import notation
-from redist.typesys.text.notation import Scanner
 
 
 class LoggedReshard(NamedTuple):
@@ -90,12 +90,6 @@ def _array(
 
 
 def _tile(result: str) -> tuple[DType, Shape]:
-    scanner = Scanner(result, "shape")
-    name = scanner.expect(r"\w+\[", "a type such as f32[8,16]")[:-1]
-    sizes: list[int] = []
-    while not scanner.take(r"\]"):
-        scanner.take("<=")  # a dynamic dimension's bound
-        sizes.append(scanner.number("a dimension's size"))
-        scanner.take(",")
-        limits.check(len(sizes), limits.RANK, "the rank")
-    return dtypes.from_xla(name), tuple(sizes)
+    name, _, sizes = result.partition("[")
+    limits.check(sizes.count(",") + 1, limits.RANK, "the rank")
+    return dtypes.from_xla(name), hlo_parser.numbers(sizes)

@@ -40,7 +40,7 @@ class Figures:
         """Of one that JAX has not wrapped."""
         text = memory = None
         with contextlib.suppress(JaxRuntimeError):
-            text = compiled_text(executable)
+            text = "\n\n".join(module.to_string() for module in executable.hlo_modules())
         with contextlib.suppress(JaxRuntimeError):
             memory = executable.get_compiled_memory_stats()
         return cls._with(text, memory)
@@ -88,7 +88,3 @@ class Figures:
         return hlo.Traffic(
             (0,), [], ("this back end shows no compiled code, so traffic counts as 0",)
         )
-
-
-def compiled_text(executable: Any) -> str:
-    return "\n\n".join(module.to_string() for module in executable.hlo_modules())

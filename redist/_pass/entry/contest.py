@@ -7,7 +7,6 @@ program. The search only estimates memory, so it may be squeezed and compiled ag
 from __future__ import annotations
 
 import contextlib
-import copy
 import json
 import math
 import textwrap
@@ -62,6 +61,18 @@ class _Version(NamedTuple):
     memory_bytes: int
 
 
+class _Entrant:
+    """A draft whose search has run. `version` is its best rewrite, if one has been compiled."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.search = draft, (search := draft.begin())
+        traffic, self.shardys_bytes = search.traffic_bytes(), search.held_bytes().max()
+        search.run()
+        self.ideal, self.expected = search.chosen, search.traffic_bytes()
+        self.is_promising = self.expected < (1 - _WORTHWHILE) * traffic or draft.beats_xla(search)
+        self.version: _Version | None = None
+
+
 class Contest:
     """Use it only while `working_on` the draft's module. `draft` ends as the one that is used."""
 
@@ -71,134 +82,115 @@ class Contest:
         # XLA knows no budget, so it is no rival then, and no strategy, so it loses ties.
         self._budgeted = planner.max_temp_bytes is not None
         self._wins_ties = self._budgeted or planner.strategy != "auto"
-
-    def _begin(self) -> None:
-        search = self._search = self.draft.begin()
-        traffic, self._shardys_bytes = search.traffic_bytes(), search.held_bytes().max()
-        search.run()
-        self._ideal, self._expected = search.chosen, search.traffic_bytes()
-        saves = self._expected < (1 - _WORTHWHILE) * traffic
-        self._promising = self._wins_ties or saves or self.draft.beats_xla(search)
+        self._theirs: _Version | None = None
 
     def uncontested(self) -> Module:
         """The rewrite, if it is expected to gain, with its memory only estimated."""
-        self._begin()
-        if (other := self._with_halos()) and other._expected < self._expected:
-            self._adopt(other)
-        squeezed = self._search.squeeze(self._aim(None))
-        return self._rewritten() if self._promising or squeezed else self.draft.plain
+        drafts = [self.draft, self.draft.with_halos()] if self.draft.has_stencils else [self.draft]
+        ours = min(map(_Entrant, drafts), key=lambda each: each.expected)
+        self.draft, squeezed = ours.draft, ours.search.squeeze(self._aim(ours))
+        gains = self._wins_ties or ours.is_promising or squeezed
+        return self._rewritten(ours) if gains else self.draft.plain
 
     def run(self, compile: Compile, options: Any, audited: bool) -> Verdict:
         """If XLA's version is likely to be thrown away, it is compiled in a hurry at first."""
         draft, self._compile = self.draft, compile
-        if draft.moves:
-            self._begin()
-        hurried = draft.moves and self._promising
-        theirs, note = self._xlas(quickly(options) if hurried else options)
-        if not draft.moves:
-            if theirs and self._fits(theirs) and not theirs.figures.traffic_bytes:
-                return Verdict(theirs.executable)
-            self._begin()
-        if theirs and draft.hold_results(theirs.executable.get_output_shardings() or ()):
-            self._begin()
-        would_win = not self._is_beaten(theirs)
-        ours, ideal = self._best_of_drafts(options, theirs), self._ideal
-        cramped = would_win and self._search.chosen != ideal
-        if theirs and hurried and (audited or self._prevails(theirs, ours)):
+        first = _Entrant(draft) if draft.moves else None
+        hurried = first and (self._wins_ties or first.is_promising)
+        note = self._compile_theirs(quickly(options) if hurried else options)
+        theirs = self._theirs
+        if not first and theirs and self._fits(theirs) and not theirs.figures.traffic_bytes:
+            return Verdict(theirs.executable)
+        changed = theirs and draft.hold_results(theirs.executable.get_output_shardings() or ())
+        first = first if first and not changed else _Entrant(draft)
+        would_win = not self._is_beaten(first)
+        ours = self._best(first, options)
+        cramped = would_win and ours.search.chosen != ours.ideal
+        if theirs and hurried and (audited or self._objection(ours)):
             with no_xla_warnings() if audited else contextlib.nullcontext():
-                theirs = self._compiled(draft.plain, options)
-        if theirs and (reason := self._prevails(theirs, ours)):
-            if audited and not ours:
-                self._rewritten()  # for its list of reshards
-            if cramped and not ours:
+                theirs = self._theirs = self._compiled(draft.plain, options)
+        if not (ours.version or self._rival):  # XLA's version fitted only in a hurry
+            ours = self._best(first, options)
+        self.draft, version = ours.draft, ours.version
+        if theirs and (reason := self._objection(ours)):
+            if audited and not version:
+                self._rewritten(ours)  # for its list of reshards
+            if cramped and not version:
                 reason = "need more memory to move less"
-            cramped |= bool(ours and self._saves(ours.figures.long_run_bytes, theirs))
+            cramped |= bool(version and self._saves(ours, version.figures.long_run_bytes))
             note = f"{STAYS}: with these plans it would {reason}."
             note = note if theirs.figures.traffic_bytes else None
-            return Verdict(theirs.executable, False, None, note, ideal, cramped)
-        ours = ours or self._best_of_drafts(options, None)
-        assert ours is not None
-        if not self._fits(ours):
-            versions = [ours, theirs] if theirs and not self._budgeted else [ours]
+            return Verdict(theirs.executable, False, None, note, ours.ideal, cramped)
+        assert version is not None
+        if not self._fits(version):
+            versions = [version, theirs] if theirs and not self._budgeted else [version]
             raise OverMemory(self._limit, min(e.memory_bytes for e in versions), draft.definition)
         xla = theirs and theirs.figures
-        return Verdict(ours.executable, True, xla, note, self._ideal, cramped)
+        return Verdict(version.executable, True, xla, note, ours.ideal, cramped)
 
-    def _xlas(self, options: Any) -> tuple[_Version | None, str | None]:
-        """XLA's version, or why there is none."""
+    def _compile_theirs(self, options: Any) -> str | None:
+        """Returns why XLA has no version, if it has none."""
         if aborts.xla_aborts(self.draft.plain, self.draft.shardings):
-            return None, "XLA by itself aborts the process on this program."
+            return "XLA by itself aborts the process on this program."
         try:
             with no_xla_warnings():
-                return self._compiled(self.draft.plain, options), None
+                self._theirs = self._compiled(self.draft.plain, options)
         except jax.errors.JaxRuntimeError as error:  # as when it would run out of memory
             gist = textwrap.shorten(str(error), 400, placeholder=" ...")
-            return None, f"XLA by itself cannot compile this program: {gist}"
+            return f"XLA by itself cannot compile this program: {gist}"
+        return None
 
-    def _with_halos(self) -> Contest | None:
-        if not self.draft.has_stencils:
-            return None
-        other = copy.copy(self)
-        other.draft = self.draft.with_halos()
-        other._begin()
-        return other
-
-    def _adopt(self, other: Contest) -> None:
-        vars(self).update(vars(other))
-
-    def _best_of_drafts(self, options: Any, theirs: _Version | None) -> _Version | None:
+    def _best(self, first: _Entrant, options: Any) -> _Entrant:
         """Halos fix a stencil's layouts, and may serve only some uses of a padded array. So the
         draft without them is compiled too, unless it is expected to move far more."""
 
-        def rank(version: _Version | None) -> tuple[float, ...]:
-            if version is None:
+        def rank(ours: _Entrant) -> tuple[float, ...]:
+            if (version := ours.version) is None:
                 return (math.inf,)
-            excess = max(version.temp_bytes - self._room(version, theirs), 0)
-            return excess, version.figures.long_run_bytes
+            return max(version.temp_bytes - self._room(version), 0), version.figures.long_run_bytes
 
-        other = self._with_halos()
-        if not (other and (haloed := other._best(options, theirs))):
-            return self._best(options, theirs)
-        if rank(haloed) >= (0, self._expected / _MISJUDGED):
-            ours = self._best(options, theirs)
-            if rank(ours) <= rank(haloed):
-                return ours
-        self._adopt(other)
-        return haloed
+        if not first.draft.has_stencils:
+            return self._fitted(first, options)
+        haloed = self._fitted(_Entrant(first.draft.with_halos()), options)
+        if rank(haloed) < (0, first.expected / _MISJUDGED):
+            return haloed
+        return min(self._fitted(first, options), haloed, key=rank)
 
-    def _best(self, options: Any, theirs: _Version | None) -> _Version | None:
-        """The first rewrite with room enough, or the smallest. None if XLA's is sure to win.
+    def _fitted(self, ours: _Entrant, options: Any) -> _Entrant:
+        """With the first rewrite that has room, or the smallest, unless XLA's is sure to win.
 
         Making a reshard again in place of keeping it costs traffic, so the first attempt does not.
         """
-        search, tried = self._search, list[_Version]()
-        if not self._is_beaten(theirs):
-            search.squeeze(self._aim(theirs))
-        while len(tried) < _ATTEMPTS and not self._is_beaten(theirs):
-            tried.append(ours := self._compiled(self._rewritten(frugal=bool(tried)), options))
-            if ours.temp_bytes <= (room := self._room(ours, theirs)):
+        search, tried = ours.search, list[_Version]()
+        if not self._is_beaten(ours):
+            search.squeeze(self._aim(ours))
+        while len(tried) < _ATTEMPTS and not self._is_beaten(ours):
+            tried.append(new := self._compiled(self._rewritten(ours, bool(tried)), options))
+            if new.temp_bytes <= (room := self._room(new)):
                 break
-            if len(tried) == 1 and any(repeated(self.draft.graph.edges, search.chosen)):
+            if len(tried) == 1 and any(repeated(ours.draft.graph.edges, search.chosen)):
                 continue  # the estimate has not yet had its way
-            share = room / max(ours.temp_bytes, 1)
+            share = room / max(new.temp_bytes, 1)
             if not search.squeeze(0.98 * share * search.held_bytes().max()):
                 break
-        return min(tried, key=lambda version: version.memory_bytes, default=None)
+        ours.version = min(tried, key=lambda version: version.memory_bytes, default=None)
+        return ours
 
-    def _aim(self, theirs: _Version | None) -> float:
+    def _aim(self, ours: _Entrant) -> float:
         """What the search's estimate of the temporaries should come to."""
         if self._limit is not None:
-            return _AIM * (self._limit - self.draft.ends_bytes)
-        return float(max(self._shardys_bytes + _SLACK, _AIM * theirs.temp_bytes if theirs else 0))
+            return _AIM * (self._limit - ours.draft.ends_bytes)
+        xlas = self._theirs.temp_bytes if self._theirs else 0
+        return float(max(ours.shardys_bytes + _SLACK, _AIM * xlas))
 
-    def _room(self, ours: _Version, theirs: _Version | None) -> float:
-        """What the temporaries may take."""
+    def _room(self, version: _Version) -> float:
+        """What its temporaries may take."""
         if self._limit is not None:
-            return self._limit - (ours.memory_bytes - ours.temp_bytes)
-        return theirs.temp_bytes + _SLACK if theirs else math.inf
+            return self._limit - (version.memory_bytes - version.temp_bytes)
+        return self._theirs.temp_bytes + _SLACK if self._theirs else math.inf
 
-    def _rewritten(self, frugal: bool = False) -> Module:
-        return self.draft.rewritten(self._search, self._wins_ties, frugal)
+    def _rewritten(self, ours: _Entrant, frugal: bool = False) -> Module:
+        return ours.draft.rewritten(ours.search, self._wins_ties, frugal)
 
     def _compiled(self, module: Module, options: Any) -> _Version:
         """Tuning on real devices may leave each process with other temporaries."""
@@ -211,29 +203,30 @@ class Contest:
     def _fits(self, version: _Version) -> bool:
         return self._limit is None or version.memory_bytes <= self._limit
 
-    def _is_rival(self, theirs: _Version) -> bool:
-        return self._fits(theirs) and not self._budgeted
+    @property
+    def _rival(self) -> _Version | None:
+        """XLA's version, if it may run."""
+        theirs = self._theirs
+        return theirs if theirs and self._fits(theirs) and not self._budgeted else None
 
-    def _is_beaten(self, theirs: _Version | None) -> bool:
+    def _is_beaten(self, ours: _Entrant) -> bool:
         """Whether XLA's version would win against the search's present choices."""
-        if not (theirs and self._is_rival(theirs)):
-            return False
-        return not self._saves(self._search.traffic_bytes(), theirs)
+        return bool(self._rival) and not self._saves(ours, ours.search.traffic_bytes())
 
-    def _saves(self, traffic: float, theirs: _Version) -> bool:
-        most = theirs.figures.long_run_bytes
+    def _saves(self, ours: _Entrant, traffic: float) -> bool:
+        most = self._rival.figures.long_run_bytes if self._rival else math.inf
         if self._wins_ties:
             return traffic <= most
-        return traffic + self._search.kernels_cost() < (1 - _WORTHWHILE) * most
+        return traffic + ours.search.kernels_cost() < (1 - _WORTHWHILE) * most
 
-    def _prevails(self, theirs: _Version, ours: _Version | None) -> str | None:
+    def _objection(self, ours: _Entrant) -> str | None:
         """If XLA's version is the one to run, what the rewrite would do."""
-        if not self._is_rival(theirs):
+        if not self._rival:
             return None
-        if ours is None:
+        if (version := ours.version) is None:
             return "move about as much"
-        if not self._saves(ours.figures.long_run_bytes, theirs):
-            return f"move {format_bytes(ours.figures.traffic_bytes)}"
-        if ours.temp_bytes > self._room(ours, theirs):
-            return f"take {format_bytes(ours.temp_bytes)} of temporaries"
+        if not self._saves(ours, version.figures.long_run_bytes):
+            return f"move {format_bytes(version.figures.traffic_bytes)}"
+        if version.temp_bytes > self._room(version):
+            return f"take {format_bytes(version.temp_bytes)} of temporaries"
         return None

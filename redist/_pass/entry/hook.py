@@ -101,7 +101,7 @@ def _through_the_pass(
         def compiled(module: Module, options: Any) -> Any:
             return compile(backend, module, devices, options, callbacks, *args, **kwargs)
 
-        verdict = program.choose(compiled, options)
+        program.choose(compiled, options)
     if setting.listener:
-        setting.listener(program, verdict, compiled, options)
-    return verdict.executable, program.cacheable
+        setting.listener(program)
+    return program.verdict.executable, program.cacheable

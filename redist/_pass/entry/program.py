@@ -16,7 +16,6 @@ from redist._pass.entry.contest import STAYS, Contest, Verdict
 from redist._pass.entry.switch import Setting
 from redist._pass.options import PassOptions
 from redist._pass.rewrite.draft import Draft, Target
-from redist._pass.rewrite.remarks import Remarks
 from redist._xla import cudnn, frames, locations, mlir
 from redist._xla.compiling import Compile
 from redist._xla.figures import Figures
@@ -35,6 +34,7 @@ class Program:
     """`plain` is XLA's version. On an abstract mesh there are no `devices`.
 
     Direct moves add to the module's `host_callbacks`, which are None if it is being exported.
+    `choose` leaves its `verdict`, and the way to `compile` other modules with `compile_options`.
     """
 
     def __init__(
@@ -61,10 +61,6 @@ class Program:
         self._target = target(self.options, platforms[0], self.devices, self._callbacks)
 
     @property
-    def remarks(self) -> Remarks | None:
-        return self.draft.remarks if self.draft else None
-
-    @property
     def cacheable(self) -> bool:
         """A cache on disk would lose a warning, and the functions that direct moves call."""
         lost = self._warned and self.options.limits
@@ -74,25 +70,22 @@ class Program:
         """The code that the pass offers, with nothing compiled."""
         if exporting and (limit := self.options.max_memory_bytes) is not None:
             self._warn(f"Nothing is compiled, so max_memory_bytes={limit} is only estimated.")
-
         return self._in_a_contest(Contest.uncontested) or self.plain
 
-    def choose(self, compile: Compile, options: Any) -> Verdict:
-        compile = cudnn.StandIn(compile, allowed=self._audited)
-        verdict = self._verdict(compile, options)
-        self.notes += [cudnn.NOTE] * compile.used
-        return verdict
+    def choose(self, compile: Compile, options: Any) -> None:
+        self.compile, self.compile_options = cudnn.StandIn(compile, self._audited), options
+        verdict = self._in_a_contest(lambda each: each.run(self.compile, options, self._audited))
+        self.verdict = verdict or Verdict(self._by_xla())
+        self.notes += [cudnn.NOTE] * self.compile.used
 
-    def _verdict(self, compile: Compile, options: Any) -> Verdict:
-        verdict = self._in_a_contest(lambda contest: contest.run(compile, options, self._audited))
-        if verdict:
-            return verdict
-        executable = compile(self.plain, options)  # raises if the fault is not the pass's
+    def _by_xla(self) -> Any:
+        """This raises if the fault that ended a contest is not the pass's."""
+        executable = self.compile(self.plain, self.compile_options)
         if (limit := self.options.max_memory_bytes) is not None:
             held = Figures.of_executable(executable).memory_bytes or 0
             if held > limit:
                 raise OverMemory(limit, held, self.definition)
-        return Verdict(executable)
+        return executable
 
     def _in_a_contest(self, use: Callable[[Contest], _Result]) -> _Result | None:
         """None if the program has nothing to gain, or the pass cannot take it."""

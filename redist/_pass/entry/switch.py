@@ -23,8 +23,7 @@ class Setting:
 
     Attributes:
         given: the options that the user named. The others come from the setting around this one.
-        listener: hears of each program, of what was chosen for it and of how to compile it, past
-            any cache.
+        listener: gets each `Program` once it is compiled, past any cache.
         definition: the line of the function, for a reshard that has none of its own.
     """
 
