@@ -67,8 +67,8 @@ def test_block_cyclic_deals_to_the_given_ranks():
 @pytest.mark.parametrize(
     ("mutate", "message"),
     [
-        (lambda table: table.select(np.arange(len(table.adds) - 1)), "lacks an addend"),
-        (lambda table: table.select(np.r_[: len(table.adds), -1]), "gets an addend twice"),
+        (lambda table: table.select(np.arange(len(table.adds) - 1)), "lacks .* an addend"),
+        (lambda table: table.select(np.r_[: len(table.adds), -1]), "gets an element twice"),
         (lambda table: table._replace(adds=table.adds & False), "writes over an addend"),
         (lambda table: table._replace(sender=table.sender ^ table.adds), "other indices|outside"),
     ],

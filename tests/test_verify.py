@@ -183,7 +183,7 @@ def test_a_permute_in_which_a_replica_sends_twice_is_refuted(monkeypatch):
     plan, right = planned(*PERMUTE), steps.permute_source
     monkeypatch.setattr(steps, "permute_source", lambda *ends: right(*ends) // 2 * 2)
     assert_redistributes(lambda tiles, *_: reference.run(plan, tiles), plan.src, plan.dst)
-    assert "both receive from device" in refutation(plan)  # which `ppermute` does not allow
+    assert "which is the sender of position" in refutation(plan)  # which `ppermute` does not allow
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_device_orders_are_compared():
     assert not plan.steps
     redist.verify(plan)
     crossed = Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}, [0, 2, 1, 3]))
-    assert "the result is wrong: device 1, at index" in refutation(forged(plan, dst=crossed))
+    assert "the result is wrong: device 1 holds another" in refutation(forged(plan, dst=crossed))
     elsewhere = Layout.parse("[4@x]", Mesh({"x": 2, "y": 2}, [0, 1, 2, 7]))
     assert "device 3 is in only one of" in refutation(forged(plan, dst=elsewhere))
 
@@ -238,7 +238,7 @@ def test_device_orders_are_compared():
 def test_an_empty_tile_hides_no_misplaced_one():
     plan = planned("[4@x/(0,2,2,0)]", "[4@x/(0,2,2,0)]", Mesh({"x": 4}))
     backwards = Layout.parse("[4@x/(0,2,2,0)]", Mesh({"x": 4}, [3, 2, 1, 0]))
-    assert "the result is wrong: device 1, at index" in refutation(forged(plan, dst=backwards))
+    assert "the result is wrong: device 1 holds another" in refutation(forged(plan, dst=backwards))
 
 
 def test_one_wrong_entry_in_a_listed_cut_is_found():

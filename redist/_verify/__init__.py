@@ -1,20 +1,22 @@
 """`redist.verify`: proofs of plans.
 
-`meaning` says what a layout is. The claims about a whole plan are here, and `steps` and `unreduce`
-have the rest. `terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims
-to Z3. `transfers` checks each step's table of transfers, `parts` a plan for `via=`, and
-`pages` one in place.
+`meaning` says what a layout is. The claims about a whole plan are here, and `steps` has the rest.
+`terms` and `lookups` let the index maps run on symbols, and `prover` puts the claims to Z3.
+`transfers` checks each step's table of transfers, `parts` a plan for `via=`, and `pages` one in
+place.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from redist._verify import lookups, meaning
 from redist._verify.pages import check_pages
 from redist._verify.parts import check_parts
 from redist._verify.prover import Prover, Refuted, Slot, Undecided, inside
-from redist._verify.steps import prove_same, prove_step
+from redist._verify.steps import prove_step
 from redist._verify.terms import Claim, every, known
 from redist._verify.transfers import check_transfers
 from redist.typesys import AnyLayout, AnyPlan, AnyStep, Layout, Plan, RedistError, chunks
@@ -73,7 +75,7 @@ def prove(plan: AnyPlan | ViaPlan) -> Proof:
     )
     for number, each in enumerate(plan.steps, 1):
         if isinstance(each.after, Layout):
-            _bounded(prover, each.after, bound, f"step {number} ({each.title})")
+            _bounded(each.after, bound, f"step {number} ({each.title})")
     if not regular(plan.steps):
         return Proof(prover.proved, tables)
     for step in plan.steps:
@@ -112,42 +114,56 @@ def _chain(
     layout, tables = src, 0
     for number, step in enumerate(steps, 1):
         name = f"step {number}{of} ({step.title})"
-        _same(prover, layout, step.before, f"the start of {name}")
+        _same(layout, step.before, f"the start of {name}")
         if on_meshes(step):
             prove_step(prover, step, name)
         tables += check_transfers(step, name)
         layout = step.after
-    _same(prover, layout, dst, "the result")
+    _same(layout, dst, "the result")
     return tables
 
 
-def _same(prover: Prover, have: AnyLayout, want: AnyLayout, subject: str) -> None:
+def _same(have: AnyLayout, want: AnyLayout, subject: str) -> None:
+    """The tiles of `have` must be, with nothing done to them, those of `want`.
+
+    An order of devices is a list, with no formula behind it, so this goes device by device.
+    """
     if have == want:
         return
-    if not (isinstance(have, Layout) and isinstance(want, Layout)):
+    if not (isinstance(have, Layout) and isinstance(want, Layout)) or have.shape != want.shape:
         raise Refuted(f"{subject} is wrong: the array lies as {have!r}, not as {want!r}")
-    prove_same(prover, have, want, subject)
+    if strangers := set(have.mesh.order) ^ set(want.mesh.order):
+        raise Refuted(
+            f"{subject} is wrong: device {min(strangers)} is in only one of {have.mesh} and "
+            f"{want.mesh}"
+        )
+    a, b = (meaning.holding(end, np.argsort(end.mesh.order)) for end in (have, want))
+    misplaced = np.not_equal([*a.start, a.addend], [*b.start, b.addend]).any(axis=0)
+    misplaced |= meaning.addends(have) != meaning.addends(want)
+    misshapen = np.not_equal(a.length, b.length).any(axis=0)
+    wrong = misshapen | (misplaced & np.all(b.length, axis=0))  # empty tiles are alike
+    for k in np.flatnonzero(wrong)[:1]:
+        raise Refuted(
+            f"{subject} is wrong: device {sorted(want.mesh.order)[k]} holds another tile or addend "
+            f"in {have} on {have.mesh} than in {want} on {want.mesh}"
+        )
 
 
-def _bounded(prover: Prover, layout: Layout, bound: int, subject: str) -> None:
+def _bounded(layout: Layout, bound: int, subject: str) -> None:
     """Every tile fits the buffer that a back end allocates, and that buffer fits the bound."""
-    prover.begin(subject)
-    slot, buffer = Slot(prover, lookups.symbolic(layout)), layout.tile_shape
-    for length, room in zip(slot.holding.length, buffer, strict=True):
-        slot.prove(length <= room, lambda at: f"is in a tile larger than its buffer of {buffer}")
-    size = math.prod(buffer)
-    slot.prove(
-        known(size <= bound), lambda at: f"is in a buffer of {size} elements; the bound is {bound}"
-    )
+    buffer, size = layout.tile_shape, math.prod(layout.tile_shape)
+    if np.greater(meaning.largest(layout), buffer).any():
+        raise Refuted(f"{subject} is wrong: a tile is larger than its buffer of {buffer}")
+    if size > bound:
+        raise Refuted(
+            f"{subject} is wrong: a tile is in a buffer of {size} elements; the bound is {bound}"
+        )
 
 
 def _covering(prover: Prover, each: Chunks) -> list[chunks.Sweep]:
     """The sweeps over a block, once they are proved to cover each of its indices once."""
     block, chunk = each.block, each.chunk
-    if (
-        2 ** sum(size % length > 0 for size, length in zip(block, chunk, strict=True))
-        > _MOST_SWEEPS
-    ):
+    if 2 ** int(np.count_nonzero(np.mod(block, chunk))) > _MOST_SWEEPS:
         raise Undecided(
             f"the chunk {chunk} cuts blocks of {block} into more than {_MOST_SWEEPS} shapes of "
             "chunk; the plan is neither proved nor refuted"

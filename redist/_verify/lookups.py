@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from redist._verify.terms import Claim, Term
+from redist._verify.terms import Claim, T, Term
 from redist.typesys import Layout
 
 
@@ -89,8 +89,12 @@ class Lookup(tuple[int, ...]):
 
 def symbolic(layout: Layout) -> Layout:
     """`layout`, ready for terms."""
-    twin = copy.copy(layout)
-    vars(twin)["partitions"] = tuple(
-        partition._replace(bounds=Lookup(partition.bounds)) for partition in layout.partitions
-    )
+    partitions = tuple(each._replace(bounds=Lookup(each.bounds)) for each in layout.partitions)
+    return changed(layout, partitions=partitions)
+
+
+def changed(frozen: T, **fields: object) -> T:
+    """Like `dataclasses.replace`, which would ask the typing rules."""
+    twin = copy.copy(frozen)
+    vars(twin).update(fields)
     return twin

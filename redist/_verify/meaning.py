@@ -7,7 +7,6 @@ addend. The device holds that box of that addend, and the array is the sum of al
 A custom layout is spelled out index by index, one dimension at a time.
 """
 
-import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -34,12 +33,8 @@ class Holding(NamedTuple):
 
 def holding(layout: Layout, position: Number) -> Holding:
     tiles = [_coordinate(_subaxes(axes, layout.mesh), position) for axes in layout.axes]
-    starts = [
-        edge(partition, tile) for partition, tile in zip(layout.partitions, tiles, strict=True)
-    ]
-    stops = [
-        edge(partition, tile + 1) for partition, tile in zip(layout.partitions, tiles, strict=True)
-    ]
+    dims = list(zip(layout.partitions, tiles, strict=True))
+    starts, stops = ([edge(partition, tile + k) for partition, tile in dims] for k in (0, 1))
     lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
     return Holding(tiles, starts, lengths, _coordinate(_unreduced(layout), position))
 
@@ -61,11 +56,8 @@ def edge(partition: Partition, tile: Number) -> Number:
 
 
 def largest(layout: Layout) -> list[int]:
-    """The shape of the largest tile. Unless they are listed, the first tile is the longest."""
-    return [
-        max(b - a for a, b in itertools.pairwise(partition.bounds or (0, int(edge(partition, 1)))))
-        for partition in layout.partitions
-    ]
+    """The shape of the largest tile."""
+    return [int(np.diff(edge(each, np.arange(each.parts + 1))).max()) for each in layout.partitions]
 
 
 def _subaxes(axes: Iterable[str | SubAxis], mesh: Mesh) -> list[SubAxis]:

@@ -98,9 +98,9 @@ class Slot:
     The index ranges over the largest tile. `exists` says that this device's tile reaches it.
     """
 
-    def __init__(self, prover: Prover, layout: Layout, position: Term | None = None) -> None:
+    def __init__(self, prover: Prover, layout: Layout) -> None:
         self.prover, self.layout, variable = prover, layout, prover.algebra.variable
-        self.position = variable(layout.mesh.size) if position is None else position
+        self.position = variable(layout.mesh.size)
         self.index = [variable(length) for length in meaning.largest(layout)]
         self.holding = meaning.holding(layout, self.position)
         self.element = plus(self.holding.start, self.index)

@@ -3,29 +3,31 @@
 The index maps come from `indexing`, as the back ends' do. No typing rule is consulted.
 """
 
-import copy
 import math
 
-import numpy as np
-
 from redist._verify import lookups, meaning
-from redist._verify.prover import Prover, Slot, equal, inside, minus, plus
+from redist._verify.prover import Example, Prover, Slot, equal, inside, minus, plus
 from redist._verify.terms import Claim, Term, every, known
-from redist._verify.unreduce import prove_unreduce
 from redist.typesys import Layout, Step, indexing, subaxes
 from redist.typesys.steps import POINT_TO_POINT, SUMMING
 
 
 def prove_step(prover: Prover, step: Step, subject: str) -> None:
     prover.begin(subject)
-    step = _changed(step, before=lookups.symbolic(step.before), after=lookups.symbolic(step.after))
-    if step.kind not in POINT_TO_POINT and step.before.mesh.order != step.after.mesh.order:
-        prover.refute(f"a collective cannot lead from {step.before.mesh} to {step.after.mesh}")
+    before, after = map(lookups.symbolic, (step.before, step.after))
+    step = lookups.changed(step, before=before, after=after)
+    if step.kind not in POINT_TO_POINT and before.mesh.order != after.mesh.order:
+        prover.refute(f"a collective cannot lead from {before.mesh} to {after.mesh}")
     if step.kind == "unreduce":
-        prove_unreduce(prover, step)
+        _unreduce(Slot(prover, before), step)
         return
     slot = Slot(prover, step.after)
-    _count_addends(slot, step.before, step.group_size if step.kind in SUMMING else 1)
+    old, new = meaning.addends(before), meaning.addends(after)
+    summed = step.group_size if step.kind in SUMMING else 1
+    slot.prove(
+        known(old == new * summed),
+        lambda at: f"gets {summed} of the {old} addends, but {after} has {new} in all",
+    )
     if step.kind == "exchange":
         _exchange(slot, step)
         return
@@ -42,62 +44,16 @@ def prove_step(prover: Prover, step: Step, subject: str) -> None:
         _groups(slot, step, place)
 
 
-def prove_same(prover: Prover, have: Layout, want: Layout, subject: str) -> None:
-    """Prove that the tiles of `have` are, with nothing done to them, those of `want`."""
-    algebra, have, want = prover.begin(subject), lookups.symbolic(have), lookups.symbolic(want)
-    if have.shape != want.shape:
-        prover.refute(f"the array has shape {have.shape}, not {want.shape}")
-    if have.mesh.order == want.mesh.order:
-        old = new = algebra.variable(want.mesh.size)
-    else:
-        old, new = map(algebra.term, _least_alike(prover, have, want))
-    slot = Slot(prover, want, new)
-    _count_addends(slot, have, 1)
-    slot.prove_copy(known(True), have, old, slot.index)
-    slot.prove_addend(have, old)
-    held, wanted = meaning.holding(have, old).length, slot.holding.length
-    prover.prove(
-        equal(held, wanted),
-        lambda at: f"{slot.device(at)} has a tile of {tuple(at(held))}, not {tuple(at(wanted))}",
-    )
-
-
-def _changed(step: Step, **fields: Layout) -> Step:
-    """Like `dataclasses.replace`, which would ask the typing rules."""
-    twin = copy.copy(step)
-    vars(twin).update(fields)
-    return twin
-
-
-def _least_alike(prover: Prover, have: Layout, want: Layout) -> tuple[int, int]:
-    """The two positions of a device whose holdings differ, if there is one.
-
-    An order of devices is a list, with no formula behind it, so two are compared entry by entry.
-    """
-    if strangers := set(have.mesh.order) ^ set(want.mesh.order):
-        prover.refute(f"device {min(strangers)} is in only one of {have.mesh} and {want.mesh}")
-    old, new = np.argsort(have.mesh.order), np.argsort(want.mesh.order)
-    a, b = meaning.holding(have, old), meaning.holding(want, new)
-    misplaced = np.not_equal([*a.start, a.addend], [*b.start, b.addend]).any(axis=0)
-    misshapen = np.not_equal(a.length, b.length).any(axis=0)
-    device = (misshapen | (misplaced & np.all(b.length, axis=0))).argmax()  # empty tiles are alike
-    return int(old[device]), int(new[device])
-
-
-def _count_addends(slot: Slot, before: Layout, summed: int) -> None:
-    old, new = meaning.addends(before), meaning.addends(slot.layout)
-    slot.prove(
-        known(old == new * summed),
-        lambda at: f"gets {summed} of the {old} addends, but {slot.layout} has {new} in all",
-    )
+def _message(step: Step, sender: Term, receiver: Term) -> list[list[Term]]:
+    """Where it is read, where it is written, and its extent."""
+    offsets = indexing.read_offset(step, receiver), indexing.write_offset(step, sender)
+    extent = indexing.message_extent(step, sender, receiver)
+    return [list(map(receiver.algebra.term, each)) for each in (*offsets, extent)]
 
 
 def _messages(slot: Slot, step: Step, sender: Term, place: Term) -> None:
     """Each message brings the right elements, and they fill the tile in their group's order."""
-    term = slot.prover.algebra.term
-    read = [*map(term, indexing.read_offset(step, slot.position))]
-    write = [*map(term, indexing.write_offset(step, sender))]
-    extent = [*map(term, indexing.message_extent(step, sender, slot.position))]
+    read, write, extent = _message(step, sender, slot.position)
     within = minus(slot.index, write)
     slot.prove_copy(inside(within, extent), step.before, sender, plus(read, within))
 
@@ -143,29 +99,24 @@ def _sums(slot: Slot, step: Step, sender: Term, place: Term) -> None:
 
     As the counts agree, each old addend is then added exactly once.
     """
-    variable, devices = slot.prover.algebra.variable, step.before.mesh.order
     slot.prove_addend(step.after, sender)
     addend = meaning.holding(step.before, sender).addend
-    # Both claims below follow if one device, picked by the addend alone, tells the place and the
-    # new addend. That is far easier for Z3 than to compare two devices.
-    anyone = variable(len(devices))
+    anyone = slot.prover.algebra.variable(step.before.mesh.size)
     old, new = (meaning.holding(layout, anyone).addend for layout in (step.before, step.after))
+    # One device, picked by an addend alone, tells its place in a group and its new addend. That is
+    # far easier for Z3 than to compare two devices.
     teller, any_teller = (subaxes.position([(step.before.sums, n)]) + 0 * n for n in (addend, old))
-    tells_place = subaxes.coordinate(step.subaxes, teller) == place
-    if slot.prover.holds(tells_place & (meaning.holding(step.after, any_teller).addend == new)):
-        return
-    other_place = variable(step.group_size)
-    other = indexing.sender(step, slot.position, other_place)
+    its_place = subaxes.coordinate(step.subaxes, teller)
     slot.prove(
-        (meaning.holding(step.before, other).addend == addend).implies(other_place == place),
+        its_place == place,
         lambda at: (
-            f"adds addend {at(addend)} twice, from devices {devices[at(sender)]} and "
-            f"{devices[at(other)]}"
+            f"gets addend {at(addend)} from member {at(place)} of its group, but that is the "
+            f"addend of member {at(its_place)}"
         ),
     )
-    slot.prove(
-        (old == addend).implies(new == slot.holding.addend),
-        lambda at: f"adds addend {at(addend)}, which belongs to the new addend {at(new)} as well",
+    slot.prover.prove(
+        meaning.holding(step.after, any_teller).addend == new,
+        lambda at: f"addend {at(old)} goes into the new addend {at(new)} and into another",
     )
 
 
@@ -187,16 +138,13 @@ def _groups(slot: Slot, step: Step, place: Term) -> None:
 
 
 def _pairs(slot: Slot, step: Step, sender: Term) -> None:
-    """No device sends twice. If the opposite permute leads back, that is an easy proof."""
-    back = _changed(step, before=step.after, after=step.before)
-    if slot.prover.holds(indexing.sender(back, sender, 0) == slot.position):
-        return
-    other = slot.prover.algebra.variable(step.after.mesh.size)
+    """No device sends twice, as the opposite permute leads from each sender to its receiver."""
+    back = indexing.sender(lookups.changed(step, before=step.after, after=step.before), sender, 0)
     slot.prover.prove(
-        (indexing.sender(step, other, 0) == sender).implies(other == slot.position),
+        back == slot.position,
         lambda at: (
-            f"{slot.device(at)} and device {step.after.mesh.order[at(other)]} both receive from "
-            f"device {step.before.mesh.order[at(sender)]}"
+            f"{slot.device(at)} receives from device {step.before.mesh.order[at(sender)]}, which "
+            f"is the sender of position {at(back)}"
         ),
     )
 
@@ -225,3 +173,60 @@ def _boxes(slot: Slot, layout: Layout, position: Term) -> None:
             (start == first) & (stop == first + length),
             lambda at: f"position {at(position)} of {layout} is given another box than it holds",
         )
+
+
+def _unreduce(slot: Slot, step: Step) -> None:
+    """Each old addend is the sum of new ones, on which replicas agree.
+
+    A device's new tile is its old one where its message lands, and zero elsewhere. So it is enough
+    to know which devices keep their tiles, since tiles with different numbers share no element.
+    """
+    _lands(slot, step)
+    me, prover = slot.position, slot.prover
+    other = prover.algebra.variable(step.before.mesh.size)
+    old, new = (_alike(layout, me, other) for layout in (step.before, step.after))
+    mine, theirs = (indexing.replica(step, position) for position in (me, other))
+
+    def both(at: Example) -> str:
+        return f"{slot.device(at)} and device {step.before.mesh.order[at(other)]}"
+
+    prover.prove(
+        new.implies(old & (mine == theirs)),
+        lambda at: f"{both(at)} are replicas in {step.after}, but do not keep the same",
+    )
+    prover.prove(
+        (old & (mine == 0) & (theirs == 0)).implies(new),
+        lambda at: f"{both(at)} both keep one tile, which the sum then has twice",
+    )
+    rest = subaxes.complement(step.emptied, step.before.mesh.size) or ()
+    first = subaxes.position([(rest, subaxes.coordinate(rest, me))]) + 0 * me
+    prover.prove(
+        first.below(step.before.mesh.size)
+        & _alike(step.before, me, first)
+        & (indexing.replica(step, first) == 0),
+        lambda at: f"no replica keeps the tile of {slot.device(at)}",
+    )
+
+
+def _lands(slot: Slot, step: Step) -> None:
+    """A device's message is its whole old tile, and puts each element in its place in the new."""
+    me = slot.position
+    read, write, extent = _message(step, me, me)
+    new, index = meaning.holding(step.after, me), plus(write, slot.index)
+    slot.prover.prove(
+        every(start == 0 for start in read)
+        & every(n <= length for n, length in zip(extent, slot.holding.length, strict=True))
+        & (indexing.sender(step, me, 0) == me),
+        lambda at: f"{slot.device(at)} keeps other elements than those of its tile",
+    )
+    slot.prove(inside(slot.index, extent), lambda at: "has an element that is lost")
+    slot.prove(
+        inside(index, new.length) & equal(plus(new.start, index), slot.element),
+        lambda at: f"has element {at(slot.element)}, which is not at {at(index)} of its new tile",
+    )
+
+
+def _alike(layout: Layout, a: Term, b: Term) -> Claim:
+    """Whether two devices hold the same tile of the same addend."""
+    here, there = meaning.holding(layout, a), meaning.holding(layout, b)
+    return equal([*here.tile, here.addend], [*there.tile, there.addend])

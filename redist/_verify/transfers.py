@@ -116,14 +116,18 @@ def _star(core: Sequence[Any], whole: Sequence[Any]) -> Any:
 
 
 def faults(step: AnyStep, table: Transfers) -> Iterator[str]:
-    """Only the first one found can be relied on."""
+    """A receiver must get each addend of each element once, and none may be written over.
+
+    Only the first fault found can be relied on.
+    """
     adds = step.kind == "exchange_add"
     old = _Tiles(step.before, ghosts=adds, ranges=on_meshes(step))
     new = _Tiles(step.after, ghosts=not adds, ranges=on_meshes(step))
-    # The rows of each receiver, by the addend that they bring.
-    arrivals: defaultdict[int, dict[int, list[Transfer]]] = defaultdict(dict)
+    if adds:
+        old.addend.update({d: meaning.copy_number(step.before, d) for d in old.mesh.order})
+    arrivals = defaultdict(list)
     for row in table.rows():
-        arrivals[row.receiver].setdefault(old.addend[row.sender], []).append(row)
+        arrivals[row.receiver].append(row)
         for fault in _faults_of_row(step, row, old, new):
             source, target = ([cuts[0].start for cuts in end] for end in (row.source, row.target))
             yield (
@@ -133,26 +137,24 @@ def faults(step: AnyStep, table: Transfers) -> Iterator[str]:
     if step.kind == "unreduce" and on_meshes(step):
         yield from _faults_in_addends(step, table, old, new)
         return
-    if adds:
-        for device, count in _copies(step.before, old, new):
-            rows = arrivals[device].get(0, [])
-            yield from (f"device {device} {e}" for e in _faults_in_sums(step.before, rows, count))
-        return
-
     terms = meaning.addends(step.before) // meaning.addends(step.after) if on_meshes(step) else 1
-    for device in new.mesh.order:
-        sizes = []
-        for rows in arrivals[device].values():
-            boxes = tuple(row.target for row in rows)
-            if twice := _twice(boxes):
-                senders = " and ".join(str(rows[i].sender) for i in twice)
+    counts = _copies(old, new) if adds else (terms * new.size(d) for d in new.mesh.order)
+    for device, count in zip(new.mesh.order, counts, strict=True):
+        rows = arrivals[device]
+        copied = tuple(row.target for row in rows if not row.adds)
+        by_addend = defaultdict(list)
+        for row in rows:
+            by_addend[old.addend[row.sender]].append(row)
+        for each in by_addend.values():
+            if twice := _twice(tuple(_both_ends(row) if adds else row.target for row in each)):
+                senders = " and ".join(str(each[i].sender) for i in twice)
                 yield f"device {device} gets an element twice, from devices {senders}"
-            sizes.append(_elements(boxes))
-        if (size := new.size(device)) and sizes != [size] * terms:
-            yield f"device {device} lacks a part of its tile"
-        for later, rows in enumerate(arrivals[device].values()):
-            if any(row.adds != bool(later) for row in rows):
-                yield f"device {device} {'writes over an addend' if later else 'adds to nothing'}"
+        if _elements(tuple(row.target for row in rows)) != count:
+            yield f"device {device} lacks a part of its tile, or an addend of one"
+        if not adds and _elements(copied) < new.size(device):
+            yield f"device {device} adds to nothing"
+        if any(row.adds for row in rows[: len(copied)]) or _twice(copied):
+            yield f"device {device} writes over an addend"
 
 
 def _faults_of_row(step: AnyStep, row: Transfer, old: _Tiles, new: _Tiles) -> Iterator[str]:
@@ -164,7 +166,9 @@ def _faults_of_row(step: AnyStep, row: Transfer, old: _Tiles, new: _Tiles) -> It
             yield f"{fault}, in dimension {d}"
     if old.has_corner(row.sender, row.source) or new.has_corner(row.receiver, row.target):
         yield "has a corner of a halo without corners"
-    addend = (new if step.kind in (*SUMMING, "unreduce") else old).addend[row.sender]
+    addend = (new if step.kind in (*SUMMING, "unreduce", "exchange_add") else old).addend[
+        row.sender
+    ]
     if addend != new.addend[row.receiver] or row.operand:
         yield "brings an addend or an operand that belongs elsewhere"
 
@@ -195,9 +199,9 @@ def _at(side: _Side, cuts: _Cuts) -> _Side | None:
     return None if meaning.NONE in (found := side[indices]) else found
 
 
-def _copies(src: AnyLayout, old: _Tiles, new: _Tiles) -> Iterator[tuple[int, int]]:
-    """Each device of the target, and how many addends its elements have in all."""
-    senders = {meaning.copy_number(src, device): device for device in old.mesh.order}.values()
+def _copies(old: _Tiles, new: _Tiles) -> Iterator[int]:
+    """For each device of the target, how many addends its elements have in all."""
+    senders = {old.addend[device]: device for device in old.mesh.order}.values()
 
     def counter(sides: Sequence[Any]) -> Callable[[bytes], Ints]:
         """For each sender, the pairs of equal indices in its side and in a given one."""
@@ -222,35 +226,17 @@ def _copies(src: AnyLayout, old: _Tiles, new: _Tiles) -> Iterator[tuple[int, int
         total = (
             _star(*counts) if old.core else math.prod(counts[0], start=np.ones(len(senders), int))
         )
-        yield device, int(total.sum())
+        yield int(total.sum())
 
 
-def _faults_in_sums(src: AnyLayout, rows: list[Transfer], count: int) -> Iterator[str]:
-    """A receiver must get each of its `count` addends once, and none may be written over."""
+def _both_ends(row: Transfer) -> StridedBox:
+    """A number for each pair of a sender's index and a receiver's, as a tile may repeat one."""
 
-    def pairs(source: _Cuts, target: _Cuts) -> _Cuts:
-        """A number for each pair of a sender's index and a receiver's."""
-        ends, base = zip(source, target, strict=True), 2**31
-        return tuple(
-            s._replace(
-                start=s.start + (t.start - s.start) * base,
-                stride=s.stride + (t.stride - s.stride) * base,
-            )
-            for s, t in ends
-        )
+    def pair(s: StridedSlice, t: StridedSlice) -> StridedSlice:
+        start, stride = (t.start - s.start) * 2**31, (t.stride - s.stride) * 2**31
+        return s._replace(start=s.start + start, stride=s.stride + stride)
 
-    adds = [row.adds for row in rows]
-    if adds != sorted(adds) or _twice(tuple(row.target for row in rows if not row.adds)):
-        yield "writes over an addend"
-    by_tile = defaultdict(list)
-    for row in rows:
-        by_tile[meaning.copy_number(src, row.sender)].append(
-            tuple(map(pairs, row.source, row.target))
-        )
-    if any(_twice(tuple(boxes)) for boxes in by_tile.values()):
-        yield "gets an addend twice"
-    if _elements(tuple(row.target for row in rows)) != count:
-        yield "lacks an addend"
+    return tuple(tuple(map(pair, *ends)) for ends in zip(row.source, row.target, strict=True))
 
 
 def _faults_in_addends(step: Step, table: Transfers, old: _Tiles, new: _Tiles) -> Iterator[str]:
