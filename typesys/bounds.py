@@ -133,9 +133,3 @@ def least_sent(src: AnyLayout, dst: AnyLayout) -> int:
     devices = len(np.union1d(src.mesh.ids, dst.mesh.ids))
     leaving = math.prod(src.shape) * (devices == src.mesh.size + dst.mesh.size)
     return max(-(-sum(missing(src, dst).tolist()) // devices), -(-leaving // src.mesh.size))
-
-
-def summed(src: Layout, dst: Layout) -> SubAxes | None:
-    """The sub-axes that are unreduced in `src` only, or None if `dst` has any of its own."""
-    before, after = subaxes.refine(src.sums, dst.sums), subaxes.refine(dst.sums, src.sums)
-    return tuple(a for a in before if a not in after) if set(after) <= set(before) else None

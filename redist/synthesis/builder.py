@@ -1,6 +1,6 @@
 """Steps under construction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from redist.synthesis.problem import Stacks, Transition, parts, prime_subaxes
@@ -21,12 +21,15 @@ class Builder:
     padded: tuple[int | None, ...]  # uneven dimensions are cut as if they had these sizes
     steps: Steps = ()
 
-    def transition(self, transition: Transition) -> "Builder":
-        lost, gained = sum(transition.lost, ()), sum(transition.gained, ())
-        kind: Kind = "all_to_all" if lost and gained else "all_gather" if lost else "slice"
-        return self._then(
-            kind, self._at(transition.after), lost or gained, transition.lost, transition.gained
-        )
+    def follow(self, transitions: Iterable[Transition]) -> "Builder":
+        """A step for each transition in which anything moves."""
+        builder = self
+        for _, after, lost, gained in transitions:
+            if axes := sum(lost, ()) or sum(gained, ()):
+                kind: Kind = "all_gather" if any(lost) else "slice"
+                kind = "all_to_all" if any(lost) and any(gained) else kind
+                builder = builder._then(kind, builder._at(after), axes, lost, gained)
+        return builder
 
     def split(self, gained: Stacks, *, summing: bool = False) -> "Builder":
         """A slice or a reduce-scatter, unless there is nothing to gain."""
@@ -66,9 +69,8 @@ class Builder:
 
         def claim(d: int, axis: SubAxis) -> tuple[bool, bool]:
             named = any(not a.base and subaxes.overlap(a, axis) for a in wanted[d])
-            return subaxes.primes(goal[d]).count(axis.size) > subaxes.primes(count[d]).count(
-                axis.size
-            ), named
+            has, needs = (subaxes.primes(n[d]).count(axis.size) for n in (count, goal))
+            return needs > has, named
 
         for axis in prime_subaxes(axes):
             fits = [

@@ -64,11 +64,7 @@ def _messages(step: Step) -> tuple[Ints, Ints, np.typing.NDArray[np.floating]]:
         receiver = np.full_like(sender, sender[0])
     elif step.kind == "permute" or step.rounds * step.after.mesh.size <= _MOST_MESSAGES:
         table = Transfers.of(step)
-        return (
-            table.sender,
-            table.receiver,
-            table.size * (dtypes.bits(step.dtype) / 8),
-        )
+        return table.sender, table.receiver, table.size * (dtypes.bits(step.dtype) / 8)
     else:
         sender, receiver = ids, np.full_like(ids, step.after.mesh.ids[0])
     others = max(int((sender != receiver).sum()), 1)

@@ -130,11 +130,11 @@ class WithPermute:
                 old, new = counts[s - 1 : s + 1]
                 yield term("ite", f"gives_{s}_{d}", term("<=", new, old), term(">=", new, old))
 
-    def _gained(self, stage: int, d: int, prime: int) -> str:
-        return term("-", self._count(stage, d, prime), self._count(stage - 1, d, prime))
-
     def at_least(self, stage: int, prime: int, k: int) -> str:
-        changes = (self._gained(stage, d, prime) for d in self.dims)
+        changes = (
+            term("-", self._count(stage, d, prime), self._count(stage - 1, d, prime))
+            for d in self.dims
+        )
         gains = (term("ite", term(">", change, 0), change, 0) for change in changes)
         return term(">=", term("+", 0, *gains), k)
 
@@ -197,15 +197,10 @@ class WithoutPermute:
         yield from _traffic(self.problem, self.rounds, False, self.at_least)
 
     def _dim(self, stage: int, f: _Token) -> str:
-        return (
-            f"dim_{stage}_{f.name}" if stage else self._constant(f.src[0] if f.src else self.FREE)
-        )
-
-    def _constant(self, d: int) -> str:
-        return f"(_ bv{d} 6)"
+        return f"dim_{stage}_{f.name}" if stage else f"(_ bv{f.src[0] if f.src else self.FREE} 6)"
 
     def _on(self, stage: int, f: _Token, d: int) -> str:
-        return term("=", self._dim(stage, f), self._constant(d))
+        return term("=", self._dim(stage, f), f"(_ bv{d} 6)")
 
     def _moves(self, stage: int, f: _Token) -> str:
         """Stage `last + 1` is the gather, which takes whatever the target does not use."""
@@ -220,14 +215,9 @@ class WithoutPermute:
         moves = [self._moves(stage, f) for f in self.tokens if f.prime == prime]
         return term(f"(_ at-least {k})", *moves or ["false"])
 
-    def _crosses(self, stage: int, f: _Token, d: int, when: int) -> str:
-        return all_of([self._moves(stage, f), self._on(when, f, d)])
-
-    def gains(self, stage: int, d: int) -> str:
-        return any_of(self._crosses(stage, f, d, stage) for f in self.tokens)
-
-    def loses(self, stage: int, d: int) -> str:
-        return any_of(self._crosses(stage, f, d, stage - 1) for f in self.tokens)
+    def _crosses(self, stage: int, d: int, when: int) -> str:
+        """Whether a sub-axis that splits `d` at the stage `when` moves to get to `stage`."""
+        return any_of(all_of([self._moves(stage, f), self._on(when, f, d)]) for f in self.tokens)
 
     def _ends(self) -> Iterator[str]:
         for f in self.tokens:
@@ -251,7 +241,7 @@ class WithoutPermute:
         """In one all-to-all a dimension gives or takes, and the empty ones come last."""
         for s in range(2, self.last + 1):
             for d in self.dims:
-                yield _not(all_of([self.loses(s, d), self.gains(s, d)]))
+                yield _not(all_of([self._crosses(s, d, s - 1), self._crosses(s, d, s)]))
             if s > 2:
                 now, earlier = (any_of(self._moves(k, f) for f in self.tokens) for k in (s, s - 1))
                 yield term("=>", now, earlier)

@@ -7,15 +7,7 @@ from redist.synthesis.options import Options
 from redist.synthesis.plan import Plan
 from redist.synthesis.problem import tails
 from redist.synthesis.topology import PRESETS
-from redist.typesys import (
-    AnyLayout,
-    AnyStep,
-    Layout,
-    Schedule,
-    Step,
-    addends,
-    memory,
-)
+from redist.typesys import AnyLayout, AnyStep, Layout, Schedule, Step, addends, memory
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import OverBudget, RedistError
 from redist.typesys.steps import Kind

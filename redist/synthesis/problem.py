@@ -30,24 +30,28 @@ class Transition(NamedTuple):
         return Transition(self.after, self.before, self.gained, self.lost)
 
 
-def transitions(stages: Iterable[Stacks]) -> list[Transition]:
-    """The transitions between consecutive stages that differ."""
-    pairs = ((a, b) for a, b in itertools.pairwise(stages) if a != b)
-    return [Transition(a, b, *tails(a, b)) for a, b in pairs]
-
-
 def tails(a: Stacks, b: Stacks) -> tuple[Stacks, Stacks]:
     """What each side has, in each dimension, above the sub-axes that both begin with."""
-    shared = [
-        sum(
-            1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(x, y, strict=False))
-        )
-        for x, y in zip(a, b, strict=True)
-    ]
+    shared = list(map(_common_length, a, b))
     return (
         tuple(x[n:] for x, n in zip(a, shared, strict=True)),
         tuple(y[n:] for y, n in zip(b, shared, strict=True)),
     )
+
+
+def _common_length(a: SubAxes, b: SubAxes) -> int:
+    most = min(len(a), len(b))
+    return next((k for k in range(most) if a[k] != b[k]), most)
+
+
+def take(pool: list[SubAxis], size: int) -> SubAxes:
+    """Remove sub-axes from `pool`, in order, as far as their sizes together divide `size`."""
+    taken: SubAxes = ()
+    for axis in list(pool):
+        if size % subaxes.size((*taken, axis)) == 0:
+            taken += (axis,)
+            pool.remove(axis)
+    return taken
 
 
 def parts(stacks: Stacks) -> Parts:

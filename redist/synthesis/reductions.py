@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from redist.synthesis.builder import Builder
 from redist.synthesis.problem import Stacks, padded_shape, tails
-from redist.typesys import Layout, bounds, subaxes
+from redist.typesys import Layout, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.subaxes import SubAxes
 
@@ -32,7 +32,7 @@ def reductions(src: Layout, dst: Layout, dtype: DType, fast: SubAxes) -> Iterato
 
 
 def _pending(builder: Builder, dst: Layout) -> SubAxes:
-    return bounds.summed(builder.layout, dst) or ()
+    return subaxes.without(builder.layout.sums, dst.sums)
 
 
 def _align(builder: Builder, dst: Layout, *, summing: bool) -> Builder:

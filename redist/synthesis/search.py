@@ -14,6 +14,7 @@ backwards from the target, on whichever sub-axes are minor, and the permute join
 meet. Primes do not compete for devices or for room in a dimension, so each is planned alone.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -30,10 +31,10 @@ from redist.synthesis.problem import (
     parts,
     prime_subaxes,
     tails,
+    take,
     traffic,
-    transitions,
 )
-from redist.typesys import AnyPlan, Layout, SubAxis, addends, dtypes, subaxes
+from redist.typesys import AnyPlan, Layout, addends, dtypes, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.steps import Steps
 from redist.typesys.subaxes import SubAxes
@@ -44,7 +45,7 @@ _MOST_ROUNDS = 8
 def search(problem: Problem, dtype: DType, *, use_solver: bool = True) -> Steps:
     segments = problem.segments
     if segments and (stages := _without_permute(problem, segments)):
-        return follow(problem, stages, dtype)
+        return _follow(problem, stages, dtype)
 
     path, stages = weak_path(problem), None
     best = traffic(path, permute=True)
@@ -67,14 +68,12 @@ def search(problem: Problem, dtype: DType, *, use_solver: bool = True) -> Steps:
             bound=bound,
         )
         stages = exact.decode(model) if model else None
-    return follow(problem, stages, dtype) if stages else steps_along(problem, path, dtype)
+    return _follow(problem, stages, dtype) if stages else steps_along(problem, path, dtype)
 
 
-def follow(problem: Problem, stages: list[Stacks], dtype: DType) -> Steps:
-    builder = Builder(problem.src, dtype, problem.padded)
-    for transition in transitions(stages):
-        builder = builder.transition(transition)
-    return builder.finish(problem.dst)
+def _follow(problem: Problem, stages: list[Stacks], dtype: DType) -> Steps:
+    transitions = (Transition(a, b, *tails(a, b)) for a, b in itertools.pairwise(stages))
+    return Builder(problem.src, dtype, problem.padded).follow(transitions).finish(problem.dst)
 
 
 def _rounds(problem: Problem, cost: Fraction, *, permute: bool) -> int:
@@ -246,13 +245,8 @@ def steps_along(problem: Problem, path: Sequence[Parts], dtype: DType) -> Steps:
         return sum(bool(a.base) for half in halves(meet) for m in half for a in sum(m.lost, ()))
 
     head, tail = halves(min(reversed(range(len(middle))), key=relabelled))
-    builder = Builder(src, dtype, problem.padded)
-    for transition in head:
-        builder = builder.transition(transition) if any(transition.gained) else builder
-    builder = builder.permute(tail[-1].after, dst.mesh)
-    for transition in reversed(tail):
-        builder = builder.transition(transition.reverse()) if any(transition.gained) else builder
-    return builder.finish(dst)
+    builder = Builder(src, dtype, problem.padded).follow(head).permute(tail[-1].after, dst.mesh)
+    return builder.follow(each.reverse() for each in reversed(tail)).finish(dst)
 
 
 def _walk(start: Layout, other: Layout, path: Sequence[Parts]) -> list[Transition]:
@@ -271,22 +265,11 @@ def _walk(start: Layout, other: Layout, path: Sequence[Parts]) -> list[Transitio
             for dim, count in zip(dims, counts, strict=True)
         ]
         kept, lost = tuple(h[0] for h in halves), tuple(prime_subaxes(h[1]) for h in halves)
-        gained = _take(list(sum(lost, ()))[::-1] or spare, kept, counts)
+        pool = list(sum(lost, ()))[::-1] or spare  # of which the earlier ones become minor
+        gained = tuple(
+            take(pool, count // has)[::-1] for count, has in zip(counts, parts(kept), strict=True)
+        )
         after = tuple(subaxes.canonical(a + b) for a, b in zip(kept, gained, strict=True))
         found.append(Transition(dims, after, lost, gained))
         dims = after
     return found
-
-
-def _take(pool: list[SubAxis], dims: Stacks, counts: Parts) -> Stacks:
-    """SubAxes out of `pool` that bring each dimension to its count, earlier ones as minor."""
-    gained = []
-    for dim, count in zip(dims, counts, strict=True):
-        need, taken = count // subaxes.size(dim), []
-        for axis in list(pool):
-            if need % axis.size == 0:
-                need //= axis.size
-                taken.append(axis)
-                pool.remove(axis)
-        gained.append(tuple(reversed(taken)))
-    return tuple(gained)

@@ -2,8 +2,8 @@
 
 import math
 
-from redist.synthesis.problem import Stacks, prime_subaxes
-from redist.typesys import Layout, Plan, Step, chunks, memory, strides
+from redist.synthesis.problem import Stacks, prime_subaxes, take
+from redist.typesys import Layout, Plan, Step, chunks, memory, strides, subaxes
 
 # The cost of a byte, in local copies from memory to memory, as measured.
 _CLEARED = 0.6  # a result is filled before messages are written into it
@@ -72,13 +72,7 @@ def leading(layout: Layout) -> Stacks:
     """
     spare, gained = list(prime_subaxes(layout.free)), []
     for length in layout.tile_shape:
-        taken = []
-        for axis in list(spare):
-            if length % axis.size == 0:
-                length //= axis.size
-                taken.append(axis)
-                spare.remove(axis)
-        gained.append(tuple(taken))
-        if length > 1:
+        gained.append(take(spare, length))
+        if length > subaxes.size(gained[-1]):
             spare = []
     return tuple(gained)
