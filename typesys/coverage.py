@@ -16,21 +16,26 @@ def offered(tiling: Tiling, sender: int, home: int) -> list[Region]:
     if sender == home:
         return [tiling.region(sender)]
     owned = _owned(tiling, int(tiling.first[sender]))
-    return owned if home < 0 else _outside(owned, tiling.region(home))
+    return owned if home < 0 else _outside(owned, [tiling.region(home)])
 
 
 @functools.lru_cache(maxsize=1024)
 def _owned(tiling: Tiling, position: int) -> list[Region]:
     """The elements that no earlier tile has."""
-    regions = [tiling.region(position)]
-    near = tiling.near(regions[0])
-    for other in near[(near < position) & (tiling.first[near] == near)].tolist():
-        regions = _outside(regions, tiling.region(other))
+    region = tiling.region(position)
+    earlier = (tile for tile in _near(tiling, region) if tile < position)
+    return _outside([region], map(tiling.region, earlier))
+
+
+def _near(tiling: Tiling, region: Region) -> list[int]:
+    """The distinct tiles that meet `region`, and few others."""
+    return list(np.unique(tiling.first[tiling.near(region)]).tolist())
+
+
+def _outside(regions: list[Region], others: Iterable[Region]) -> list[Region]:
+    for other in others:
+        regions = [part for region in regions for part in _difference(region, other)]
     return regions
-
-
-def _outside(regions: Iterable[Region], other: Region) -> list[Region]:
-    return [part for region in regions for part in _difference(region, other)]
 
 
 def _difference(region: Region, other: Region) -> Iterator[Region]:
@@ -57,10 +62,8 @@ def lacking(old: Tiling, new: Tiling, elements: int) -> tuple[list[int], int] | 
     if covers(old, elements):
         return None
     for position in new.tiles.tolist():
-        left = [wanted] if all(wanted := new.region(position)) else []
-        for tile in np.unique(old.first[old.near(wanted)]).tolist():
-            left = _outside(left, old.region(tile))
-        if left:
+        wanted = new.region(position)
+        if all(wanted) and (left := _outside([wanted], map(old.region, _near(old, wanted)))):
             element = min([min(s.source.start for s in dim) for dim in each] for each in left)
             return element, new.mesh.order[position]
     return None
@@ -103,8 +106,7 @@ def shared_with_others(parts: Sequence[Tiling], new: Tiling, position: int) -> i
     left = [wanted := tuple(map(strided.distinct, new.region(position)))]
     [home] = parts[0].mesh.positions(new.mesh.ids[[position]])
     for old in parts:
-        for tile in {*old.first[old.near(wanted)].tolist()} - {
-            old.first[home] if home >= 0 else -1
-        }:
-            left = _outside(left, tuple(map(strided.distinct, old.region(tile))))
+        own = old.first[home] if home >= 0 else -1
+        others = (old.region(tile) for tile in _near(old, wanted) if tile != own)
+        left = _outside(left, (tuple(map(strided.distinct, each)) for each in others))
     return volume(wanted) - sum(map(volume, left))

@@ -13,15 +13,6 @@ from redist.typesys.mesh import Mesh
 RECEIVED, UNTOLD = "redist_received", "untold"
 
 
-def is_partition_spec(spec: object) -> bool:
-    return hasattr(spec, "unreduced") and hasattr(spec, "reduced")
-
-
-def spec_entries(spec: Any) -> tuple[Any, ...]:
-    """A `PartitionSpec`'s entries. One with unreduced axes refuses to be iterated."""
-    return tuple(spec.partitions)
-
-
 def mesh_from_jax(mesh: Any) -> Mesh:
     """The mesh for a JAX mesh. An abstract one has the default ids."""
     import jax

@@ -69,9 +69,9 @@ class Layout:
         _check_mesh(mesh)
         sizes = checked_shape(shape)
         summed = _unordered_axes(unreduced, mesh)
-        if interop.is_partition_spec(spec):
+        if hasattr(spec, "unreduced") and hasattr(spec, "reduced"):  # a `PartitionSpec`
             summed += tuple(a for a in _unordered_axes(spec.unreduced, mesh) if a not in summed)
-            spec = interop.spec_entries(spec)
+            spec = tuple(spec.partitions)  # with unreduced axes, it refuses to be iterated
         axes = _spec(spec, sizes)
         dims = tuple(subaxes.canonical(notation.resolve(names, mesh)) for names in axes)
         sums = subaxes.canonical_set(notation.resolve(summed, mesh))
@@ -123,10 +123,7 @@ class Layout:
     def _to_jax_near(self, device: Any) -> Any:
         if any(isinstance(axis, SubAxis) for axis in sum(self.axes, self.unreduced)):
             raise RedistError(f"JAX cannot represent the sub-axes of {self}; split the mesh's axes")
-        if any(
-            partition != Partition.ceil(partition.size, partition.parts)
-            for partition in self.partitions
-        ):
+        if not all(partition.is_ceil for partition in self.partitions):
             raise RedistError(f"JAX cannot represent the tiles of {self}; it has only split='ceil'")
         return interop.named_sharding(self.mesh, self.spec, self.unreduced, device)
 
@@ -292,9 +289,4 @@ def _partition(dim: int, size: int, parts: int, how: object) -> Partition:
 def _public_split(how: object, partition: Partition) -> str | tuple[int, ...]:
     if isinstance(how, str):
         return how
-    return (
-        "ceil"
-        if isinstance(how, Partition)
-        and partition == Partition.ceil(partition.size, partition.parts)
-        else partition.lengths()
-    )
+    return "ceil" if isinstance(how, Partition) and partition.is_ceil else partition.lengths()

@@ -81,7 +81,7 @@ def _in_place(steps: Steps, schedule: Schedule) -> int:
     """Both ends of a chunk, what its steps need or else MPI's spare pages, and the counters."""
     total = 0
     for part in _in_place_chunks(steps, schedule):
-        ends = (part[0].before.tile_size + part[-1].after.tile_size) * steps[0].dtype.itemsize
+        ends = _ends(part) * steps[0].dtype.itemsize
         between = temp_bytes(part, Schedule()) if in_place.even(steps) else 0
         total += ends + max(between, ends) + 12 * _ALIGNMENT
     return total
@@ -297,14 +297,17 @@ def _one_round(exchange: Step, chunk: Shape | None) -> int:
 
 def _offloaded(steps: Steps, schedule: Schedule) -> int:
     """Both ends of a chunk are in device memory too. The compiler may overlap the sweeps."""
-    parts = _chunked(steps, schedule)
     dtype = steps[0].dtype
     width = 2 if dtypes.narrow(dtype) else dtype.itemsize  # some travel to the host as float16
     return sum(
-        (part[0].before.tile_size + part[-1].after.tile_size) * width
-        + max(_on_accelerator(part, Schedule()), _scalars(part, 1))
-        for part in parts
+        _ends(part) * width + max(_on_accelerator(part, Schedule()), _scalars(part, 1))
+        for part in _chunked(steps, schedule)
     )
+
+
+def _ends(steps: Steps) -> int:
+    """The elements of the first tile and the last."""
+    return steps[0].before.tile_size + steps[-1].after.tile_size
 
 
 def _chunked(steps: Steps, schedule: Schedule) -> list[Steps]:
@@ -317,15 +320,14 @@ def converting(buffers: Buffers, source: DType, result: DType) -> Buffers:
     on_cpu = buffers is XLA_CPU
 
     def needed(steps: Steps, schedule: Schedule) -> int:
-        parts = _chunked(steps, schedule)
         width = max(source.itemsize, result.itemsize) + steps[0].dtype.itemsize
         last = steps[-1].after
         spare = on_cpu and _spare_tile(last, result, schedule, by_message=False)
         return spare * last.tile_size * result.itemsize + sum(
-            (part[0].before.tile_size + part[-1].after.tile_size) * width
+            _ends(part) * width
             + max(buffers.temp_bytes(part, Schedule()), 0 if on_cpu else _scalars(part, 1))
             + 2 * _SCALARS
-            for part in parts
+            for part in _chunked(steps, schedule)
         )
 
     return buffers._replace(temp_bytes=needed, by_message=False)
@@ -349,9 +351,7 @@ def behind_barriers(steps: Steps, schedule: Schedule) -> int:
     """JAX exports no layout constraint, and the barriers in its place hold a chunk's two ends."""
     if schedule.chunk is None or schedule.in_place or chunks.lone_exchange(steps):
         return 0
-    parts = _chunked(steps, schedule)
-    ends = sum(part[0].before.tile_size + part[-1].after.tile_size for part in parts)
-    return ends * steps[0].dtype.itemsize
+    return sum(map(_ends, _chunked(steps, schedule))) * steps[0].dtype.itemsize
 
 
 def across_meshes(

@@ -102,14 +102,11 @@ class Mesh:
     def position(self, device: Any) -> int:
         """The position of one device, given by its id or as a JAX device."""
         number = device_id(device)
-        if isinstance(self.order, range):
-            if number < self.size:
-                return number
-        elif number in self._position_of:
-            return self._position_of[number]
-        raise RedistError(
-            f"device {show(number)} is not in the mesh, which has {show(self.devices)}"
-        )
+        if number not in self:
+            raise RedistError(
+                f"device {show(number)} is not in the mesh, which has {show(self.devices)}"
+            )
+        return number if isinstance(self.order, range) else self._position_of[number]
 
     @cached_property
     def _position_of(self) -> dict[int, int]:

@@ -48,6 +48,10 @@ class Partition(NamedTuple):
     def even(self) -> bool:
         return self.longest * self.parts == self.size
 
+    @property
+    def is_ceil(self) -> bool:
+        return self == Partition.ceil(self.size, self.parts)
+
     def start(self, tile: Number) -> Number:
         """The first index of `tile`; for `parts`, the size."""
         if self.even:

@@ -58,9 +58,8 @@ class SlicePair(NamedTuple):
 
 
 SlicePairs = tuple[SlicePair, ...]
-StridedBox = tuple[
-    tuple[StridedSlice, ...], ...
-]  # the product of some slices of each dimension of a tile
+# The product of some slices of each dimension of a tile.
+StridedBox = tuple[tuple[StridedSlice, ...], ...]
 
 
 def size(pairs: SlicePairs) -> int:
@@ -87,11 +86,7 @@ def within(ours: SlicePairs, theirs: SlicePairs) -> SlicePairs:
 def without(ours: SlicePairs, theirs: SlicePairs) -> SlicePairs:
     """The rest of them."""
     table = _table(theirs)
-    return tuple(
-        pair.part(cut)
-        for pair in ours
-        for cut in _rest(pair.source, table[may_meet(pair.source, table)])
-    )
+    return tuple(part for pair in ours for part in _rest(pair, table))
 
 
 def distinct(pairs: SlicePairs) -> SlicePairs:
@@ -99,11 +94,7 @@ def distinct(pairs: SlicePairs) -> SlicePairs:
     if len(pairs) < 2:
         return pairs
     table = _table(pairs)
-    return tuple(
-        pair.part(cut)
-        for row, pair in enumerate(pairs)
-        for cut in _rest(pair.source, table[may_meet(pair.source, table[:row])])
-    )
+    return tuple(part for row, pair in enumerate(pairs) for part in _rest(pair, table[:row]))
 
 
 def may_meet(cut: StridedSlice, table: Ints) -> Ints:
@@ -195,17 +186,17 @@ def _by_period(coarse: StridedSlice, fine: StridedSlice, period: int) -> Iterato
                 yield _spaced(start + begin * period, stop - start, end - begin, period)
 
 
-def _rest(cut: StridedSlice, table: Ints) -> list[StridedSlice]:
-    """What is left of `cut` without those in `table`."""
+def _rest(pair: SlicePair, table: Ints) -> Iterator[SlicePair]:
+    """What is left of `pair` without the indices of the slices in `table`."""
     done: list[StridedSlice] = []
-    left = [cut]
-    for other in sorted(map(StridedSlice._make, table.tolist())):
+    left = [pair.source]
+    for other in sorted(map(StridedSlice._make, table[may_meet(pair.source, table)].tolist())):
         done += [piece for piece in left if piece.stop <= other.start]
         left = [rest for piece in left if piece.stop > other.start for rest in _minus(piece, other)]
         limits.check(
             len(done) + len(left), limits.SLICE_PAIRS, "the number of strided slices in an overlap"
         )
-    return done + left
+    return map(pair.part, done + left)
 
 
 def _minus(cut: StridedSlice, other: StridedSlice) -> Iterator[StridedSlice]:

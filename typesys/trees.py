@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,29 +31,21 @@ class TreeLeaf:
         return True
 
 
-@dataclass(slots=True)
-class _Node:
-    like: Any  # a container of the wanted type, with the wanted keys
-    children: dict[Any, _Node | TreeLeaf]
-
-
 class Tree:
     """The leaves of `x`, in one order on all ranks however their dicts were filled.
 
     Each of `specs` is a tree like `x`, or a prefix of it. Where `x` is None and a spec goes on, as
-    on a rank that holds nothing, the spec gives the structure.
+    on a rank that holds nothing, the spec gives the structure. `rebuild()` makes new containers
+    around the leaves' present values.
     """
 
     def __init__(self, x: Any, name: str = "x", /, **specs: Any) -> None:
         self.leaves: list[TreeLeaf] = []
         self._name = name
-        self._root = self._walk(TreeLeaf("", x, specs), 0)
+        self.rebuild = self._walk(TreeLeaf("", x, specs), 0)
 
-    def rebuild(self) -> Any:
-        """New containers around the leaves' present values."""
-        return _build(self._root)
-
-    def _walk(self, at: TreeLeaf, depth: int) -> _Node | TreeLeaf:
+    def _walk(self, at: TreeLeaf, depth: int) -> Callable[[], Any]:
+        """Collect the leaves from `at` down, and return what rebuilds that part of the tree."""
         branching = {name: spec for name, spec in at.specs.items() if isinstance(spec, _CONTAINERS)}
         like = next(iter(branching.values()), None) if at.value is None else at.value
         keys = _keys(like)
@@ -66,7 +58,7 @@ class Tree:
                 )
         if keys is None:
             self.leaves.append(at)
-            return at
+            return lambda: at.value
         limits.check(depth + 1, limits.NESTING, "the depth of x")
         children = {}
         for key in keys:
@@ -74,7 +66,7 @@ class Tree:
             value = None if at.value is None else at.value[key]
             child = TreeLeaf(f"{at.path}[{key!r}]", value, specs, at.value, key)
             children[key] = self._walk(child, depth + 1)
-        return _Node(like, children)
+        return lambda: rebuilt(like, {key: child() for key, child in children.items()})
 
 
 class Numbered(Tree):
@@ -87,7 +79,7 @@ class Numbered(Tree):
         super().__init__(x, name, **specs)
         self.leaves.sort(key=lambda leaf: leaf.value)
 
-    def _walk(self, at: TreeLeaf, depth: int) -> _Node | TreeLeaf:
+    def _walk(self, at: TreeLeaf, depth: int) -> Callable[[], Any]:
         if isinstance(at.value, _CONTAINERS):
             return super()._walk(at, depth)
         if isinstance(at.value, int):
@@ -97,7 +89,7 @@ class Numbered(Tree):
                 f"{self._name}{at.path} is a {type(at.value).__name__}, but off JAX a tree has "
                 "only dicts, lists and tuples"
             )
-        return at
+        return lambda: at.value
 
 
 def filled(numbers: Any, values: Sequence[Any]) -> Any:
@@ -120,12 +112,6 @@ def _outline(node: Any) -> str:
         return "a leaf"
     contents = f"length {len(keys)}" if isinstance(keys, range) else f"keys {show(keys)}"
     return f"a {type(node).__name__} with {contents}"
-
-
-def _build(node: _Node | TreeLeaf) -> Any:
-    if isinstance(node, TreeLeaf):
-        return node.value
-    return rebuilt(node.like, {key: _build(child) for key, child in node.children.items()})
 
 
 def rebuilt(like: Any, values: dict[Any, Any]) -> Any:

@@ -138,10 +138,8 @@ class BlockCyclic(_Fields):
             inner = math.prod(self.grid[d + 1 :] if self.order == "C" else self.grid[:d])
             # Parts are numbered from the one with the first block.
             part = (np.arange(self.mesh.size) // inner - self.first[d]) % count
-            parts, block = (
-                np.arange(count),
-                max(min(self.blocks[d], size) if count > 1 else size, 1),
-            )
+            parts, block = np.arange(count), min(self.blocks[d], size) if count > 1 else size
+            block = max(block, 1)
             whole, rest = divmod(size, block)
             runs, last = (whole - parts + count - 1) // count, rest * (parts == whole % count)
             start = np.minimum(np.minimum(parts, whole + 1) * block, size)

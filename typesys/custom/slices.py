@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from redist.typesys import limits
-from redist.typesys import strided as arithmetic
+from redist.typesys import limits, strided
 from redist.typesys.errors import RedistError, show
 from redist.typesys.mesh import Ints
 from redist.typesys.strided import SlicePair, SlicePairs, StridedSlice
@@ -47,10 +46,10 @@ def to_pairs(slices: Sequence[Any], size: int) -> SlicePairs:
         if cut.length:
             found.append(SlicePair(cut, StridedSlice(at, cut.length, cut.runs, int(cut.runs > 1))))
             at += cut.size
-    pairs = arithmetic.joined(found) or (
+    pairs = strided.joined(found) or (
         SlicePair(cuts[0] if cuts else StridedSlice(0, 0), StridedSlice(0, 0)),
     )
-    return tuple(arithmetic.reverse(s) if s.source.stride < 0 else s for s in pairs)
+    return tuple(strided.reverse(s) if s.source.stride < 0 else s for s in pairs)
 
 
 def _span(given: Any, size: int) -> StridedSlice:
@@ -76,7 +75,7 @@ def _span(given: Any, size: int) -> StridedSlice:
 def from_pairs(pairs: SlicePairs) -> list[slice]:
     """The fewest slices that give a tile's indices in order."""
     slices = []
-    forwards = (arithmetic.reverse(s) if s.target.stride < 0 else s for s in pairs)
+    forwards = (strided.reverse(s) if s.target.stride < 0 else s for s in pairs)
     for cut, _ in sorted(forwards, key=operator.attrgetter("target")):
         if cut.length == 1 and cut.runs > 1:
             stop = cut.stop if cut.stride > 0 else cut.stop - 2

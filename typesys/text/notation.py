@@ -127,11 +127,7 @@ def _format_split(partition: Partition) -> str:
         return f"/({','.join(map(str, partition.lengths()))})"
     if partition.style == "balanced":
         return "/balanced"
-    return (
-        ""
-        if partition == Partition.ceil(partition.size, partition.parts)
-        else f"/{partition.longest}"
-    )
+    return "" if partition.is_ceil else f"/{partition.longest}"
 
 
 class Dim(NamedTuple):
