@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,19 +41,23 @@ def _prepare(
     jobs = [e._replace(leaves=(*(made[j] for j in e.leaves),), makes=e.leaves) for e in jobs]
     terms = None
     if jax.distributed.is_initialized():
-        read = routing.sources | {made[j]: each for j, each in whole.items()}
-        shares = {i: placed.share(*each) for i, each in read.items()}
-        senders = defaultdict[int, set[Any]](set)
-        for batch in itertools.chain(*routing.jobs.values()):
-            for each in batch:
-                senders[each.result].add(each.leg.src.sharding)
-        for j, (leaf, request) in (whole | routing.results).items():
-            words, devices, _ = placed.share(leaf, request)
-            if j in changed:
-                devices = [d for side in {request.dst, *senders[j]} for d in side.device_set]
-            shares[j] = Share(f"{words} by via (#{store.digest(made[j])[:12]})", devices)
-        terms = agreement.Terms([], options, shares)
+        terms = agreement.Terms([], options, _shares(made, whole, routing))
     return Call(jobs + piece_jobs(routing), options.max_temp_bytes is not None, terms)
+
+
+def _shares(made: dict[int, Any], whole: eager.Checked, routing: Itinerary) -> dict[int, Share]:
+    """What the processes compare. A result concerns the devices of all that it is `made` of."""
+    read = {key: placed.share(*each) for key, each in routing.sources.items()}
+    shares = {i: share for (i, _), share in read.items()}
+    for j, (leaf, request) in (whole | routing.results).items():
+        words, devices, _ = share = placed.share(leaf, request)
+        if j in whole:
+            shares[made[j]] = share
+        else:
+            senders = (read[i, request.dst.mesh].devices for i in made[j].sources)
+            devices = [*request.dst.device_set.union(*senders)]
+        shares[j] = Share(f"{words} by via (#{store.digest(made[j])[:12]})", devices)
+    return shares
 
 
 def piece_jobs(routing: Itinerary) -> list[Job]:

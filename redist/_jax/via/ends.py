@@ -19,6 +19,7 @@ from redist.typesys.via.arrays import Pieced
 
 Sources = Sequence[Leaf | None]  # None for what is no array
 Changed = Mapping[int, tuple[Pieced, Leaf]]  # the results that have pieces, by their places
+Read = dict[tuple[int, Any], tuple[Leaf, Request]]  # sources, by their places and a result's mesh
 
 
 class ResultLeaf(NamedTuple):
@@ -43,9 +44,8 @@ def parted(sources: Sources, wanted: Sequence[ResultLeaf]) -> tuple[Sources, Cha
 
 def checked(
     sources: Sources, changed: Changed, requested: Callable[[Leaf], Request]
-) -> tuple[Checked, dict[tuple[int, Any], tuple[Leaf, Request]]]:
-    """The results; and by its place and a result's mesh, each source as if it were to be
-    replicated there."""
+) -> tuple[Checked, Read]:
+    """The results, and each source as if it were to be replicated on their meshes."""
     results, read = {}, {}
     for j, (made, leaf) in changed.items():
         with arguments.at_leaf(j):

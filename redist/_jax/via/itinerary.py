@@ -66,7 +66,7 @@ class Itinerary(NamedTuple):
     """
 
     results: eager.Checked
-    sources: eager.Checked
+    sources: ends.Read
     jobs: dict[groups.Group, list[Batch]]
 
 
@@ -103,7 +103,7 @@ def routed(sources: Sources, changed: Changed, options: Options, adds: bool = Fa
         group: _batches([each for j in group for each in deliveries[j]], room)
         for group in _dealt(deliveries, results, room)
     }
-    return Itinerary(results, {i: each for (i, _), each in read.items()}, jobs)
+    return Itinerary(results, read, jobs)
 
 
 def _usual(move: PieceMove, path: Path) -> int:

@@ -74,10 +74,8 @@ def lower(platform: str, ctx: Any, *operands: Any, assembly: Assembly, devices: 
         if any(map(asks, requests, typed)):
             return _lower_unknown(platform, ctx, operands, assembly, targets)
 
-    old = list(map(Sharded, avals, assembly.sources))
-    on_tiles = _on_tiles(
-        assembly, old, list(map(Sharded, assembly.avals, assembly.targets)), platform
-    )
+    old, new = map(Sharded, avals, assembly.sources), map(Sharded, assembly.avals, assembly.targets)
+    on_tiles = _on_tiles(assembly, list(old), list(new), platform)
     mesh = targets[0].mesh.abstract_mesh
     move = functools.partial(on_tiles, interop.mesh_from_jax(first.mesh), mesh.axis_names)
 
