@@ -27,6 +27,7 @@ ONLY_IN_FULL = [
     r"test_jax_in_place::test_random.*\[(?![01]\])",
     r"test_jax_halos::test_(random.*\[(\d\d|[2-9])|gradients.*\[(?!auto-jit)|leaves|it_is_exp)",
     r"test_jax_halos::test_(every_bit.*\[(?!bfloat16)|a_sum.*bfloat16|.*scan\[expl|a_budget.*add)",
+    r"test_jax_storage::test_(random.*(\[\d\d|-[2-5])|each_library\[through devices-(zarr|tens))",
     r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune)",
