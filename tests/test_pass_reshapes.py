@@ -121,8 +121,7 @@ def test_a_chain_is_one_move_of_about_a_tile(forced, case):
 def test_random_chains(forced, seed):
     old, chain, new, given, made = random_chain(random.Random(seed), XY)
     x, mesh = np.arange(math.prod(old), dtype="int32").reshape(old), [MESH, SIX][seed % 2]
-    outcome = forced(lambda x: through(x.reshape(-1, 1, 1, 1, 1), chain, new), x, given, made, mesh)
-    assert outcome or chain[1:]
+    assert forced(lambda x: through(x.reshape(-1, 1, 1, 1, 1), chain, new), x, given, made, mesh)
 
 
 def test_an_all_to_all_may_have_idle_members(forced):
@@ -152,9 +151,15 @@ def test_a_budget_is_kept(forced, fun, shape, made):
     assert outcome.traffic <= 1.25 * outcome.price
 
 
-def test_a_transpose_across_both_tiles_takes_two_moves(forced):
+def test_a_transpose_across_both_tiles_takes_one_move(forced):
     x = noise((45 * 77,), "int16")
-    assert 1 < forced(lambda x: x.reshape(45, 77).T.ravel(), x, [XY], [XY]).price <= 2
+    assert forced(lambda x: x.reshape(45, 77).T.ravel(), x, [XY], [XY]).price <= 1
+
+
+def test_a_chain_of_too_many_pieces_goes_by_way_of_a_vector(forced, monkeypatch):
+    monkeypatch.setattr(reshapes, "_MOST_BOXES", 2**10)
+    x, columns = noise((45, 77), "int16"), [(), XY]
+    assert 1 < forced(lambda x: x.reshape(77, 45).T, x, columns, columns).price <= 2
 
 
 def test_what_has_no_strategy(forced):

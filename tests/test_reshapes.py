@@ -1,6 +1,5 @@
-"""Tilings pulled back through reshapes and transposes, against NumPy."""
+"""The boxes of chains of reshapes and transposes, against NumPy."""
 
-import functools
 import math
 import random
 
@@ -8,9 +7,7 @@ import numpy as np
 import pytest
 
 from redist import Layout, Mesh
-from redist.backends import reference
-from redist.typesys import bounds, reshapes, transfers
-from redist.typesys.reshapes import Transpose
+from redist.typesys.reshapes import Move, Transpose
 
 
 def random_shape(rng, primes):
@@ -24,7 +21,7 @@ def random_chain(rng, axes):
     """A shape, transposes and a shape, and a spec for both ends."""
     primes = rng.choices([2, 2, 2, 3, 3, 5, 7], k=rng.randint(2, 7))
     old, new, *shapes = (random_shape(rng, primes) for _ in range(rng.choice([2, 2, 3, 3, 4])))
-    chain = [Transpose(s, tuple(rng.sample(range(len(s)), len(s)))) for s in shapes]
+    chain = tuple(Transpose(s, tuple(rng.sample(range(len(s)), len(s)))) for s in shapes)
     specs = [[() for _ in shape] for shape in (old, new)]
     for spec in specs:
         for axis in rng.sample(axes, len(axes) - (rng.random() < 0.3)):
@@ -38,74 +35,42 @@ def through(x, chain, shape):
     return x.reshape(shape)
 
 
-@functools.cache
-def cases():
-    found = []
-    for rng in map(random.Random, range(500)):
+def flat_tiles(x, layout):
+    """Padded with zeros."""
+    tiles = (x[layout.index(device)] for device in layout.mesh.devices)
+    padded = (np.pad(t, [(0, n) for n in np.subtract(layout.tile_shape, t.shape)]) for t in tiles)
+    return np.array([tile.ravel() for tile in padded])
+
+
+def test_the_boxes_fill_every_tile_once_and_the_price_is_what_a_device_lacks():
+    for rng in map(random.Random, range(300)):
         mesh = Mesh(rng.choice([{"x": 8}, {"x": 3}, {"x": 4, "y": 2}, {"x": 2, "y": 3}]))
         old, chain, new, given, made = random_chain(rng, list(mesh.shape))
-        src, dst = Layout(mesh, old, given), Layout(mesh, new, made)
-        if ends := reshapes.pull_back(src, chain, dst):
-            found.append((src, chain, dst, *ends))
-    assert len(found) > 350
-    return found
-
-
-def tiles(x, layout, seen):
-    """Padded with zeros, and in the shared shape."""
-    found = {}
-    for device in layout.mesh.devices:
-        tile = x[layout.index(device)]
-        tile = np.pad(tile, [(0, n) for n in np.subtract(layout.tile_shape, tile.shape)])
-        lengths, strides = np.array([(1, 0), *seen.order]).T
-        addresses = strides @ np.indices(lengths).reshape(len(lengths), -1)
-        found[device] = tile.ravel()[addresses].reshape(seen.tile_shape)
-    return found
-
-
-def test_the_table_fills_every_tile_and_the_closed_forms_bound_it():
-    for src, chain, dst, old, new in cases():
-        x = 1 + np.arange(math.prod(src.shape)).reshape(src.shape)
-        wanted = tiles(through(x, chain, dst.shape), dst, new)
-        made = {device: np.zeros_like(tile) for device, tile in wanted.items()}
-        table = transfers.between(old.tiling, new.tiling)
-        reference.apply(table, [tiles(x, src, old)], made, x.dtype)
-        np.testing.assert_equal(made, wanted)
-        assert table.size.sum() == bounds.held(dst).sum()
-        missing = np.bincount(table.receiver, table.size * ~table.local).max()
-        assert missing <= reshapes.most_missing(old, new) <= dst.tile_size
-        if any(all(dim.bounds is not None for dim in end.tiling.dims) for end in (old, new)):
-            assert missing == reshapes.most_missing(old, new)
-        boxes = max(math.prod(map(len, row.source)) for row in table.rows())
-        assert boxes <= reshapes.most_boxes(old, new)
-
-
-def test_a_mesh_layout_has_the_same_tiles():
-    ends = [end for case in cases() for end in case[3:] if end.layout]
-    assert len(ends) > 300
-    for end in ends:
-        assert end.layout.tile_shape == end.tile_shape
-        for position in range(end.mesh.size):
-            assert end.layout.held.region(position) == end.tiling.region(position)
-
-
-def test_heads_that_become_a_matrix_are_a_plain_reshard():
-    mesh = Mesh({"x": 8})
-    src, dst = Layout(mesh, (64, 16, 4), ["x"]), Layout(mesh, (64, 64), ["x"])
-    old, new = reshapes.pull_back(src, [Transpose((64, 64), (1, 0))], dst)
-    assert (str(old.layout), str(new.layout)) == ("[64@x, 64]", "[64, 64@x]")
+        move = Move.of(Layout(mesh, old, given), chain, Layout(mesh, new, made))
+        x = 1 + np.arange(math.prod(old)).reshape(old)
+        held, wanted = flat_tiles(x, move.src), flat_tiles(through(x, chain, new), move.dst)
+        (tile, receiver, every), filled = move.messages(), np.zeros_like(wanted)
+        for boxes in every.in_windows(rng.choice([1, 4, 1000])):
+            rows = zip(boxes.message, boxes.counts, boxes.starts.T, strict=True)
+            for message, (*outer, windows), starts in rows:
+                index = np.indices([*outer, windows * boxes.window]).reshape(len(outer) + 1, -1)
+                here, there = starts[:, None] + boxes.steps @ index
+                filled[receiver[message], there] += held[tile[message], here]
+        np.testing.assert_array_equal(filled, wanted)
+        missing = max(len(np.setdiff1d(a[a > 0], b)) for a, b in zip(wanted, held, strict=True))
+        assert move.most_missing() == missing or len(move.pieces) > 256
 
 
 @pytest.mark.parametrize("shape", [(31_627, 31_657), (1_000_003, 1_000_033)])
-def test_a_ravel_takes_three_slices_for_a_pair_of_devices(shape):
-    mesh = Mesh({"x": 64})
+def test_a_ravel_takes_three_boxes_for_a_pair_of_devices(shape):
+    mesh = Mesh({"x": 32})
     src, dst = Layout(mesh, shape, [None, "x"]), Layout(mesh, [math.prod(shape)], ["x"])
-    old, new = reshapes.pull_back(src, [], dst)
-    table = transfers.between(old.tiling, new.tiling, device=5)
-    assert max(len(row.source[0]) for row in table.rows()) <= reshapes.most_boxes(old, new) == 3
-    assert table.size[table.receiver == 5].sum() == dst.tile_size
+    _, receiver, boxes = Move.of(src, (), dst).messages()
+    assert np.bincount(boxes.message).max() <= 3
+    assert boxes.lengths[receiver == 5].sum() == dst.tile_size
 
 
-def test_a_transpose_that_cuts_across_both_tiles_is_refused():
-    vector = Layout(Mesh({"x": 8}), [15 * 21], ["x"])
-    assert reshapes.pull_back(vector, [Transpose((15, 21), (1, 0))], vector) is None
+def test_a_chain_of_too_many_pieces_is_refused():
+    shapes = (31_627, 31_657), (31_657, 31_627)
+    src, dst = (Layout(Mesh({"x": 8}), shape, [None, "x"]) for shape in shapes)
+    assert Move.of(src, (), dst) is None

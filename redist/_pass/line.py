@@ -1,7 +1,6 @@
 """The devices over which one dimension is split, as a `shard_map` over the whole mesh sees them."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from jax import lax
 from redist.backends.jax.compilers.plain import Collective
 from redist.backends.jax.compilers.platforms import lowering_for
 from redist.backends.jax.devices import Devices
-from redist.typesys import Mesh
+from redist.typesys import Mesh, subaxes
 from redist.typesys.mesh import Ints
 from redist.typesys.subaxes import SubAxes
 
@@ -27,20 +26,16 @@ class Line:
 
     @property
     def size(self) -> int:
-        return math.prod(axis.size for axis in self.axes)
-
-    def own(self, table: Ints) -> Any:
-        """This device's entry in a table by place."""
-        return self._devices().own(table[np.argsort(self._ranks.ravel()) % self.size])
+        return subaxes.size(self.axes)
 
     def at(self, places: Ints, entries: Ints, elsewhere: int | None = None) -> Any:
-        """The same, where only some `places` have `entries`. By default the rest take any."""
+        """This device's entry, where some `places` have `entries`. By default the rest take any."""
         table = np.full(self.size, entries[0] if elsewhere is None else elsewhere)
         table[places] = entries
-        return self.own(table)
+        return self._devices().own(table[self._places])
 
     def place(self) -> Any:
-        return self.own(np.arange(self.size))
+        return self._devices().own(self._places)
 
     def send(self, x: jax.Array, pairs: Iterable[tuple[int, int]], platform: str) -> jax.Array:
         """Send `x` between pairs of places, in every line."""
@@ -65,15 +60,14 @@ class Line:
     def _devices(self) -> Devices:
         return Devices.of(self.mesh, tuple(self.mesh.shape))
 
-    @functools.cached_property
+    @property
+    def _places(self) -> Ints:
+        return np.asarray(subaxes.coordinate(self.axes, np.arange(self.mesh.size)))
+
+    @property
     def _ranks(self) -> Ints:
         """For each line, its devices by place."""
-        ranks = np.arange(self.mesh.size)
-        place, line = np.zeros_like(ranks), ranks
-        for axis in self.axes:
-            digit = ranks // axis.stride % axis.size
-            place, line = place * axis.size + digit, line - digit * axis.stride
-        return np.lexsort((place, line)).reshape(-1, self.size)
+        return np.argsort(self._places, kind="stable").reshape(self.size, -1).T
 
 
 def _exactly(collective: Collective, x: jax.Array, platform: str) -> jax.Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from redist._pass.linking import Kernel
@@ -28,10 +28,10 @@ class Strategy(NamedTuple):
     chunked: bool = False
 
 
-# Offers a strategy for an operation, given a sharding for its main array.
-Finder = Callable[[Op, Sharding, Planner], Strategy | None]
-# By an operation's name. Of two strategies at one price, the earlier is taken.
-Finders = Mapping[str, Sequence[Finder]]
+# Offers an operation's strategies, given a sharding for its main array. Of two at one price, the
+# earlier is taken.
+Finder = Callable[[Op, Sharding, Planner], Iterator[Strategy]]
+Finders = Mapping[str, Finder]  # by an operation's name
 
 
 def whole(sharding: Sharding, dims: Sequence[int]) -> Sharding:

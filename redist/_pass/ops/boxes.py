@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,25 @@ MOST_ROUNDS = 20
 _LARGE, _THIN = 4, 16  # a message is more than a quarter of a tile, or less than a sixteenth
 
 
+class Edges(NamedTuple):
+    """What a dimension gains at both ends and between its elements, and then the stride taken."""
+
+    low: int
+    high: int
+    gap: int = 0
+    stride: int = 1
+
+
+def edges(op: Op) -> tuple[Edges, ...]:
+    """Those of a pad or a slice."""
+    if op.name == "stablehlo.pad":
+        names = ("edge_padding_low", "edge_padding_high", "interior_padding")
+        return tuple(map(Edges, *(mlir.integers(op, name) for name in names)))
+    columns = (mlir.integers(op, name) for name in ("start_indices", "limit_indices", "strides"))
+    rows = zip(*columns, mlir.shape(op.operands[0]), strict=True)
+    return tuple(Edges(-start, stop - size, 0, stride) for start, stop, stride, size in rows)
+
+
 def absorbed(value: Value, concatenation: Op) -> Op | None:
     """The slice that makes `value` only for this concatenation to move it on, as in a roll."""
     op = mlir.made_by(value, "stablehlo.slice")
@@ -47,73 +66,45 @@ def absorbed(value: Value, concatenation: Op) -> Op | None:
     return op if old == new and op.block == concatenation.block else None
 
 
-def _slice_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    runs = {d: [_sliced(op, d)] for d in _changed(op)}
-    return _exchanging(op, {op.operands[0]: sharding}, runs, sharding, planner)
+def _run(op: Op, d: int) -> Run | None:
+    """That of a slice, a pad or a reversal, unless it leaves this dimension alone."""
+    old, new = mlir.shape(op.operands[0])[d], mlir.shape(op.result)[d]
+    if op.name == "stablehlo.reverse":
+        return Run(old, old - 1, -1) if d in mlir.integers(op, "dimensions") else None
+    low, _, gap, stride = edges(op)[d]
+    run = Run(old, 0, 1, low, gap + 1) if op.name == "stablehlo.pad" else Run(new, -low, stride)
+    return run if low or gap or old != new else None
 
 
-def _sliced(op: Op, d: int) -> Run:
-    start, step = (mlir.integers(op, name)[d] for name in ("start_indices", "strides"))
-    return Run(mlir.shape(op.result)[d], start, step)
+def _of_one_array(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
+    x, *fill = op.operands
+    runs = {d: [run] for d in range(len(sharding.dims)) if (run := _run(op, d))}
+    if found := shifts_to(op.result, runs, [mlir.shape(x)], [sharding], sharding, planner):
+        kernel = Kernel(exchange if fill else rearrange, found[:1])
+        shardings = [*map(sharding_of, fill), sharding, sharding]
+        yield Strategy([*fill, x, op.result], shardings, found[1], kernel)
 
 
-def _pad_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    shape, names = mlir.shape(op.operands[0]), ("edge_padding_low", "interior_padding")
-    low, between = (mlir.integers(op, name) for name in names)
-    dims = {*_changed(op), *np.flatnonzero(low).tolist(), *np.flatnonzero(between).tolist()}
-    runs = {d: [Run(shape[d], to=low[d], to_step=between[d] + 1)] for d in sorted(dims)}
-    return _exchanging(op, {op.operands[0]: sharding}, runs, sharding, planner, fill=op.operands[1])
-
-
-def _reverse_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    shape = mlir.shape(op.result)
-    runs = {d: [Run(shape[d], shape[d] - 1, -1)] for d in mlir.integers(op, "dimensions")}
-    return _exchanging(op, {op.operands[0]: sharding}, runs, sharding, planner)
-
-
-def _concatenate_strategy(
-    op: Op, sharding: Sharding, planner: Planner, gather: bool = False, split: bool = False
-) -> Strategy | None:
-    """With `gather`, short pieces are gathered first, as their many tiles go to few devices.
-
-    With `split`, the others are split even where Shardy has them whole.
-    """
+def _of_a_concatenation(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
+    """Short pieces may be gathered first, as their many tiles go to few devices. The others may
+    be split even where Shardy has them whole."""
     dim, to = int(op.attributes["dimension"]), 0
     sources: dict[Value, int] = {}
     runs = []
     for value in op.operands:
         length, sliced = mlir.shape(value)[dim], absorbed(value, op)
-        source, run = (sliced.operands[0], _sliced(sliced, dim)) if sliced else (value, Run(length))
+        source = sliced.operands[0] if sliced else value
+        run = (sliced and _run(sliced, dim)) or Run(length)
         runs.append(run._replace(to=to, operand=sources.setdefault(source, len(sources))))
         to += length
-    short = planner.layout(op.result, sharding).tile_shape[dim] * gather
-
-    def stays_whole(source: Value) -> bool:
-        held = mlir.is_constant(source) if split else not sharding_of(source).dims[dim]
-        return held or mlir.shape(source)[dim] <= short
-
-    given = [whole(sharding, [dim] * stays_whole(source)) for source in sources]
-    return _exchanging(op, dict(zip(sources, given, strict=True)), {dim: runs}, sharding, planner)
-
-
-def _exchanging(
-    op: Op,
-    lying: dict[Value, Sharding],
-    runs: dict[int, list[Run]],
-    sharding: Sharding,
-    planner: Planner,
-    fill: Value | None = None,
-) -> Strategy | None:
-    sources, given = list(lying), list(lying.values())
-    shapes = list(map(mlir.shape, sources))
-    shifts = shifts_to(op.result, runs, shapes, given, sharding, planner)
-    if shifts is None:
-        return None
-    values, shardings = [*sources, op.result], [*given, sharding]
-    if fill is None:
-        return Strategy(values, shardings, shifts[1], Kernel(rearrange, shifts[:1]))
-    kernel = Kernel(exchange, shifts[:1])
-    return Strategy([fill, *values], [sharding_of(fill), *shardings], shifts[1], kernel)
+    shapes, tile = list(map(mlir.shape, sources)), planner.layout(op.result, sharding).tile_shape
+    for split, short in itertools.product((False, True), (0, tile[dim])):
+        held = (mlir.is_constant(x) if split else not sharding_of(x).dims[dim] for x in sources)
+        stay = (each or shape[dim] <= short for each, shape in zip(held, shapes, strict=True))
+        given = [whole(sharding, [dim] * stays) for stays in stay]
+        if found := shifts_to(op.result, {dim: runs}, shapes, given, sharding, planner):
+            kernel = Kernel(rearrange, found[:1])
+            yield Strategy([*sources, op.result], [*given, sharding], found[1], kernel)
 
 
 def shifts_to(
@@ -141,20 +132,11 @@ def shifts_to(
     return tuple((s, lines[s.dim]) for s in found), received * mlir.dtype(result).itemsize
 
 
-def _changed(op: Op) -> list[int]:
-    old, new = mlir.shape(op.operands[0]), mlir.shape(op.result)
-    return [d for d, size in enumerate(old) if size != new[d]]
-
-
 STRATEGIES: Finders = {
-    "stablehlo.concatenate": [
-        partial(_concatenate_strategy, gather=gather, split=split)
-        for split in (False, True)
-        for gather in (False, True)
-    ],
-    "stablehlo.pad": [_pad_strategy],
-    "stablehlo.reverse": [_reverse_strategy],
-    "stablehlo.slice": [_slice_strategy],
+    "stablehlo.concatenate": _of_a_concatenation,
+    "stablehlo.pad": _of_one_array,
+    "stablehlo.reverse": _of_one_array,
+    "stablehlo.slice": _of_one_array,
 }
 
 

@@ -7,7 +7,7 @@ wider range.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,19 +85,19 @@ class Scan:
         return carry
 
 
-def _strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
+def _strategy(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
     x, initial = op.operands[:2]
     combiner, direction, dtype = combiners.of(op), _direction(op), mlir.dtype(x)
     if len(op.operands) > 2 or not combiner or not direction or dtype.kind == "b":
-        return None
+        return
     dim, reverse = direction
     start, neutral = mlir.uniform(initial), identity(combiner, dtype)
     if not sharding.dims[dim] or start != neutral or np.signbit(start) != np.signbit(neutral):
-        return None
+        return
     line, layout = planner.lines(x, sharding)[dim], planner.layout(x, sharding)
     scan = Scan(combiner, dim, layout.shape[dim], line, reverse)
     totals = scan.received_bytes(dtype) * layout.tile_size // layout.tile_shape[dim]
-    return Strategy([x, op.results[0]], [sharding] * 2, totals, Kernel(run, (scan,)))
+    yield Strategy([x, op.results[0]], [sharding] * 2, totals, Kernel(run, (scan,)))
 
 
 def _direction(op: Op) -> tuple[int, bool] | None:
@@ -120,7 +120,7 @@ def _direction(op: Op) -> tuple[int, bool] | None:
     return (dim, bool(padding[dim, 1])) if spans and shape[dim] - 1 in padding[dim] else None
 
 
-STRATEGIES: Finders = {"chlo.scan": [_strategy], "stablehlo.reduce_window": [_strategy]}
+STRATEGIES: Finders = {"chlo.scan": _strategy, "stablehlo.reduce_window": _strategy}
 
 
 def run(scan: Scan, platform: str, tile: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ real one with nothing to spare into a complex one. What then has none to spare g
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +24,17 @@ from redist._xla.mlir import Module, Op, Value
 from redist._xla.sdy import Sharding, annotate, sharding_of
 
 
-def _strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
+def _strategy(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
     line, kind = planner.lines(op.result, sharding)[-1], _kind(op)
     n, (length, *more) = line.size, mlir.integers(op, "fft_length")
     if n == 1 or more or "R" in kind or length % n**2:
-        return None
+        return
     traffic = 3 * (n - 1) / n * planner.tile_bytes(op.result, sharding)
     kernel = Kernel(transform, (line, kind == "IFFT"))
-    return Strategy(mlir.values(op), [sharding] * 2, traffic, kernel)
+    yield Strategy(mlir.values(op), [sharding] * 2, traffic, kernel)
 
 
-STRATEGIES: Finders = {"stablehlo.fft": [_strategy]}
+STRATEGIES: Finders = {"stablehlo.fft": _strategy}
 
 
 def transform(line: Line, inverse: bool, platform: str, tile: jax.Array) -> jax.Array:

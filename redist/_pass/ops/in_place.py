@@ -12,7 +12,7 @@ _FAMILIES = (boxes, windows, cumulative, fourier, sorting)
 
 
 def finders(op: Op) -> list[Finder]:
-    found = [find for family in _FAMILIES for find in family.STRATEGIES.get(op.name, ())]
+    found = [family.STRATEGIES[op.name] for family in _FAMILIES if op.name in family.STRATEGIES]
     found += reshapes.finders(op)
     return [] if any(dtypes.bits(mlir.dtype(v)) < 8 for v in op.results if found) else found
 

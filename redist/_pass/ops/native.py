@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.mlir.dialects import stablehlo
 
-from redist._pass.ops import combiners
+from redist._pass.ops import boxes, combiners
 from redist._xla import aborts, mlir
 from redist._xla.factors import Factors
 from redist._xla.mlir import Op
@@ -132,14 +132,11 @@ def _pooling(op: Op, factors: Factors) -> Native:
 def _shift(op: Op, factors: Factors) -> Native:
     """XLA fuses the slices of a stencil, which a kernel would each write out."""
     old, new = mlir.shape(op.operands[0]), mlir.shape(op.result)
-    if op.name == "stablehlo.slice":
-        starts, steps = (mlir.integers(op, name) for name in ("start_indices", "strides"))
-    else:
-        starts = mlir.integers(op, "edge_padding_low")
-        steps = tuple(gap + 1 for gap in mlir.integers(op, "interior_padding"))
-    reaches = (max(abs(start), abs(a - b)) for start, a, b in zip(starts, old, new, strict=True))
-    rows = zip(factors.dims[0], reaches, steps, old, strict=True)
-    halos = ((f, reach) for (f,), reach, step, n in rows if step == 1 and 0 < 128 * reach <= n)
+    halos = []
+    for d, (low, _, gap, stride) in enumerate(boxes.edges(op)):
+        reach = max(abs(low), abs(old[d] - new[d]))
+        if not gap and stride == 1 and 0 < 128 * reach <= old[d]:
+            halos.append((factors.dims[0][d][0], reach))
     return Native(halos=tuple(halos), apart=frozenset())
 
 

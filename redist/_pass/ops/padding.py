@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from redist._pass.line import Line
+from redist._pass.ops.boxes import Edges
 from redist.backends.jax.compilers.platforms import lowering_for
 
 
@@ -28,9 +29,6 @@ class Cut(NamedTuple):
     step: int
     summed: bool = False
     place: int | None = None
-
-
-Edges = tuple[int, int, int, int]  # what a dimension gains low, high and between, and then a stride
 
 
 def resize(

@@ -1,16 +1,15 @@
 """A chain of reshapes and transposes, as one move from its source's tiles to its result's.
 
-`typesys.reshapes` gives the two tilings, and so the table. Its rows are strided, and begin and end
-anywhere. So a device gathers all its messages from its flat tile, in windows of one length, and
-scatters those that it receives.
+`typesys.reshapes` lists its boxes, which are strided, and begin and end anywhere. So a device
+gathers all its messages from its flat tile, in windows of one length, and scatters those that it
+receives.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from jax import lax
 from redist._pass.line import Line
 from redist._pass.linking import Kernel
 from redist._pass.ops.boxes import MOST_ROUNDS
-from redist._pass.planner import InexpressibleError, Planner
+from redist._pass.planner import Planner
 from redist._pass.strategies import Finder, Strategy
 from redist._xla import mlir
 from redist._xla.factors import Factors
@@ -32,18 +31,14 @@ from redist.backends.jax import slices
 from redist.backends.jax.compilers.platforms import lowering_for
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import Start, Tile
-from redist.typesys import Layout, reshapes, shifts, subaxes, transfers
+from redist.typesys import Layout, replicas, subaxes
 from redist.typesys.chunks import Sweep
-from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints, places
-from redist.typesys.reshapes import Seen, Transpose
-from redist.typesys.transfers import Transfers
-
-Move = tuple[Seen, Seen]
+from redist.typesys.reshapes import Boxes, Move, Transpose, Transposes
+from redist.typesys.rounds import rounds
 
 LINKS = ("stablehlo.reshape", "stablehlo.transpose")
 _MOST_BOXES = 2**19  # in a table, which is part of the code
-_LONGEST_WINDOW = 1024
 _COPIES = 3  # of a chunk: sent, received, and cut up for XLA's all-to-all on a CPU
 _MESSAGE_BYTES = 1024  # the scalars and the alignment of a message's buffers
 _READ = lax.GatherDimensionNumbers((1,), (), (0,))
@@ -89,79 +84,86 @@ def strategy(op: Op, given: Sharding, made: Sharding, planner: Planner) -> Strat
         return None
     if (not made.replicated and made.mesh != mesh) or (given.replicated and made.replicated):
         return None
-    try:
-        src, dst = map(planner.layout, values, (s._replace(mesh=mesh) for s in (given, made)))
-    except InexpressibleError:
-        return None
-    turns = [
+    src, dst = map(planner.layout, values, (s._replace(mesh=mesh) for s in (given, made)))
+    turns = tuple(
         Transpose(mlir.shape(link.operands[0]), mlir.integers(link, "permutation"))
         for link in links
         if link.name == "stablehlo.transpose"
-    ]
-    if (moves := _moves(src, turns, dst)) is None:
+    )
+    if not (moves := _moves(src, turns, dst)):
         return None
     if budget is not None:
-        budget -= sum(math.prod(new.tile_shape) for _, new in moves[:-1]) * dtype.itemsize
-        if budget < 2 * _fixed_bytes(subaxes.size(moves[0][0].axes)):
+        budget -= sum(move.dst.tile_size for move in moves[:-1]) * dtype.itemsize
+        if budget < 2 * _fixed_bytes(_senders(src)):
             return None
-    own_bytes = sum(itertools.starmap(reshapes.most_missing, moves)) * dtype.itemsize
-    kernel = Kernel(run, (moves, dst.tile_shape, budget))
-    return Strategy(values, [given, made], own_bytes, kernel, chunked=True)
+    own_bytes = _missing(moves) * dtype.itemsize
+    return Strategy(values, [given, made], own_bytes, Kernel(run, (moves, budget)), chunked=True)
 
 
-def _from_shardys(op: Op, made: Sharding, planner: Planner) -> Strategy | None:
-    return strategy(op, sharding_of(_links(op)[0].operands[0]), made, planner)
+def _from_shardys(op: Op, made: Sharding, planner: Planner) -> Iterator[Strategy]:
+    if found := strategy(op, sharding_of(_links(op)[0].operands[0]), made, planner):
+        yield found
 
 
 def finders(op: Op) -> list[Finder]:
     return [_from_shardys] if chain(op)[-1:] == [op] else []
 
 
-def _moves(src: Layout, chain: Sequence[Transpose], dst: Layout) -> tuple[Move, ...] | None:
-    """One move. Or else two, by way of a vector or of tiles that a transpose leaves as they are."""
+def _moves(src: Layout, chain: Transposes, dst: Layout) -> tuple[Move, ...]:
+    """One move. Or else two, by way of a vector somewhere along the chain; or none."""
     if direct := _move(src, chain, dst):
         return (direct,)
-    shape = chain[0].shape if chain else (math.prod(src.shape),)
-    for middle in (shape, (math.prod(shape),)):
-        spec = [()] * int(np.argmax(middle)) + [sum(src.dims, ())]
-        stop = Layout(src.mesh, middle, spec)
-        if (last := _move(stop, chain, dst)) and (first := _move(src, (), stop)):
-            return first, last
-    return None
+    vector = Layout(src.mesh, [math.prod(src.shape)], [sum(src.dims, ())])
+    ways = (
+        (first, last)
+        for k in range(len(chain) + 1)
+        if (first := _move(src, chain[:k], vector)) and (last := _move(vector, chain[k:], dst))
+    )
+    return min(ways, key=_missing, default=())
 
 
-def _move(src: Layout, chain: Sequence[Transpose], dst: Layout) -> Move | None:
-    move = reshapes.pull_back(src, chain, dst)
+def _move(src: Layout, chain: Transposes, dst: Layout) -> Move | None:
+    move = Move.of(src, chain, dst)
     if move is None or max(src.tile_size, dst.tile_size) >= 2**31:  # addresses have 32 bits
         return None
-    messages = src.mesh.size * subaxes.size(move[0].axes)
-    return move if messages * reshapes.most_boxes(*move) <= _MOST_BOXES else None
+    boxes = len(move.pieces) + 2  # in a message, which may begin and end inside a piece
+    return move if src.mesh.size * _senders(src) * boxes <= _MOST_BOXES else None
+
+
+def _senders(src: Layout) -> int:
+    return subaxes.size(sum(src.dims, ()))
+
+
+def _missing(moves: Sequence[Move]) -> int:
+    return sum(move.most_missing() for move in moves)
 
 
 def _fixed_bytes(messages: int) -> int:
     return (messages + 2) * _MESSAGE_BYTES
 
 
-def run(
-    moves: Sequence[Move], shape: Shape, budget: int | None, platform: str, tile: jax.Array
-) -> jax.Array:
+def run(moves: Sequence[Move], budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
     """On a CPU, a narrow float takes a tile beyond the budget: the result is built as bits."""
     moved = tile.ravel()
-    for old, new in moves:
-        moved = _moved(old, new, budget, platform, moved)
-    return lowering_for(platform, tile.dtype).decode(moved, tile.dtype).reshape(shape)
+    for move in moves:
+        moved = _moved(move, budget, platform, moved)
+    moved = lowering_for(platform, tile.dtype).decode(moved, tile.dtype)
+    return moved.reshape(moves[-1].dst.tile_shape)
 
 
-def _moved(old: Seen, new: Seen, budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
-    lowering, devices = lowering_for(platform, tile.dtype), Devices.of(old.mesh, [*old.mesh.shape])
-    route, size = _Routing.of(old, new), math.prod(new.tile_shape)
+def _moved(whole: Move, budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
+    mesh, sizes = whole.dst.mesh, (tile.size, size := whole.dst.tile_size)
+    lowering, devices = lowering_for(platform, tile.dtype), Devices.of(mesh, [*mesh.shape])
+    holder, receiver, every = whole.messages()
+    route = _Routing.of(whole, holder, receiver, every.lengths)
 
-    def move(boxes: _Boxes, shares: Ints, trip: Start, source: Tile, target: Tile) -> Tile:
+    def move(boxes: Boxes, shares: Ints, trip: Start, source: Tile, target: Tile) -> Tile:
         """For each slot, its share of the windows of a message."""
         used = np.flatnonzero(shares).tolist()
         slots = jnp.concatenate([jnp.full(shares[slot], slot) for slot in used])
         index = jnp.concatenate([trip[0] * n + jnp.arange(n) for n in shares[used].tolist()])
-        ends = (boxes.addresses(end, route, devices, slots, index)[:, None] for end in (0, 1))
+        found = (_addresses(boxes, end, route, devices, slots, index) for end in (0, 1))
+        ends = (jnp.where(real, at, n)[:, None] for (at, real), n in zip(found, sizes, strict=True))
         cuts = [] if route.line else np.cumsum(shares[used])[:-1].tolist()
         bits, array = lowering.encode(source.array), target.array
         for slot, here, there in zip(used, *(jnp.split(end, cuts) for end in ends), strict=False):
@@ -173,12 +175,12 @@ def _moved(old: Seen, new: Seen, budget: int | None, platform: str, tile: jax.Ar
     held = _COPIES * tile.dtype.itemsize  # for each element on its way
     # With no budget, there is room for a tile of wide windows with a little padding.
     room = size * held * 5 // 4 if budget is None else budget - _fixed_bytes(route.width)
-    passes = _Boxes.of(route.table, old, new).in_windows(room // (16 * route.width * held))
+    passes = every.in_windows(room // (16 * route.width * held))
     room //= 1 if budget is None else len(passes)  # XLA may keep their buffers apart
     source, target = lowering.tile(tile), Tile(lowering.blank((size,), tile, recast=True), (size,))
     for boxes in passes:
-        lengths = route.padded(np.bincount(boxes.row, boxes.size).astype(np.int64))
-        at_once = max(room // (boxes.window * held + boxes.index_bytes) - route.width, 1)
+        lengths = route.padded(boxes.lengths)
+        at_once = max(room // (boxes.window * held + _index_bytes(boxes)) - route.width, 1)
         trips = min(-(-int(lengths.sum()) // at_once), int(lengths.max()))
         each = functools.partial(move, boxes, -(-lengths // trips))
         target = slices.fill(source, target, Sweep((0,), (1,), (trips,)), each)
@@ -186,35 +188,39 @@ def _moved(old: Seen, new: Seen, budget: int | None, platform: str, tile: jax.Ar
 
 
 class _Routing(NamedTuple):
-    """A table as `width` slots of messages: the places of an all-to-all in `line`, or rounds.
+    """Messages in `width` slots: the places of an all-to-all in `line`, or rounds.
 
     Attributes:
-        slots: each row's, at its sender and at its receiver.
+        ends, slots: each message's sender and receiver, and its slot at both.
     """
 
-    table: Transfers
+    ends: Ints
     slots: Ints
     width: int
     line: Line | None = None
 
     @classmethod
-    def of(cls, old: Seen, new: Seen) -> _Routing:
-        mesh, tilings = old.mesh, (old.tiling, new.tiling)
-        free = subaxes.complement(old.axes, mesh.size) or ()
-        table = transfers.between(*tilings, shared=free)
-        peers = np.array([table.receiver, table.sender])
-        axes = subaxes.refine(mesh.subaxes.values(), [*subaxes.roots(old.axes + new.axes)])
-        line = Line(mesh, tuple(a for a in axes if np.diff(subaxes.coordinate([a], peers.T)).any()))
-        # In rounds, replicas share the sending. An all-to-all pads more, but is one collective.
-        rounds = shifts.in_rounds(transfers.between(*tilings) if free else table)
-        allowed = shifts.received(rounds) * (1.1 if len(rounds) <= MOST_ROUNDS else 1.3)
-        if 0 < (line.size - 1) * table.size.max() <= allowed:
-            return cls(table, subaxes.coordinate(line.axes, peers), line.size, line)
-        slots = np.arange(len(rounds)).repeat([len(turn.sender) for turn in rounds])
-        return cls(Transfers.joined(rounds), np.array([slots, slots]), len(rounds))
+    def of(cls, move: Move, tile: Ints, receiver: Ints, size: Ints) -> _Routing:
+        """In rounds, replicas share the sending. An all-to-all pads more, but is one collective."""
+        (src, dst, _), mesh = move, move.src.mesh
+        sender = replicas.senders(src.held, tile, mesh, receiver, ())
+        sent, slots = np.flatnonzero(sender != receiver), np.zeros_like(size)
+        turns = rounds(sender[sent], receiver[sent], size[sent], fewest=False)
+        for slot, turn in enumerate(turns, len(sent) < len(size)):  # after any local copies
+            slots[sent[turn]] = slot
+        route = cls(np.array([sender, receiver]), np.array([slots, slots]), int(slots.max()) + 1)
+        received = np.bincount(receiver, route.padded(size)[slots] * (sender != receiver)).max()
+
+        ends = np.array([replicas.senders(src.held, tile, mesh, receiver, src.free), receiver])
+        axes = subaxes.refine(mesh.subaxes.values(), [*subaxes.roots(sum(src.dims + dst.dims, ()))])
+        line = Line(mesh, tuple(a for a in axes if np.diff(subaxes.coordinate([a], ends.T)).any()))
+        allowed = received * (1.1 if route.width <= MOST_ROUNDS else 1.3)
+        if 0 < (line.size - 1) * size.max() <= allowed:
+            return cls(ends, subaxes.coordinate(line.axes, ends[::-1]), line.size, line)
+        return route
 
     def padded(self, lengths: Ints) -> Ints:
-        """The length of each slot, from those of the rows."""
+        """The length of each slot, from those of the messages."""
         longest = np.full(self.width, lengths.max() if self.line else 0)
         np.maximum.at(longest, self.slots[0], lengths)
         return longest
@@ -223,108 +229,36 @@ class _Routing(NamedTuple):
         """The message of one round, or all those of the all-to-all."""
         if self.line:
             return self.line.swap(x, 0, platform)
-        turn = self.table.select(self.slots[0] == slot)
-        return devices.permute(x, turn.sender, turn.receiver)
+        return devices.permute(x, *self.ends[:, self.slots[0] == slot])
 
 
-class _Boxes(NamedTuple):
-    """A table's rows, taken apart into products of one strided slice of each dimension.
-
-    Attributes:
-        row: of the table.
-        counts: of a box's runs and their length, for each dimension.
-        starts, steps: in both flat tiles, where a box starts, and how far each count leads.
-        window: the elements that the last count counts at a time.
-    """
-
-    ends: Move
-    row: Ints
-    counts: Ints
-    starts: Ints
-    steps: Ints
-    window: int = 1
-
-    @classmethod
-    def of(cls, table: Transfers, old: Seen, new: Seen) -> _Boxes:
-        found = [
-            (number, box)
-            for number, row in enumerate(table.rows())
-            for box in zip(*(itertools.product(*e) for e in (row.source, row.target)), strict=True)
-        ]
-        row, boxes = map(np.array, zip(*found, strict=True))
-        start, length, runs, stride = boxes.transpose(3, 1, 0, 2)  # by end, box and dimension
-        scale = np.array([np.cumprod([1, *e.tile_shape[:0:-1]])[::-1] for e in (old, new)])[:, None]
-        counts = np.stack([runs[0], length[0]], -1).reshape(len(row), -1)
-        steps = (np.stack([stride, stride * 0 + 1], -1) * scale[..., None]).reshape(2, len(row), -1)
-        return cls((old, new), row, counts, (start * scale).sum(-1), steps)
-
-    @property
-    def size(self) -> Ints:
-        return np.asarray(self.counts.prod(axis=1))
-
-    @property
-    def depth(self) -> int:
-        """The steps of a binary search among a row's boxes."""
-        return int(places(self.row).max()).bit_length()
-
-    @property
-    def index_bytes(self) -> int:
-        """For a window. XLA's CPU compiler stores what each step of an address leads to."""
-        digits = (self.counts > 1).any(axis=0).sum() + sum(len(end.order) for end in self.ends)
-        return 16 * (self.depth + int(digits))
-
-    def in_windows(self, longest: int) -> list[_Boxes]:
-        """The runs of the last dimension as windows that are contiguous in both tiles, and any
-        ends of them as single elements."""
-        lengths, outer = self.counts[:, -1], self.counts[:, :-1]
-        widths = np.arange(1, np.clip(longest, 1, _LONGEST_WINDOW) + 1)
-        for end, starts, steps in zip(self.ends, self.starts, self.steps, strict=True):
-            if (order := end.order)[1:]:  # a transposed tile is contiguous only in its last digit
-                length, stride = order[-1]
-                grain = np.gcd.reduce([length if stride == 1 else 1, *starts, *steps[:, :-1].flat])
-                widths = widths[grain % widths == 0]
-        length, runs = np.unique([lengths, outer.prod(axis=1)], axis=1)
-        left = (length % widths[:, None] * runs).max(axis=1) / self.size.max()
-        # The ends take collectives of their own, and every message is padded to the most of them.
-        window = int(widths[np.argmax(widths * np.select([left == 0, left < 0.02], [16, 1]))])
-        whole, rest = np.divmod(lengths, window)
-        windows = self._replace(counts=np.column_stack([outer, whole]), window=window)
-        after = self.starts + whole * window
-        ends = self._replace(counts=np.column_stack([outer, rest]), starts=after)
-        return [boxes for boxes in (windows, ends) if boxes.size.any()]
-
-    def addresses(
-        self, end: int, route: _Routing, devices: Devices, slot: jax.Array, index: jax.Array
-    ) -> Any:
-        """Where window `index` of this device's message in `slot` lies in its flat tile, or the
-        tile's size for padding. `end` is 0 for the sender, and 1 for the receiver."""
-        size, place, depth = self.size, places(self.row), self.depth
-        device = (route.table.sender, route.table.receiver)[end][self.row]
-
-        def own(column: Ints, box: jax.Array, missing: int | None = None) -> Any:
-            shape = devices.mesh.size, route.width, 2**depth
-            table = np.full(shape, column[0] if missing is None else missing)
-            table[device, route.slots[end, self.row], place] = column
-            return devices.own(table, box)
-
-        before = np.cumsum(size) - size
-        begin, box = before - before[np.arange(len(place)) - place], slot * 2**depth
-        for bit in reversed(range(depth)):  # a binary search among the message's boxes
-            box += jnp.where(own(begin, box + 2**bit, 2**31 - 1) <= index, 2**bit, 0)
-        index -= own(begin, box)
-        real, at = index < own(size, box, 0), own(self.starts[end], box)
-        steps = np.column_stack([self.steps[end][:, :-1], self.steps[end][:, -1] * self.window])
-        for count, step in zip(self.counts.T[::-1], steps.T[::-1], strict=True):
-            if (count > 1).any():
-                index, digit = _divmod(index, own(count.clip(1), box))
-                at += digit * own(np.where(count > 1, step, step[count.argmax()]), box)
-        address = 0
-        for level, (length, stride) in reversed(list(enumerate(self.ends[end].order))):
-            at, digit = _divmod(at, length) if level else (0, at)
-            address += digit * stride
-        return jnp.where(real, address, math.prod(self.ends[end].tile_shape))
+def _index_bytes(boxes: Boxes) -> int:
+    """For a window. XLA's CPU compiler stores what each step of an address leads to."""
+    return 16 * (boxes.depth + int((boxes.counts > 1).any(axis=0).sum()) + 2)
 
 
-def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
-    """Of numbers that are not negative, which spares `jnp.divmod` its corrections."""
-    return lax.div(a, b), lax.rem(a, b)
+def _addresses(
+    boxes: Boxes, end: int, route: _Routing, devices: Devices, slot: jax.Array, index: jax.Array
+) -> tuple[Any, Any]:
+    """Where window `index` of this device's message in `slot` lies in its flat tile, and whether
+    the message is so long. `end` is 0 for the sender, and 1 for the receiver."""
+    size, message, place, depth = boxes.size, boxes.message, places(boxes.message), boxes.depth
+
+    def own(column: Ints, box: jax.Array, missing: int | None = None) -> Any:
+        shape = devices.mesh.size, route.width, 2**depth
+        table = np.full(shape, column[0] if missing is None else missing)
+        table[route.ends[end, message], route.slots[end, message], place] = column
+        return devices.own(table, box)
+
+    before = np.cumsum(size) - size
+    begin, box = before - before[np.arange(len(place)) - place], slot * 2**depth
+    for bit in reversed(range(depth)):  # a binary search among the message's boxes
+        box += jnp.where(own(begin, box + 2**bit, 2**31 - 1) <= index, 2**bit, 0)
+    index -= own(begin, box)
+    real, at = index < own(size, box, 0), own(boxes.starts[end], box)
+    steps = [*boxes.steps[end, :-1].tolist(), boxes.window]
+    for count, step in zip(boxes.counts.T[::-1], steps[::-1], strict=True):
+        if (count > 1).any():  # `jnp.divmod` would correct for negative numbers
+            trips = own(count.clip(1), box)
+            index, at = lax.div(index, trips), at + lax.rem(index, trips) * step
+    return at, real

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -44,34 +44,34 @@ class Columnsort:
         return (self.line.size - 1) ** 2
 
 
-def _sort_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
+def _sort_strategy(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
     if (order := comparator.of(op)) is None:
-        return None
+        return
     x = op.operands[0]
     dim = int(mlir.attributes(op).get("dimension", -1)) % len(mlir.shape(x))
     stable = mlir.flag(op, "is_stable") and not comparator.ties_are_equal(op)
     how = Columnsort(dim, planner.lines(x, sharding)[dim], order, stable)
     layout, n = planner.layout(x, sharding), how.line.size
     if n == 1 or layout.shape[dim] % n**2 or layout.tile_shape[dim] < 2 * how.halo:
-        return None
+        return
     swapped, halos = (n - 1) / n, 2 * how.halo / layout.tile_shape[dim]
     sizes = sum(mlir.dtype(value).itemsize for value in op.operands)
     traffic = layout.tile_size * (sizes * swapped + (sizes + 4 * stable) * (swapped + halos))
     values = mlir.values(op)
-    return Strategy(values, [sharding] * len(values), traffic, Kernel(sort, (how,)))
+    yield Strategy(values, [sharding] * len(values), traffic, Kernel(sort, (how,)))
 
 
-def _top_k_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
+def _top_k_strategy(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
     x, k = op.operands[0], mlir.shape(op.results[0])[-1]
     line, layout = planner.lines(x, sharding)[-1], planner.layout(x, sharding)
     if line.size == 1 or layout.shape[-1] % line.size:
-        return None
+        return
     made = whole(sharding, [len(layout.shape) - 1])
     traffic = (line.size - 1) * sum(planner.tile_bytes(value, made) for value in op.results)
-    return Strategy(mlir.values(op), [sharding, made, made], traffic, Kernel(top_k, (line, k)))
+    yield Strategy(mlir.values(op), [sharding, made, made], traffic, Kernel(top_k, (line, k)))
 
 
-STRATEGIES: Finders = {"chlo.top_k": [_top_k_strategy], "stablehlo.sort": [_sort_strategy]}
+STRATEGIES: Finders = {"chlo.top_k": _top_k_strategy, "stablehlo.sort": _sort_strategy}
 
 
 def sort(how: Columnsort, platform: str, *tiles: jax.Array) -> Arrays:

@@ -78,16 +78,18 @@ def _resizing(op: Op | None) -> Resizing | None:
         return None
     if op.name == "stablehlo.concatenate":
         return _joining(op)
-    x, whole = op.operands[0], map(range, mlir.shape(op.operands[0]))
-    if op.name == "stablehlo.slice":
-        pairs = enumerate(zip(_kept(op), whole, strict=True))
-        return Resizing(x, {d: [kept] for d, (kept, every) in pairs if kept != every}, [op])
-    names = ("edge_padding_low", "edge_padding_high", "interior_padding")
-    lows, highs, gaps = (mlir.integers(op, name) for name in names)
-    if any(gaps) or min(lows + highs) < 0 or not mlir.is_zero(op.operands[1]):
+    x, edges = op.operands[0], boxes.edges(op)
+    pads = op.name == "stablehlo.pad"
+    if pads and (any(e.gap or min(e[:2]) < 0 for e in edges) or not mlir.is_zero(op.operands[1])):
         return None
-    ends = enumerate(zip(lows, whole, highs, strict=True))
-    return Resizing(x, {d: [low, all_, high] for d, (low, all_, high) in ends if low or high}, [op])
+    pieces = enumerate(map(_pieces, edges, mlir.shape(x)))
+    return Resizing(x, {d: own for d, own in pieces if own != [range(mlir.shape(x)[d])]}, [op])
+
+
+def _pieces(edges: boxes.Edges, size: int) -> Pieces:
+    low, high, _, stride = edges
+    kept = range(max(-low, 0), size + min(high, 0), stride)
+    return [*[low] * (low > 0), kept, *[high] * (high > 0)]
 
 
 def _joining(op: Op) -> Resizing | None:
@@ -96,14 +98,9 @@ def _joining(op: Op) -> Resizing | None:
         if mlir.is_zero(value):
             pieces.append(mlir.shape(value)[dim])
         elif (sliced := boxes.absorbed(value, op)) is not None:
-            pieces.append(_kept(sliced)[dim])
+            pieces += _pieces(boxes.edges(sliced)[dim], mlir.shape(sliced.operands[0])[dim])
             slices.append(sliced)
         else:
             return None
     sources = {each.operands[0] for each in slices}
     return Resizing(sources.pop(), {dim: pieces}, [*slices, op]) if len(sources) == 1 else None
-
-
-def _kept(op: Op) -> list[range]:
-    ends = (mlir.integers(op, name) for name in ("start_indices", "limit_indices", "strides"))
-    return list(map(range, *ends))

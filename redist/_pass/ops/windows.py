@@ -7,7 +7,7 @@ large one is split as the array is.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,8 +25,8 @@ from redist._pass.strategies import Finders, Strategy, whole
 from redist._xla import mlir
 from redist._xla.mlir import Op, Value
 from redist._xla.sdy import Sharding, everywhere
-from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.compilers.platforms import lowering_for
+from redist.backends.jax.slices import Tile
 from redist.backends.jax.swaps import on_bits
 from redist.typesys.layout import Shape
 from redist.typesys.shifts import Run
@@ -51,6 +51,15 @@ class Window:
     def dims(self) -> list[int]:
         """Those of which it covers only a part."""
         return [d for d, size in enumerate(self.sizes) if size < self.shape[d]]
+
+    def fixed(self, indices: Sequence[Value]) -> Window | None:
+        """The same with no computed start, if all are known and in range."""
+        if None in (numbers := list(map(mlir.indices, indices))):
+            return None
+        at = dict(zip(self.indexed, (i for part in numbers for i in part or ()), strict=True))
+        starts = tuple(at.get(d, 0) for d in range(len(self.shape)))
+        fits = all(0 <= start <= self.shape[d] - self.sizes[d] for d, start in at.items())
+        return replace(self, indexed=(), starts=starts) if fits else None
 
     def corner(self, indices: Sequence[jax.Array]) -> tuple[dict[int, Any], Any]:
         """Where it starts in each of `dims`, and whether nothing was clamped."""
@@ -83,39 +92,22 @@ class Update:
     drops: bool = False
     inserted: tuple[int, ...] = ()
 
-    def merge(self, lowering: Lowering, met: Any, old: jax.Array, new: jax.Array) -> jax.Array:
-        """In the form in which elements move."""
-        if self.combiner:
-            new = COMBINERS[self.combiner](lowering.decode(old, new.dtype), new)
-        return jnp.where(met, lowering.encode(new), old)
 
-
-def _read_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    if (window := _window(op, sharding, planner)) is None:
-        return None
-    n, made = math.prod(window.lines[d].size for d in window.dims), whole(sharding, window.dims)
-    summing = 2 * (n - 1) / n * planner.tile_bytes(op.result, made)
-    shardings = [sharding, *map(everywhere, op.operands[1:]), made]
-    return Strategy(mlir.values(op), shardings, summing, Kernel(read, (window,)))
-
-
-def _read_split_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    if (window := _window(op, sharding, planner)) is None:
-        return None
-    shardings = [sharding, *map(everywhere, op.operands[1:]), sharding]
-    traffic = _relayed(window, op.operands[0], op.result, sharding, planner)
-    return Strategy(mlir.values(op), shardings, traffic, Kernel(read_split, (window,)))
-
-
-def _window(op: Op, sharding: Sharding, planner: Planner) -> Window | None:
-    """What a slice reads, if it cuts a split dimension."""
+def _reads(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
+    """For a slice that cuts a split dimension."""
     x, *indices = op.operands
     if not indices and set(mlir.integers(op, "strides")) != {1}:
-        return None
+        return
     starts = (0,) * len(indices) if indices else mlir.integers(op, "start_indices")
     lines, indexed = planner.lines(x, sharding), tuple(range(len(indices)))
     window = Window(mlir.shape(x), mlir.shape(op.result), lines, indexed, starts)
-    return window if any(lines[d].size > 1 for d in window.dims) else None
+    if (n := math.prod(lines[d].size for d in window.dims)) == 1:
+        return
+    given, made = [sharding, *map(everywhere, indices)], whole(sharding, window.dims)
+    summing = 2 * (n - 1) / n * planner.tile_bytes(op.result, made)
+    yield Strategy(mlir.values(op), [*given, made], summing, Kernel(read, (window,)))
+    relayed = _relayed(window, x, op.result, sharding, planner)
+    yield Strategy(mlir.values(op), [*given, sharding], relayed, Kernel(read_split, (window,)))
 
 
 def _relayed(window: Window, old: Value, new: Value, sharding: Sharding, planner: Planner) -> int:
@@ -128,44 +120,24 @@ def _relayed(window: Window, old: Value, new: Value, sharding: Sharding, planner
     return received * mlir.dtype(new).itemsize
 
 
-def _write_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
+def _writes(op: Op, sharding: Sharding, planner: Planner) -> Iterator[Strategy]:
     if (found := _update(op, sharding, planner)) is None:
-        return None
+        return
     update, new, indices = found
-    given = _without(whole(sharding, update.window.dims), update.inserted)
-    values, starts = [op.operands[0], new, *indices, op.result], map(everywhere, indices)
-    return Strategy(values, [sharding, given, *starts, sharding], 0, Kernel(write, (update,)))
-
-
-def _write_split_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    if (found := _update(op, sharding, planner)) is None or found[0].inserted:
-        return None
-    update, new, indices = found
-    values = [op.operands[0], new, *indices, op.result]
-    shardings = [sharding, sharding, *map(everywhere, indices), sharding]
-    traffic = _relayed(update.window, new, op.result, sharding, planner)
-    return Strategy(values, shardings, traffic, Kernel(write_split, (update,)))
-
-
-def _write_boxes_strategy(op: Op, sharding: Sharding, planner: Planner) -> Strategy | None:
-    if (found := _update(op, sharding, planner)) is None:
-        return None
-    update, new, indices = found
-    window, numbers = update.window, list(map(mlir.indices, indices))
-    if None in numbers or update.inserted:
-        return None
-    at = dict(zip(window.indexed, (i for part in numbers for i in part or ()), strict=True))
-    starts = tuple(at.get(d, 0) for d in range(len(window.shape)))
-    if not all(0 <= s <= n - k for s, n, k in zip(starts, window.shape, window.sizes, strict=True)):
-        return None
-    runs = {d: [Run(window.sizes[d], to=starts[d])] for d in window.dims}
-    if (
-        shifts := boxes.shifts_to(op.result, runs, [window.sizes], [sharding], sharding, planner)
-    ) is None:
-        return None
-    fixed = replace(update, window=replace(window, indexed=(), starts=starts))
-    kernel = Kernel(write_boxes, (fixed, shifts[0]))
-    return Strategy([op.operands[0], new, op.result], [sharding] * 3, shifts[1], kernel)
+    window, values = update.window, [op.operands[0], new, *indices, op.result]
+    dims = enumerate(whole(sharding, window.dims).dims)
+    held = sharding._replace(dims=tuple(axes for d, axes in dims if d not in update.inserted))
+    rest = [*map(everywhere, indices), sharding]
+    yield Strategy(values, [sharding, held, *rest], 0, Kernel(write, (update,)))
+    if update.inserted:
+        return
+    if fixed := window.fixed(indices):
+        runs = {d: [Run(window.sizes[d], to=fixed.starts[d])] for d in window.dims}
+        if shifts := boxes.shifts_to(op.result, runs, [fixed.sizes], [sharding], sharding, planner):
+            kernel = Kernel(write_boxes, (replace(update, window=fixed), shifts[0]))
+            yield Strategy([*values[:2], op.result], [sharding] * 3, shifts[1], kernel)
+    relayed = _relayed(window, new, op.result, sharding, planner)
+    yield Strategy(values, [sharding, sharding, *rest], relayed, Kernel(write_split, (update,)))
 
 
 def _update(
@@ -192,17 +164,11 @@ def _update(
     return Update(window, combiner, True, inserted), new, [index]
 
 
-def _without(sharding: Sharding, dims: Sequence[int]) -> Sharding:
-    return sharding._replace(dims=tuple(a for d, a in enumerate(sharding.dims) if d not in dims))
-
-
-_READS = [_read_strategy, _read_split_strategy]
-_WRITES = [_write_strategy, _write_boxes_strategy, _write_split_strategy]
 STRATEGIES: Finders = {
-    "stablehlo.dynamic_slice": _READS,
-    "stablehlo.dynamic_update_slice": _WRITES,
-    "stablehlo.scatter": _WRITES,
-    "stablehlo.slice": _READS,
+    "stablehlo.dynamic_slice": _reads,
+    "stablehlo.dynamic_update_slice": _writes,
+    "stablehlo.scatter": _writes,
+    "stablehlo.slice": _reads,
 }
 
 
@@ -221,27 +187,6 @@ def read(window: Window, platform: str, tile: jax.Array, *indices: jax.Array) ->
     return on_bits(summed, tile)
 
 
-def write(
-    update: Update, platform: str, tile: jax.Array, new: jax.Array, *indices: jax.Array
-) -> jax.Array:
-    """The tile after the update, with no traffic. Each device has all of the window's values."""
-    window, new = update.window, jnp.expand_dims(new, update.inserted)
-    lowering, (offsets, fits) = lowering_for(platform, tile.dtype), window.offsets(tile, indices)
-    corner: list[Any] = [0] * tile.ndim
-    met, dtype, new = fits if update.drops else True, tile.dtype, lowering.encode(new)
-    for d, offset in offsets.items():
-        extent = min(window.sizes[d], tile.shape[d])
-        corner[d] = jnp.clip(offset, 0, tile.shape[d] - extent)
-        wanted = corner[d] - offset + jnp.arange(extent)
-        met = met & along((wanted >= 0) & (wanted < window.sizes[d]), d, tile.ndim)
-        new = take(new, wanted, d)
-    corner, tile = [jnp.asarray(start, int) for start in corner], lowering.encode(tile)
-    old = lax.dynamic_slice(tile, corner, new.shape, allow_negative_indices=False)
-    merged = update.merge(lowering, met, old, lowering.decode(new, dtype))
-    tile = lax.dynamic_update_slice(tile, merged, corner, allow_negative_indices=False)
-    return lowering.decode(tile, dtype)
-
-
 def read_split(window: Window, platform: str, tile: jax.Array, *indices: jax.Array) -> jax.Array:
     """This device's tile of a window that is split as the array is."""
     lowering, (starts, _) = lowering_for(platform, tile.dtype), window.corner(indices)
@@ -252,36 +197,55 @@ def read_split(window: Window, platform: str, tile: jax.Array, *indices: jax.Arr
     return lowering.decode(bits, tile.dtype)
 
 
+def write(
+    update: Update, platform: str, tile: jax.Array, new: jax.Array, *indices: jax.Array
+) -> jax.Array:
+    """The tile after the update, with no traffic. Each device has all of the window's values."""
+    new = lowering_for(platform, tile.dtype).encode(jnp.expand_dims(new, update.inserted))
+    for d, offset in update.window.offsets(tile, indices)[0].items():
+        extent = min(new.shape[d], tile.shape[d])
+        new = take(new, _met(offset, extent, tile.shape[d])[1], d)
+    return _overlaid(update, platform, tile, new, indices)
+
+
 def write_split(
     update: Update, platform: str, tile: jax.Array, new: jax.Array, *indices: jax.Array
 ) -> jax.Array:
-    """`write` for values that are split as the array is."""
-    lowering, (starts, _) = lowering_for(platform, tile.dtype), update.window.corner(indices)
-    new = lowering.encode(new)
-    for d, start in starts.items():
+    """The same for values that are split as the array is."""
+    new = lowering_for(platform, tile.dtype).encode(new)
+    for d, start in update.window.corner(indices)[0].items():
         new = relay.shifted(new, d, -start, tile.shape[d], update.window.lines[d], platform)
-    return _overlaid(update, lowering, tile, lowering.decode(new, tile.dtype), indices)
+    return _overlaid(update, platform, tile, new, indices)
 
 
 def write_boxes(
     update: Update, shifts: boxes.Shifts, platform: str, tile: jax.Array, new: jax.Array
 ) -> jax.Array:
     """The same for a window at a fixed place, whose values go straight to where they belong."""
-    new = boxes.rearrange(shifts, platform, new)
-    return _overlaid(update, lowering_for(platform, tile.dtype), tile, new, ())
+    new = lowering_for(platform, tile.dtype).encode(boxes.rearrange(shifts, platform, new))
+    return _overlaid(update, platform, tile, new, ())
+
+
+def _met(offset: Any, extent: int, size: int) -> tuple[Any, jax.Array]:
+    """Where a box of `extent` in a tile of `size` has all of a window at `offset` that the tile
+    has, and the window's index at each of the box's."""
+    corner = jnp.clip(offset, 0, size - extent) if extent < size else 0
+    return corner, corner - offset + jnp.arange(extent)
 
 
 def _overlaid(
-    update: Update,
-    lowering: Lowering,
-    tile: jax.Array,
-    new: jax.Array,
-    indices: Sequence[jax.Array],
+    update: Update, platform: str, tile: jax.Array, new: jax.Array, indices: Sequence[jax.Array]
 ) -> jax.Array:
-    """`new` has the tile's shape, and counts where the window meets the tile."""
-    offsets, fits = update.window.offsets(tile, indices)
-    met = fits if update.drops else True
+    """`new` is such a box, encoded. It counts where the window meets it."""
+    dtype, (offsets, fits) = tile.dtype, update.window.offsets(tile, indices)
+    lowering, met = lowering_for(platform, dtype), fits if update.drops else True
+    corner: list[Any] = [0] * tile.ndim
     for d, offset in offsets.items():
-        wanted = jnp.arange(tile.shape[d]) - offset
-        met = met & along((wanted >= 0) & (wanted < update.window.sizes[d]), d, tile.ndim)
-    return lowering.decode(update.merge(lowering, met, lowering.encode(tile), new), tile.dtype)
+        corner[d], index = _met(offset, new.shape[d], tile.shape[d])
+        met = met & along((index >= 0) & (index < update.window.sizes[d]), d, tile.ndim)
+    bits = Tile(lowering.encode(tile), tile.shape)
+    old = bits.read(corner, new.shape)
+    if update.combiner:
+        both = (lowering.decode(each, dtype) for each in (old, new))
+        new = lowering.encode(COMBINERS[update.combiner](*both))
+    return lowering.decode(bits.write(corner, jnp.where(met, new, old)).array, dtype)

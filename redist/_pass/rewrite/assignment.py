@@ -114,9 +114,8 @@ def needs_tiles(vertex: Vertex, choice: Choice) -> bool:
 
 
 def _call_kernel(
-    vertex: Vertex, strategy: Strategy | None, fed: dict[Port, Value], linker: Linker
+    vertex: Vertex, strategy: Strategy, fed: dict[Port, Value], linker: Linker
 ) -> None:
-    assert strategy is not None  # as for the vertex that it was chosen for
     ports = (port for port in vertex.ports(strategy) if port < vertex.reads)
     operands = [fed.get(Port(vertex, port), vertex.values[port]) for port in ports]
     results = strategy.values[len(operands) :]

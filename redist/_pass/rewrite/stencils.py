@@ -17,8 +17,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from redist._pass.linking import Kernel, Linker
-from redist._pass.ops import combiners, padding
-from redist._pass.ops.padding import Cut, Edges
+from redist._pass.ops import boxes, combiners, padding
+from redist._pass.ops.padding import Cut
 from redist._pass.planner import Planner
 from redist._pass.rewrite import local_ops
 from redist._xla import mlir, propagation, sdy
@@ -156,7 +156,7 @@ def _resized(op: Op, cut: Cut) -> Cut | None:
     if d >= len(mlir.shape(op.result)):
         return cut
     size, made = (mlir.shape(x)[d] for x in (op.operands[0], op.result))
-    low, high, gap, stride = _edges(op)[d]
+    low, high, gap, stride = boxes.edges(op)[d]
     wide, grows = made * stride >= step * (last + 1), max(low, high, gap) > 0
     if (grows and min(low, high) < 0) or (cut.summed and not zeros):
         return None
@@ -205,17 +205,6 @@ def _is_linear(op: Op, addends: list[bool]) -> bool:
 
 def _adds_zeros(op: Op) -> bool:
     return len(op.operands) == 1 or mlir.is_zero(op.operands[1])
-
-
-def _edges(op: Op) -> tuple[Edges, ...]:
-    if mlir.kind(op) == "pad":
-        names = ("edge_padding_low", "edge_padding_high", "interior_padding")
-        return tuple(
-            (a, b, c, 1) for a, b, c in zip(*(mlir.integers(op, n) for n in names), strict=True)
-        )
-    columns = (mlir.integers(op, name) for name in ("start_indices", "limit_indices", "strides"))
-    rows = zip(*columns, mlir.shape(op.operands[0]), strict=True)
-    return tuple((-start, stop - size, 0, stride) for start, stop, stride, size in rows)
 
 
 def _window(op: Op, d: int) -> tuple[int, int | None, int, int, int, int, int] | None:
@@ -304,7 +293,9 @@ def _kernel(op: Op, typed: _Forms) -> Kernel | None:
     """None if the operation itself serves, on tiles."""
     given, made = typed
     if mlir.kind(op) in ("pad", "slice"):
-        return Kernel(padding.resize, (_edges(op), tuple((given[0][a], made[a]) for a in made)))
+        return Kernel(
+            padding.resize, (boxes.edges(op), tuple((given[0][a], made[a]) for a in made))
+        )
     for axes, cut in made.items() if mlir.kind(op) == "concatenate" else ():
         if cut.place is None and cut.dim == int(op.attributes["dimension"]):
             cuts = [form.get(axes) for form in given]

@@ -43,7 +43,7 @@ class Choice:
     flops: int = 0
     chunked: bool = False
     placement: Placement | None = None
-    kernel: Callable[[Op], Strategy | None] | None = None
+    kernel: Callable[[Op], Strategy] | None = None
 
 
 Offer = tuple[Choice, ...]
@@ -214,15 +214,15 @@ class Menu:
 
     def _with_kernels(self, sharding: Sharding) -> Iterator[Choice]:
         among = tuple(axis for d in self._along for axis in sharding.dims[d])
-        for find in self._finders if among else ():
-            kernel = functools.partial(_found, find, sharding, self._planner)
-            if (found := kernel(self.vertex.op)) is not None:
-                lying = self._by_port(self.vertex.ports(found), found.shardings)
-                yield Choice(lying, found.own_bytes, among, chunked=found.chunked, kernel=kernel)
+        find = functools.partial(_strategies, self._finders, sharding, self._planner)
+        for number, found in enumerate(find(self.vertex.op) if among else ()):
+            lying = self._by_port(self.vertex.ports(found), found.shardings)
+            kernel = functools.partial(lambda n, op: find(op)[n], number)
+            yield Choice(lying, found.own_bytes, among, chunked=found.chunked, kernel=kernel)
 
 
-def _found(find: Finder, sharding: Sharding, planner: Planner, op: Op) -> Strategy | None:
+def _strategies(finders: list[Finder], main: Sharding, planner: Planner, op: Op) -> list[Strategy]:
     try:
-        return find(op, sharding, planner)
+        return [each for find in finders for each in find(op, main, planner)]
     except InexpressibleError:
-        return None
+        return []
