@@ -1,9 +1,9 @@
-"""Has JAX lower a function of tiles, and calls it from a module."""
+"""Runs code on a module's tiles: has JAX lower a function of them, and calls it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from redist._pass.planner import Planner
 from redist._xla import locations, mlir
 from redist._xla.mlir import Module, Value
-from redist._xla.sdy import Sharding, annotate, on_tiles, resize
+from redist._xla.sdy import Axis, Sharding, annotate, on_tiles, resize
 from redist.backends.jax import compat, program, swaps
 from redist.backends.jax.compilers.bits import BitsLowering
 from redist.backends.jax.compilers.platforms import lowering_for
@@ -33,10 +33,7 @@ class Kernel(NamedTuple):
 
 
 class Linker:
-    def __init__(
-        self, module: Module, planner: Planner, platform: str, callbacks: compat.Callbacks | None
-    ) -> None:
-        self.callbacks = callbacks
+    def __init__(self, module: Module, planner: Planner, platform: str) -> None:
         # JAX resolves "gpu" only where there is one, and kernels are the same for every make.
         self._platform = "cuda" if platform == "gpu" else platform
         self._module, self.planner = module, planner
@@ -44,25 +41,35 @@ class Linker:
 
     def on_tiles(
         self,
-        kernel: Kernel,
+        compute: Kernel | Callable[..., Sequence[Value]],
         operands: Sequence[Value],
         results: Sequence[Value],
         shardings: Sequence[Sharding],
     ) -> list[Value]:
-        """The kernel's values in the place of `results`. `shardings` are for both lists."""
+        """What a `shard_map` computes in the place of `results`. `shardings` are for both lists.
+
+        JAX cannot write it, because a `NamedSharding` cannot hold Shardy's sub-axes.
+        """
         values, count = [*operands, *results], len(operands)
-        mesh = next(sharding.mesh for sharding in shardings if not sharding.replicated)
-        shardings = [sharding._replace(mesh=mesh) for sharding in shardings]
+        mesh = next(each.mesh for each in shardings if not each.replicated)
+        shardings = [each._replace(mesh=mesh) if each.replicated else each for each in shardings]
         layouts = list(map(self.planner.layout, values, shardings))
-        padded = [layout.padded_shape for layout in layouts]
-        given = map(self.resize, operands, padded, shardings)
+        padded, made = [layout.padded_shape for layout in layouts], shardings[count:]
+        given = map(self._resize, operands, padded, shardings)
         sources = list(zip(given, shardings, (each.tile_shape for each in layouts), strict=False))
-        made = shardings[count:]
         targets = list(zip(map(mlir.tensor, padded[count:], results), made, strict=True))
-        wide = max(size for shape in padded for size in shape) >= 2**31
-        call = functools.partial(self.call, kernel, mesh, wide)
-        tiled = on_tiles(call, sources, targets, layouts[0].mesh.shape)
-        return list(map(self.resize, tiled, map(mlir.shape, results), made))
+        if isinstance(compute, Kernel):
+            wide = max(size for shape in padded for size in shape) >= 2**31
+            compute = functools.partial(self.call, compute, mesh, wide)
+        old, new, tile = layouts[0].mesh, layouts[-1].mesh, layouts[-1].tile_shape
+        if made[0].mesh != mesh:  # a shard_map has one, but a stack of tiles lies alike on both
+            stack = mlir.tensor((new.size * tile[0], *tile[1:]), results[0])
+            stacks = [(stack, stacked(mesh, old.shape, len(tile)))]
+            [tiles] = on_tiles(compute, sources, stacks, old.shape)
+            sources = [(tiles, stacked(made[0].mesh, new.shape, len(tile)), tile)]
+            compute = lambda tile: [tile]  # noqa: E731
+        tiled = on_tiles(compute, sources, targets, new.shape)
+        return list(map(self._resize, tiled, map(mlir.shape, results), made))
 
     def call(self, kernel: Kernel, mesh: str, wide: bool, *tiles: Value) -> list[Value]:
         """The kernel's tiles, inside a `shard_map`. `wide` asks for 64-bit offsets."""
@@ -81,7 +88,7 @@ class Linker:
         as_bits = isinstance(lowering_for(self._platform, dtype), BitsLowering)
         return as_bits and dtype.name.startswith(("bfloat16", "float8"))
 
-    def resize(self, value: Value, shape: Shape, sharding: Sharding) -> Value:
+    def _resize(self, value: Value, shape: Shape, sharding: Sharding) -> Value:
         dtype = mlir.dtype(value)
         if shape == mlir.shape(value) or not self.widens(dtype):
             return resize(value, shape, sharding)
@@ -102,6 +109,11 @@ class Linker:
             ir.SymbolTable.set_symbol_name(function, renamed[mlir.symbol(function)])
             self._module.body.append(function)
         return ir.SymbolTable(self._module.operation)[f"{prefix}.redistribute"]
+
+
+def stacked(mesh: str, axes: Iterable[str], rank: int) -> Sharding:
+    """That of every device's tile, end to end."""
+    return Sharding(mesh, (tuple(map(Axis, axes)), *[()] * (rank - 1)))
 
 
 @program.cached

@@ -173,8 +173,8 @@ class Planner:
 
     def lines(self, value: Value, sharding: Sharding) -> tuple[Line, ...]:
         """The devices along each dimension."""
-        mesh = self.layout(value, sharding).mesh
-        return tuple(Line(mesh, tuple(_subaxis(mesh, a) for a in axes)) for axes in sharding.dims)
+        layout = self.layout(value, sharding)
+        return tuple(Line(layout.mesh, axes) for axes in layout.dims)
 
     def _layout(self, shape: Shape, sharding: Sharding, manual: frozenset[str]) -> Layout:
         if sharding.unreduced:

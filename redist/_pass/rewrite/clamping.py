@@ -14,7 +14,7 @@ import ml_dtypes
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from redist._xla import mlir
+from redist._xla import mlir, propagation
 from redist._xla.mlir import Module, Op, Value
 from redist._xla.sdy import RESHARD, sharding_of
 
@@ -22,14 +22,14 @@ _SLICE, _UPDATE = "stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice"
 _NUMBER = "redist.window"
 
 
-def number_windows(module: Module) -> None:
-    """So that `mend` finds them again, once calls are inlined."""
-    for number, op in enumerate(_windows(module)):
+def propagate(module: Module, original: Module) -> Module:
+    """Give `module`, a copy of `original`, Shardy's layouts and then the clamps that those need.
+
+    Returns `original`, or a copy with the same clamps.
+    """
+    for number, op in enumerate(_windows(module)):  # to know them again once calls are inlined
         op.attributes[_NUMBER] = ir.IntegerAttr.get(ir.IndexType.get(), number)
-
-
-def mend(module: Module, original: Module) -> Module:
-    """Clamp in the propagated `module`, and return `original`, or a copy with the same clamps."""
+    propagation.propagate(module)
     faulty = set()
     for op in _windows(module):
         number = int(op.attributes[_NUMBER])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from redist._pass.linking import Linker
 from redist._pass.options import PassOptions
 from redist._pass.planner import Planner, ReshardSpec, Synthesize
-from redist._pass.rewrite import assignment, pipeline, stencils
+from redist._pass.rewrite import assignment, clamping, pipeline, stencils
 from redist._pass.rewrite.local_ops import is_mistrusted
 from redist._pass.rewrite.remarks import Remarks
 from redist._pass.search.choices import ends
@@ -43,10 +43,10 @@ class Draft:
         self, original: Module, options: PassOptions, target: Target, definition: str
     ) -> None:
         self.options, self.target, self.definition = options, target, definition
-        budget = options.planner.max_temp_bytes
-        self._module, self.plain, self.planner, self._dropped = pipeline.prepare(
-            original, lambda m: Planner(m, target.synthesize, budget), options.constraints == "hint"
-        )
+        self._module = module = mlir.copy_module(original)
+        self.plain = clamping.propagate(module, original)  # XLA's version
+        self.planner = Planner(module, target.synthesize, options.planner.max_temp_bytes)
+        self._dropped = pipeline.prepare(module, self.planner, options.constraints == "hint")
         self.graph = Graph(self._module, self.planner)
         self.has_stencils = bool(stencils.find(self._module, self.planner))
         self._untold = self.has_stencils or bool(self._dropped)  # moves that the graph lacks
@@ -93,7 +93,7 @@ class Draft:
         """Another draft, whose padded arrays are halos. Its search does not count ghost cells."""
         other = copy.copy(self)
         other._module = module = mlir.copy_module(self._module)
-        stencils.localize(module, Linker(module, self.planner, self.target.platform, None))
+        stencils.localize(module, Linker(module, self.planner, self.target.platform))
         other.graph, other.has_stencils = Graph(module, self.planner), False
         return other
 
@@ -124,11 +124,8 @@ class Draft:
         return self._untold or not all(spec.is_plain for spec in specs)
 
     def rewritten(self, search: Search, thorough: bool, frugal: bool) -> Module:
-        module, (platform, *_, callbacks) = mlir.copy_module(self._module), self.target
-        remarks = Remarks(self.planner, platform, self.definition)
-        linker = Linker(module, self.planner, platform, callbacks)
-        pipeline.rewrite(
-            Graph(module, self.planner), search.chosen, linker, remarks, thorough, frugal
-        )
+        graph = Graph(mlir.copy_module(self._module), self.planner)
+        remarks = Remarks(self.planner, self.target.platform, self.definition)
+        pipeline.rewrite(graph, search.chosen, remarks, self.target.callbacks, thorough, frugal)
         self.remarks = remarks
-        return module
+        return graph.module

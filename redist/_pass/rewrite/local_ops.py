@@ -12,7 +12,7 @@ from redist._pass.ops.native import is_grouped
 from redist._xla import aborts, mlir
 from redist._xla.factors import solves
 from redist._xla.mlir import Op, Value
-from redist._xla.sdy import ADDENDS, ANNOTATION, RULE, Sharding, on_tiles
+from redist._xla.sdy import ADDENDS, ANNOTATION, RULE, Sharding
 
 _MISTRUSTED = ("chlo.top_k", "stablehlo.fft", "stablehlo.gather", "stablehlo.scatter")
 
@@ -32,19 +32,12 @@ def substitute(op: Op, shardings: Sequence[Sharding], linker: Linker) -> None:
     `check_vma=False`. Declared unreduced, one version of XLA would sum it unasked, and another
     would refuse it.
     """
-    layouts, count = list(map(linker.planner.layout, mlir.values(op), shardings)), len(op.operands)
-    tiles = [layout.tile_shape for layout in layouts]
-    padded = [layout.padded_shape for layout in layouts]
-
-    def compute(*operands: Value) -> list[Value]:
-        return list(on_tile(op, operands, tiles[count:]).results)
-
+    made = map(linker.planner.layout, op.results, shardings[len(op.operands) :])
+    tiles = [layout.tile_shape for layout in made]
     with ir.InsertionPoint(op), op.location:
-        given = map(linker.resize, op.operands, padded, shardings)
-        operands, made = list(zip(given, shardings, tiles, strict=False)), shardings[count:]
-        results = list(zip(map(mlir.tensor, padded[count:], op.results), made, strict=True))
-        values = on_tiles(compute, operands, results, layouts[0].mesh.shape)
-        values = list(map(linker.resize, values, map(mlir.shape, op.results), made))
+        values = linker.on_tiles(
+            lambda *given: on_tile(op, given, tiles).results, op.operands, op.results, shardings
+        )
     if ADDENDS in op.attributes:
         values[0].owner.attributes[ADDENDS] = op.attributes[ADDENDS]
     mlir.replace(op, values)

@@ -2,47 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from redist._pass.linking import Linker
+from jax.extend.mlir import ir
+
+from redist._pass.linking import Kernel, Linker
 from redist._pass.ops import fourier
 from redist._pass.planner import Planner, ReshardSpec
-from redist._pass.rewrite import assignment, clamping, lowering, rules
+from redist._pass.rewrite import assignment, clamping, rules
 from redist._pass.rewrite.remarks import Remarks
 from redist._pass.search.choices import Choice
 from redist._pass.search.graph import Graph
-from redist._xla import locations, mlir, propagation
+from redist._xla import locations, mlir, propagation, sdy
 from redist._xla.mlir import Module, Op
-from redist._xla.sdy import (
-    MANUAL,
-    RESHARD,
-    Sharding,
-    hold_results,
-    listed,
-    result_shardings,
-    sharding_of,
-)
+from redist._xla.sdy import MANUAL, RESHARD, Sharding, sharding_of
+from redist.backends.jax import compat, program
+from redist.typesys import Plan
 
 
-class Prepared(NamedTuple):
-    """`module` has Shardy's layouts, and `plain` is XLA's version of the program.
+def prepare(module: Module, planner: Planner, hints: bool) -> list[Sharding]:
+    """Make a propagated module ready for the search. With `hints`, constraints go.
 
-    `dropped` has the shardings of those dropped constraints that moved something.
+    Returns the shardings of those dropped constraints that moved something.
     """
-
-    module: Module
-    plain: Module
-    planner: Planner
-    dropped: list[Sharding]
-
-
-def prepare(original: Module, planner_of: Callable[[Module], Planner], hints: bool) -> Prepared:
-    """With `hints`, constraints only tell Shardy's layouts."""
-    module = mlir.copy_module(original)
-    clamping.number_windows(module)
-    propagation.propagate(module)
-    plain, planner = clamping.mend(module, original), planner_of(module)
     dropped = []
     for op in mlir.find(module, RESHARD):
         spec = ReshardSpec.of(op)
@@ -52,47 +35,57 @@ def prepare(original: Module, planner_of: Callable[[Module], Planner], hints: bo
             mlir.replace(op, op.operands)
     fourier.separate(module, planner)
     mlir.run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
-    return Prepared(module, plain, planner, dropped)
+    return dropped
 
 
 def _is_overruled(use: Any) -> bool:
     """Whether a constraint's value is only used to be constrained again."""
     user = use.owner.operation
-    if user.name not in (MANUAL, "func.return"):
+    if user.name == MANUAL:
+        wanted = sdy.listed(user, "in_shardings")
+    elif user.name == "func.return":
+        wanted = sdy.result_shardings(user.parent)
+    else:
         return bool(user.name == RESHARD)
-    wanted = listed(user, "in_shardings") if user.name == MANUAL else result_shardings(user.parent)
     return not wanted[use.operand_number].same_as(sharding_of(user.operands[use.operand_number]))
 
 
 def rewrite(
     graph: Graph,
     chosen: Sequence[Choice],
-    linker: Linker,
     remarks: Remarks,
+    callbacks: compat.Callbacks | None,
     thorough: bool,
     frugal: bool,
 ) -> None:
     """Change the graph's module. Unless it is to be `thorough`, XLA keeps the plain reshards."""
     module, planner, main = graph.module, graph.planner, mlir.main(graph.module)
+    linker = Linker(module, planner, remarks.platform)
     remarks.review(graph, chosen)
     assignment.assign(graph, chosen, linker, frugal)
     locations.blame_constraints(module)
     rules.apply_rules(module, planner)
     for op in mlir.find(module, RESHARD):
-        if ReshardSpec.of(op).is_noop:
+        if (spec := ReshardSpec.of(op)).is_noop:
             continue
         # XLA merges a dynamic slice with the one that splits its result, and in JAX 0.10 then lets
         # a start that is out of range slide further than the slice allows.
         if (sliced := mlir.made_by(op.operands[0], "stablehlo.dynamic_slice")) is not None:
             clamping.clamp(sliced)
         left = op.operands[0] in graph.on_host or (not thorough and _suits_xla(op, linker))
-        if plan := remarks.add(op, planned=not left):
-            lowering.lower(op, plan, linker)
-        else:
-            assert not sharding_of(op.operands[0]).addends, "XLA would not sum these"
-    hold_results(main, result_shardings(main), planner.main_mesh)
+        if not (plan := remarks.add(op, planned=not left)):
+            assert not spec.src.addends, "XLA would not sum these"
+        elif plan.steps and plan.dst.tile_size:
+            with ir.InsertionPoint(op), op.location:
+                kernel = Kernel(_run_plan, (plan, callbacks))
+                mlir.replace(op, linker.on_tiles(kernel, op.operands, op.results, spec.ends))
+    sdy.hold_results(main, sdy.result_shardings(main), planner.main_mesh)
     propagation.conceal(module)
     mlir.verify(module)
+
+
+def _run_plan(plan: Plan, callbacks: compat.Callbacks | None, platform: str, tile: Any) -> Any:
+    return program.run_tile(plan, tile, tuple(plan.src.mesh.shape), platform, callbacks)
 
 
 def _suits_xla(reshard: Op, linker: Linker) -> bool:

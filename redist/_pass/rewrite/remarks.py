@@ -34,7 +34,7 @@ class Remarks:
     def __init__(self, planner: Planner, platform: str, definition: str) -> None:
         self.over_budget: list[str] = []  # what no budget binds
         self.planner, self._budget, self._definition = planner, planner.budget, definition
-        self._buffers = memory.compiled_for(platform)
+        self.platform, self._buffers = platform, memory.compiled_for(platform)
         self.moves: list[Listed] = []
 
     def review(self, graph: Graph, chosen: Sequence[Choice]) -> None:

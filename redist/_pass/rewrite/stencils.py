@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from redist._pass.linking import Kernel, Linker
+from redist._pass.linking import Kernel, Linker, stacked
 from redist._pass.ops import boxes, combiners, padding
 from redist._pass.ops.padding import Cut
 from redist._pass.planner import Planner
@@ -24,7 +24,7 @@ from redist._pass.rewrite import local_ops
 from redist._xla import mlir, propagation, sdy
 from redist._xla.factors import Factors
 from redist._xla.mlir import Module, Op, Value
-from redist._xla.sdy import Axes, Axis, Sharding
+from redist._xla.sdy import Axes, Sharding
 from redist.typesys import dtypes
 from redist.typesys.layout import Shape
 
@@ -260,7 +260,7 @@ def _on_tiles(op: Op, typed: _Forms, stacks: dict[Value, Value], linker: Linker)
         dims = {cut.dim: axes for axes, cut in form.items()}
         if _is_even(x, form):
             return Sharding(mesh, tuple(dims.get(d, ()) for d in range(x.type.rank)))
-        return Sharding(mesh, (tuple(map(Axis, axes)), *[()] * x.type.rank))
+        return stacked(mesh, axes, 1 + x.type.rank)
 
     def entering(x: Value, form: Form) -> tuple[Value, Sharding, Shape]:
         if form and x in stacks:
