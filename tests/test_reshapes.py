@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from redist import Layout, Mesh
-from redist.typesys.reshapes import Move, Transpose
+from redist.typesys.reshapes import Reshape, Transpose
 
 
 def random_shape(rng, primes):
@@ -46,7 +46,7 @@ def test_the_boxes_fill_every_tile_once_and_the_price_is_what_a_device_lacks():
     for rng in map(random.Random, range(300)):
         mesh = Mesh(rng.choice([{"x": 8}, {"x": 3}, {"x": 4, "y": 2}, {"x": 2, "y": 3}]))
         old, chain, new, given, made = random_chain(rng, list(mesh.shape))
-        move = Move.of(Layout(mesh, old, given), chain, Layout(mesh, new, made))
+        move = Reshape.of(Layout(mesh, old, given), chain, Layout(mesh, new, made))
         x = 1 + np.arange(math.prod(old)).reshape(old)
         held, wanted = flat_tiles(x, move.src), flat_tiles(through(x, chain, new), move.dst)
         (tile, receiver, every), filled = move.messages(), np.zeros_like(wanted)
@@ -65,7 +65,7 @@ def test_the_boxes_fill_every_tile_once_and_the_price_is_what_a_device_lacks():
 def test_a_ravel_takes_three_boxes_for_a_pair_of_devices(shape):
     mesh = Mesh({"x": 32})
     src, dst = Layout(mesh, shape, [None, "x"]), Layout(mesh, [math.prod(shape)], ["x"])
-    _, receiver, boxes = Move.of(src, (), dst).messages()
+    _, receiver, boxes = Reshape.of(src, (), dst).messages()
     assert np.bincount(boxes.message).max() <= 3
     assert boxes.lengths[receiver == 5].sum() == dst.tile_size
 
@@ -73,4 +73,4 @@ def test_a_ravel_takes_three_boxes_for_a_pair_of_devices(shape):
 def test_a_chain_of_too_many_pieces_is_refused():
     shapes = (31_627, 31_657), (31_657, 31_627)
     src, dst = (Layout(Mesh({"x": 8}), shape, [None, "x"]) for shape in shapes)
-    assert Move.of(src, (), dst) is None
+    assert Reshape.of(src, (), dst) is None

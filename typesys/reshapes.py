@@ -19,8 +19,8 @@ from redist.typesys.layout import Layout, Shape
 from redist.typesys.mesh import Ints, places
 from redist.typesys.strides import row_major
 from redist.typesys.subaxes import SubAxes
-from redist.typesys.via.arrays import Pieced, at_most, separated_at
-from redist.typesys.via.pieces import Piece, clipped
+from redist.typesys.via.arrays import Pieced, at_most
+from redist.typesys.via.pieces import Piece, clipped, separated_at
 
 _COUNTED = 2**11  # pieces, over all devices, that one price looks at
 _LONGEST_WINDOW = 1024
@@ -80,7 +80,7 @@ class Boxes(NamedTuple):
         return [boxes for boxes in (windows, ends) if boxes.size.any()]
 
 
-class _Split(NamedTuple):
+class _Stripes(NamedTuple):
     """`axes` deal out each `top` addresses of an array, `length` to a tile."""
 
     top: int
@@ -88,7 +88,7 @@ class _Split(NamedTuple):
     axes: SubAxes
 
 
-class Move(NamedTuple):
+class Reshape(NamedTuple):
     """Between two layouts on one mesh. The `pieces` are separated at the top of each split."""
 
     src: Layout
@@ -96,10 +96,10 @@ class Move(NamedTuple):
     pieces: tuple[Piece, ...]
 
     @classmethod
-    def of(cls, src: Layout, chain: Transposes, dst: Layout) -> Move | None:
+    def of(cls, src: Layout, chain: Transposes, dst: Layout) -> Reshape | None:
         """None if the chain falls into too many pieces."""
-        tops = (tuple(split.top for split in _splits(end)) for end in (src, dst))
-        pieces = _pieces(math.prod(src.shape), chain, *tops)
+        cuts = ((end, each.top) for end, side in enumerate((src, dst)) for each in _splits(side))
+        pieces = _pieces(math.prod(src.shape), chain, tuple(cuts))
         return cls(src, dst, pieces) if pieces else None
 
     def most_missing(self) -> int:
@@ -130,39 +130,31 @@ class Move(NamedTuple):
         """The boxes between all tiles, or between the two at one `position`."""
         boxes: Iterable[Piece] = self.pieces
         for layout in (self.src, self.dst):
-            boxes = _turned(boxes)
+            boxes = (box.reverse.ascending() for box in boxes)  # cuts look at the written end
             for split in _splits(layout):
                 boxes = _in_tiles(boxes, split, position)
         return boxes
 
 
 @functools.lru_cache(maxsize=256)
-def _splits(layout: Layout) -> list[_Split]:
+def _splits(layout: Layout) -> list[_Stripes]:
     dims = zip(layout.shape, layout.tile_shape, row_major(layout.shape), layout.dims, strict=True)
-    return [_Split(size * unit, extent * unit, axes) for size, extent, unit, axes in dims if axes]
+    return [_Stripes(size * unit, extent * unit, axes) for size, extent, unit, axes in dims if axes]
 
 
 @functools.lru_cache(maxsize=64)
-def _pieces(size: int, chain: Transposes, *tops: Shape) -> tuple[Piece, ...]:
-    """Separated at the `tops` of the source and of the result, or none if they are too many."""
+def _pieces(size: int, chain: Transposes, cuts: tuple[tuple[int, int], ...]) -> tuple[Piece, ...]:
+    """Separated at `cuts`, or none if they are too many."""
     array = Pieced.whole(0, (size,), np.dtype(bool))
     try:
         for link in chain:
             array = array.reshaped(link.shape).transposed(link.permutation)
-        pieces = array.pieces
-        for units in tops:
-            pieces = tuple(at_most(separated_at(_turned(pieces), units), limits.PIECES))
+        return tuple(at_most(separated_at(array.pieces, cuts), limits.PIECES))
     except RedistError:
         return ()
-    return pieces
 
 
-def _turned(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """So that cuts look at their other end."""
-    return (piece.reverse.ascending() for piece in pieces)
-
-
-def _in_tiles(pieces: Iterable[Piece], split: _Split, position: int | None) -> Iterator[Piece]:
+def _in_tiles(pieces: Iterable[Piece], split: _Stripes, position: int | None) -> Iterator[Piece]:
     top, length, axes = split
     own = [] if position is None else [subaxes.coordinate(axes, position)]
     for piece in pieces:

@@ -34,7 +34,7 @@ from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Layout, replicas, subaxes
 from redist.typesys.chunks import Sweep
 from redist.typesys.mesh import Ints, places
-from redist.typesys.reshapes import Boxes, Move, Transpose, Transposes
+from redist.typesys.reshapes import Boxes, Reshape, Transpose, Transposes
 from redist.typesys.rounds import rounds
 
 LINKS = ("stablehlo.reshape", "stablehlo.transpose")
@@ -109,7 +109,7 @@ def finders(op: Op) -> list[Finder]:
     return [_from_shardys] if chain(op)[-1:] == [op] else []
 
 
-def _moves(src: Layout, chain: Transposes, dst: Layout) -> tuple[Move, ...]:
+def _moves(src: Layout, chain: Transposes, dst: Layout) -> tuple[Reshape, ...]:
     """One move. Or else two, by way of a vector somewhere along the chain; or none."""
     if direct := _move(src, chain, dst):
         return (direct,)
@@ -122,8 +122,8 @@ def _moves(src: Layout, chain: Transposes, dst: Layout) -> tuple[Move, ...]:
     return min(ways, key=_missing, default=())
 
 
-def _move(src: Layout, chain: Transposes, dst: Layout) -> Move | None:
-    move = Move.of(src, chain, dst)
+def _move(src: Layout, chain: Transposes, dst: Layout) -> Reshape | None:
+    move = Reshape.of(src, chain, dst)
     if move is None or max(src.tile_size, dst.tile_size) >= 2**31:  # addresses have 32 bits
         return None
     boxes = len(move.pieces) + 2  # in a message, which may begin and end inside a piece
@@ -134,7 +134,7 @@ def _senders(src: Layout) -> int:
     return subaxes.size(sum(src.dims, ()))
 
 
-def _missing(moves: Sequence[Move]) -> int:
+def _missing(moves: Sequence[Reshape]) -> int:
     return sum(move.most_missing() for move in moves)
 
 
@@ -142,7 +142,7 @@ def _fixed_bytes(messages: int) -> int:
     return (messages + 2) * _MESSAGE_BYTES
 
 
-def run(moves: Sequence[Move], budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
+def run(moves: Sequence[Reshape], budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
     """On a CPU, a narrow float takes a tile beyond the budget: the result is built as bits."""
     moved = tile.ravel()
     for move in moves:
@@ -151,7 +151,7 @@ def run(moves: Sequence[Move], budget: int | None, platform: str, tile: jax.Arra
     return moved.reshape(moves[-1].dst.tile_shape)
 
 
-def _moved(whole: Move, budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
+def _moved(whole: Reshape, budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
     mesh, sizes = whole.dst.mesh, (tile.size, size := whole.dst.tile_size)
     lowering, devices = lowering_for(platform, tile.dtype), Devices.of(mesh, [*mesh.shape])
     holder, receiver, every = whole.messages()
@@ -200,7 +200,7 @@ class _Routing(NamedTuple):
     line: Line | None = None
 
     @classmethod
-    def of(cls, move: Move, tile: Ints, receiver: Ints, size: Ints) -> _Routing:
+    def of(cls, move: Reshape, tile: Ints, receiver: Ints, size: Ints) -> _Routing:
         """In rounds, replicas share the sending. An all-to-all pads more, but is one collective."""
         (src, dst, _), mesh = move, move.src.mesh
         sender = replicas.senders(src.held, tile, mesh, receiver, ())
