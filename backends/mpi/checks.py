@@ -38,7 +38,7 @@ def check_plan(plan: object, agreement: Agreement) -> AnyPlan:
 
 
 def check_method(plan: AnyPlan) -> None:
-    if plan.schedule.method not in (None, "direct", *METHODS):  # "direct" leaves the choice open
+    if plan.schedule.method not in (None, *METHODS):
         raise RedistError(
             f"the plan's method is {show(plan.schedule.method)}, but on MPI it must be None or "
             f"one of {', '.join(map(repr, METHODS))}"

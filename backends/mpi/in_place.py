@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,19 +96,21 @@ class InPlaceProgram:
             return
         *parts, rest = np.split(scratch, np.cumsum(self._sizes))
         leaving, arriving, spare = (part.data for part in parts)
-        ends = [
-            [
+        moves: list[Callable[[], Work]] = []  # of a chunk of each kind
+        for program in self._programs:
+            ends = zip((program.source_shape, program.target_shape), parts, strict=False)
+            old, new = (
                 [None if s is None else np.ndarray(s, self.plan.dtype, part, order=self.order)]
-                for s, part in zip((p.source_shape, p.target_shape), parts, strict=False)
-            ]
-            for p in self._programs
-        ]
+                for s, part in ends
+            )
+            stages = partial(program.work, old, new, rest, at_once=at_once)
+            moves.append(program.bind(old, new, rest).work if program.run_posts else stages)
         for pair in zip(tiles, outs, strict=True):
             larger = max((a for a in pair if a is not None), key=np.size, default=scratch[:0])
             buffer = larger.reshape(-1, order=self.order).view(np.uint8).data
             for k, read, written in self._rounds():
                 _gather(buffer, read, leaving)
-                yield from self._programs[k].work(*ends[k], rest, at_once=at_once)
+                yield from moves[k]()
                 self._table.write(arriving, written, buffer, spare)
             self._table.finish(buffer, spare)
 
