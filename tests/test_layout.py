@@ -53,8 +53,6 @@ def test_cuts_are_those_of_numpy(size, parts):
     cut = Partition.balanced(size, parts)
     assert cut.lengths() == tuple(map(len, pieces))
     assert Partition.listed(cut.lengths()) == cut
-    for number, piece in enumerate(pieces):
-        assert (cut.tile(piece) == number).all()
 
 
 def test_uneven_tiles():

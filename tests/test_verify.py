@@ -17,6 +17,7 @@ import redist
 from redist import Layout, Mesh, Plan, RedistError
 from redist._verify import lookups, meaning, prove, prover
 from redist._verify.prover import Prover
+from redist._verify.terms import Term
 from redist._verify.transfers import faults
 from redist.backends import reference
 from redist.testing import _oracle, assert_redistributes, layouts
@@ -80,8 +81,15 @@ def test_large_meshes_are_proved_on_a_small_budget(monkeypatch, mesh, src, dst):
     redist.verify(planned(src, dst, Mesh(mesh)))
 
 
+def where(condition, yes, no):
+    """`numpy.where`, also for the prover's terms."""
+    if not isinstance(no, Term):
+        return np.where(condition, yes, no)
+    return no.algebra.either(condition, yes, no, min(yes.low, no.low), max(yes.high, no.high))
+
+
 def swapped(number, a, b):
-    return np.where(number == a, number * 0 + b, np.where(number == b, number * 0 + a, number))
+    return where(number == a, number * 0 + b, where(number == b, number * 0 + a, number))
 
 
 def after(change):
@@ -144,6 +152,13 @@ def test_an_exchange_too_large_to_list_is_refuted_if_a_box_is_wrong(monkeypatch)
     assert "is given another box than it holds" in refutation(plan)
 
 
+def test_an_exchange_from_tiles_that_leave_elements_out_is_refuted():
+    plan = planned("[512@a, 512]", "[512, 512@a]", Mesh({"a": 512}), strategy="exchange")
+    short = Layout.parse("[511@a, 512]", plan.src.mesh)
+    steps = (forged(plan.steps[0], before=short),)
+    assert "which [511@a, 512] lacks" in refutation(forged(plan, src=short, steps=steps))
+
+
 UNREDUCE = ("[12@x, 2]", "[12, 2]{U:(x,y)}")
 
 
@@ -169,7 +184,7 @@ def test_one_wrong_pair_among_65536_is_found(monkeypatch):
     plan = planned("[512@a, 256@b]", "[512@b, 256@a]", Mesh({"a": 256, "b": 256}))
     right = steps.permute_source
     monkeypatch.setattr(
-        steps, "permute_source", lambda a, b, to: np.where(to == 40000, to, right(a, b, to))
+        steps, "permute_source", lambda a, b, to: where(to == 40000, to, right(a, b, to))
     )
     assert re.fullmatch(
         r"step 1 \(permute\) is wrong: device 40000, at index \[(0|1), 0\] of its tile, gets "
@@ -417,9 +432,8 @@ OPERATIONS = [
     lambda a, b, k: a % k,
     lambda a, b, k: a // k * k + b % k,
     lambda a, b, k: np.minimum(a, b + k),
-    lambda a, b, k: np.maximum(a, k),
+    lambda a, b, k: np.add(a, b).clip(k, 40),
     lambda a, b, k: np.take(TABLE, a % len(TABLE)),
-    lambda a, b, k: np.searchsorted(TABLE, a, side="right"),
 ]
 
 

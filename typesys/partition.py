@@ -70,15 +70,6 @@ class Partition(NamedTuple):
     def lengths(self) -> tuple[int, ...]:
         return tuple(self.length(np.arange(self.parts)).tolist())
 
-    def tile(self, index: Number) -> Number:
-        """The tile that holds `index`."""
-        if self.style == "fixed":
-            return index // max(self.longest, 1)
-        if self.style == "balanced":
-            short = (index - self.size % self.parts) // (self.longest - 1)
-            return np.maximum(index // self.longest, short)
-        return np.searchsorted(self.bounds, index, side="right") - 1
-
     def subdivide(self, count: int, length: int) -> "Partition":
         """Each tile cut into `count` tiles of `length`, which must be enough to cover it."""
         if self.style == "fixed" and self.longest in (count * length, self.size):

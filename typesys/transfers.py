@@ -161,11 +161,9 @@ def sent(step: AnyStep) -> Ints:
         return np.zeros_like(held)
     if step.kind == "all_reduce":
         return step.received()
-    if step.kind == "reduce_scatter":
-        return np.asarray(held - new.shapes.prod(axis=1))
     if step.kind == "all_gather":
         return np.asarray(held * (step.group_size - 1))
-    if step.kind == "all_to_all":
+    if step.kind in ("all_to_all", "reduce_scatter"):  # all that a device does not keep
         return bounds.missing(step.after, step.before)
     if step.kind == "exchange" and on_meshes(step):
         holders, takers = subaxes.size(step.before.free), subaxes.size(step.after.free)

@@ -12,24 +12,15 @@ from redist.typesys import Layout
 
 
 class Lookup(tuple[int, ...]):
-    """Ascending numbers on which `numpy.take` and `numpy.searchsorted` accept a term."""
+    """Ascending numbers on which `numpy.take` accepts a term."""
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        key = args[1]
-        if not isinstance(key, Term):
-            return function(self._array, key, **kwargs)
-        if function is np.take:
-            key.algebra.lemmas.append(key.below(len(self)))
-            return self._entry(key)
-        if function is np.searchsorted and kwargs == {"side": "right"}:
-            return self._count_up_to(key)
-        return NotImplemented
-
-    def _count_up_to(self, value: Term) -> Term:
-        count = value.algebra.variable(len(self) + 1)
-        value.algebra.state((count == 0) | (self._entry(count - 1) <= value))
-        value.algebra.state((count == len(self)) | (value < self._entry(count)))
-        return count
+        if function is not np.take:
+            return NotImplemented
+        if not isinstance(place := args[1], Term):
+            return self._array[place]
+        place.algebra.lemmas.append(place.below(len(self)))
+        return self._entry(place)
 
     def _entry(self, place: Term) -> Term:
         """The entry at `place`, or at the end that is nearest to it.

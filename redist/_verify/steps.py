@@ -150,26 +150,30 @@ def _pairs(slot: Slot, step: Step, sender: Term) -> None:
 
 
 def _exchange(slot: Slot, step: Step) -> None:
-    """Both tilings are made from the right boxes, and any replica of some tile has the element."""
-    before, after, variable = step.before, step.after, slot.prover.algebra.variable
-    for layout in (before, after):
-        _boxes(slot, layout, variable(layout.mesh.size))
-    tiles = [cut.tile(index) for cut, index in zip(before.partitions, slot.element, strict=True)]
+    """Both tilings are made from the right boxes, some old tile has each element, and every replica
+    that may send a tile holds it."""
+    before, variable = step.before, slot.prover.algebra.variable
+    for layout in (before, step.after):
+        _boxes(slot.prover, layout, variable(layout.mesh.size))
+    for cut, index in zip(before.partitions, slot.element, strict=True):
+        covered = (index >= meaning.edge(cut, 0)) & (index < meaning.edge(cut, cut.parts))
+        slot.prove(covered, lambda at: f"has element {at(slot.element)}, which {before} lacks")
+    tile = [variable(cut.parts) for cut in before.partitions]
     addend = before.sums, subaxes.coordinate(before.sums, slot.position)
     replica = variable(subaxes.size(before.free))
-    readings = [*zip(before.dims, tiles, strict=True), addend, (before.free, replica)]
+    readings = [*zip(before.dims, tile, strict=True), addend, (before.free, replica)]
     sender = subaxes.position(readings) + 0 * replica
-    source = minus(slot.element, meaning.holding(before, sender).start)
-    slot.prove_copy(known(True), before, sender, source)
+    slot.prover.prove(
+        sender.below(before.mesh.size) & equal(meaning.holding(before, sender).tile, tile),
+        lambda at: f"position {at(sender)} of {before} does not hold tile {at(tile)}",
+    )
     slot.prove_addend(before, sender)
 
 
-def _boxes(slot: Slot, layout: Layout, position: Term) -> None:
-    held = meaning.holding(layout, position)
-    for (start, stop), first, length in zip(
-        layout.box(position), held.start, held.length, strict=True
-    ):
-        slot.prover.prove(
+def _boxes(prover: Prover, layout: Layout, position: Term) -> None:
+    held, box = meaning.holding(layout, position), layout.box(position)
+    for (start, stop), first, length in zip(box, held.start, held.length, strict=True):
+        prover.prove(
             (start == first) & (stop == first + length),
             lambda at: f"position {at(position)} of {layout} is given another box than it holds",
         )

@@ -45,13 +45,6 @@ class Claim:
     def __bool__(self) -> bool:
         raise TypeError("an index map must not branch on a device or an index")
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Term:
-        if function is not np.where:
-            return NotImplemented  # type: ignore[no-any-return]
-        algebra = next(arg.algebra for arg in args[1:] if isinstance(arg, Term))
-        yes, no = map(algebra.term, args[1:])
-        return algebra.either(self, yes, no, min(yes.low, no.low), max(yes.high, no.high))
-
 
 def every(claims: Iterable[Claim]) -> Claim:
     return Claim(f"(and true {' '.join(claim.text for claim in claims)})")
@@ -274,9 +267,9 @@ class Term:
     def __bool__(self) -> bool:
         return bool(self == 0)
 
-    def clip(self, low: Any, high: Any = None) -> Term:
-        raised = _maximum(self, self.algebra.term(low))
-        return raised if high is None else self.algebra.minimum(raised, self.algebra.term(high))
+    def clip(self, low: int, high: int) -> Term:
+        raised = -self.algebra.minimum(-self, self.algebra.term(-low))
+        return self.algebra.minimum(raised, self.algebra.term(high))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any) -> Any:
         if method != "__call__" or ufunc not in _UFUNCS:
@@ -284,15 +277,10 @@ class Term:
         return _UFUNCS[ufunc](*map(self.algebra.term, args))
 
 
-def _maximum(a: Term, b: Term) -> Term:
-    return -a.algebra.minimum(-a, -b)
-
-
 _UFUNCS: dict[np.ufunc, Callable[[Term, Term], Term]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.minimum: lambda a, b: a.algebra.minimum(a, b),
-    np.maximum: _maximum,
 }
 
 
