@@ -131,6 +131,12 @@ def test_moved_lines_in_another_checkout_are_no_change(compare):
     assert status == 0 and "model.py" not in text
 
 
+def test_two_spellings_of_one_place_are_two_lines(compare):
+    rows = [row(1, MIB, file=file) for file in ("a/model.py", "a\\model.py")]
+    status, text = compare(report(*rows), report(rows[0]))
+    assert status == 0 and text.count("model.py") == 1
+
+
 def test_it_names_the_line_that_grew_and_no_other(compare):
     old = report(row(10, MIB), row(11, MIB, "z = g(y)"), row(12, MIB, "old()"))
     gather = row(13, 8 * MIB, "z = g(y)", kind="all-gather")

@@ -26,7 +26,6 @@ from numpy.typing import NDArray
 from redist._xla import hlo_loops
 from redist._xla.hlo_parser import (
     Computation,
-    HloModule,
     Instruction,
     elements,
     numbers,
@@ -149,7 +148,7 @@ class Traffic(NamedTuple):
 
 def read(hlo_text: str) -> Traffic:
     module = parse(hlo_text)
-    reader = _TrafficReader(module)
+    reader = _TrafficReader(module.devices)
     received = tuple(reader.computation(module.entry, 1, ()).tolist())
     return Traffic(received, reader.collectives, tuple(dict.fromkeys(reader.doubts)))
 
@@ -175,8 +174,8 @@ def collectives(hlo_text: str) -> list[HloCollective]:
 class _TrafficReader:
     """Each method returns the bytes that each device receives in one run of what it is given."""
 
-    def __init__(self, module: HloModule) -> None:
-        self.devices, self.partitions = module.devices, module.partitions
+    def __init__(self, devices: int) -> None:
+        self.devices = devices
         self.collectives: list[HloCollective] = []
         self.doubts: list[str] = []
 
@@ -274,9 +273,7 @@ class _TrafficReader:
             return None if kind in _FROM_ONE else (tuple(range(self.devices)),)
         by_replica = "channel_id=" in attributes and "use_global_device_ids=true" not in attributes
         if by_replica and match["lists"] and kind in _IN_RING:
-            # In this mode the groups list replicas, and each spans all of its partitions.
-            n = self.partitions
-            return tuple(tuple(r * n + p for r in group for p in range(n)) for group in groups)
+            return (tuple(range(self.devices)),)  # the one replica, with all its partitions
         return groups
 
     def _doubt(self, instruction: Instruction, reason: str) -> None:

@@ -72,8 +72,7 @@ class Computation:
 
 class HloModule(NamedTuple):
     entry: Computation
-    devices: int
-    partitions: int
+    devices: int  # its partitions, as JAX compiles for one replica
 
 
 class HloArray(NamedTuple):
@@ -108,9 +107,8 @@ def parse(text: str) -> HloModule:
             entry = computation if heading[1] else entry
     if entry is None:
         raise ValueError(f"expected the HLO text of a compiled program, got {header[:60]!r}")
-    sizes = dict(re.findall(r"(num_partitions|replica_count)=(\d+)", header))
-    partitions = int(sizes.get("num_partitions", 1))
-    return HloModule(entry, int(sizes.get("replica_count", 1)) * partitions, partitions)
+    partitions = re.search(r"num_partitions=(\d+)", header)
+    return HloModule(entry, int(partitions[1]) if partitions else 1)
 
 
 def _instruction(

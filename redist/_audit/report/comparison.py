@@ -21,6 +21,7 @@ class _Source(NamedTuple):
     function: str
     code: str
     moves: tuple[str, int]
+    location: str
 
     @classmethod
     def of(cls, line: LineTotal) -> _Source:
@@ -28,7 +29,7 @@ class _Source(NamedTuple):
         match = re.fullmatch(r"(.*):(\d{1,9})", row.location)
         file, number = (match[1], int(match[2])) if match else (row.location, 0)
         path, moves = tuple(reversed(re.split(r"[/\\]", file))), (line.kinds(), line.traffic_bytes)
-        return cls(path, number, row.function, "".join(row.code.split()), moves)
+        return cls(path, number, row.function, "".join(row.code.split()), moves, row.location)
 
 
 # From the surest match to the loosest. A line that is edited stays in its function.
