@@ -33,7 +33,7 @@ ONLY_IN_FULL = [
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune)",
     r"test_mpi::.*(\[4-via\.|dealiased)",
     "test_package::test_the_source_distribution",
-    r"test_pass_advice::test_(the_first.*\[(?!missing)|two_faults|it_outlives)",
+    r"test_pass_advice::test_(the_first.*\[(?!missing)|two_faults|it_outlives|a_file|a_copy)",
     r"test_pass_edits::test_an_edit.*\[(?!scanned-jax.checkpoint)",
     "test_pass_memory::test_(the_least.*donated0|without_a_limit.*sizes[12])",
     r"test_pass_operations::test_an_fft_of_several_dimensions.*\[(2-D|real)",

@@ -133,7 +133,7 @@ def test_moved_lines_in_another_checkout_are_no_change(compare):
 
 def test_two_spellings_of_one_place_are_two_lines(compare):
     rows = [row(1, MIB, file=file) for file in ("a/model.py", "a\\model.py")]
-    status, text = compare(report(*rows), report(rows[0]))
+    status, text = compare(report(*rows), report(rows[0], has_pass=True))
     assert status == 0 and text.count("model.py") == 1
 
 

@@ -220,9 +220,8 @@ class _TrafficReader:
             kind, shape, received = "reduce-scatter", path[-2].shape, -(-received // 2)
         shape = re.sub(r"\{[^}]*\}|/\*.*?\*/", "", shape)
         each, counted = tuple(received.tolist()), np.ones(self.devices, bool)
-        self.collectives.append(
-            HloCollective(kind, shape, each, count, path, counted, groups or ())
-        )
+        found = HloCollective(kind, shape, each, count, path, counted, groups or ())
+        self.collectives.append(found)
         return received
 
     def _received(self, instruction: Instruction, groups: Groups | None) -> NDArray[np.int64]:

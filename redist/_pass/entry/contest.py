@@ -108,13 +108,17 @@ class Contest:
         cramped = would_win and ours.search.chosen != ours.ideal
         if theirs and hurried and (audited or self._objection(ours)):
             with no_xla_warnings() if audited else contextlib.nullcontext():
-                theirs = self._theirs = self._compiled(draft.plain, options)
+                self._theirs = self._compiled(draft.plain, options)
         if not (ours.version or self._rival):  # XLA's version fitted only in a hurry
             ours = self._best(first, options)
-        self.draft, version = ours.draft, ours.version
+        if audited and not ours.version:
+            self._rewritten(ours)  # for its list of reshards
+        self.draft = ours.draft
+        return self._verdict(ours, cramped, note)
+
+    def _verdict(self, ours: _Entrant, cramped: bool, note: str | None) -> Verdict:
+        theirs, version = self._theirs, ours.version
         if theirs and (reason := self._objection(ours)):
-            if audited and not version:
-                self._rewritten(ours)  # for its list of reshards
             if cramped and not version:
                 reason = "need more memory to move less"
             cramped |= bool(version and self._saves(ours, version.figures.long_run_bytes))
@@ -124,7 +128,8 @@ class Contest:
         assert version is not None
         if not self._fits(version):
             versions = [version, theirs] if theirs and not self._budgeted else [version]
-            raise OverMemory(self._limit, min(e.memory_bytes for e in versions), draft.definition)
+            least = min(each.memory_bytes for each in versions)
+            raise OverMemory(self._limit, least, ours.draft.definition)
         xla = theirs and theirs.figures
         return Verdict(version.executable, True, xla, note, ours.ideal, cramped)
 
