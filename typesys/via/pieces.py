@@ -167,7 +167,8 @@ def separated_at(pieces: Iterable[Piece], cuts: Sequence[tuple[int, int]]) -> It
         return
     (end, unit), *rest = cuts
     for piece in pieces:
-        parts = separated(piece.seen_from(end).ascending(), unit)
+        seen = piece.seen_from(end)
+        parts = [seen] if seen.is_separated(unit) else separated(seen.ascending(), unit)
         yield from separated_at((part.seen_from(end) for part in parts), rest)
 
 

@@ -111,7 +111,7 @@ def bounds(piece: Piece, shape: Shape, end: int) -> Ranges:
 
 @functools.lru_cache(maxsize=2**12)
 def _bounds(piece: Piece, shape: Shape) -> Ranges:
-    parts = separated_at([piece], [(1, unit) for unit in strides.row_major(shape)])
+    parts = separated_at([piece.ascending()], [(1, unit) for unit in strides.row_major(shape)])
     return hull(
         tuple(range(at, at + 1 + sum((n - 1) * s for _, n, s in loops)) for at, loops in dims)
         for dims in (part.by_dimension(shape) for part in at_most(parts, limits.PIECES))
