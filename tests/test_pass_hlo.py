@@ -48,7 +48,7 @@ def test_permutes_count_for_each_receiver_and_not_for_self_pairs():
     def on_tile(t):
         return lax.ppermute(t, "x", [(0, 1), (2, 2)]) + lax.ppermute(2 * t, "x", [(0, 3)])
 
-    assert hlo.received_bytes(compiled(on_tile)) == (0, 0, TILE, TILE, 0, 0, TILE, TILE)
+    assert hlo.read(compiled(on_tile)).received == (0, 0, TILE, TILE, 0, 0, TILE, TILE)
 
 
 def test_loops_multiply_and_a_conditional_is_its_dearest_branch():
@@ -302,7 +302,7 @@ def test_a_send_and_its_recv_count_once_unless_they_are_with_the_host(attributes
         f"%sd = token[] send-done(%s), {attributes}",
         f"%rd = (u8[9], token[]) recv-done(%r), {attributes}",
     )
-    assert (hlo.received_bytes(text), not hlo.read(text).doubts) == (received, exact)
+    assert (hlo.read(text).received, not hlo.read(text).doubts) == (received, exact)
 
 
 def test_other_text_is_refused_rather_than_counted_as_no_traffic():

@@ -123,6 +123,7 @@ class HloCollective:
 
 class Traffic(NamedTuple):
     received: tuple[int, ...]
+    """The bytes that each device receives, in the order of the program's devices."""
     collectives: list[HloCollective]
     doubts: tuple[str, ...]
     """Why `received` is only an estimate. With none, it is exact."""
@@ -158,12 +159,7 @@ def traffic_bytes(hlo_text: str) -> int:
 
     For example, ``traffic_bytes(jax.jit(f).lower(x).compile().as_text())``.
     """
-    return max(received_bytes(hlo_text))
-
-
-def received_bytes(hlo_text: str) -> tuple[int, ...]:
-    """The bytes that each device receives, in the order of the program's devices."""
-    return read(hlo_text).received
+    return max(read(hlo_text).received)
 
 
 def collectives(hlo_text: str) -> list[HloCollective]:
