@@ -11,6 +11,7 @@ import pytest
 import redist
 from benchmarks.problems import mesh_of, of_one_size, random_problems
 from redist import Layout, Mesh, Plan, RedistError
+from redist.typesys import memory
 from redist.typesys.in_place import Pages
 
 MESH = Mesh({"x": 4, "y": 2})
@@ -35,6 +36,11 @@ def test_the_peak_is_shown_and_only_such_a_file_needs_version_4():
     assert f"({1 + plan.temp_bytes / plan.peak_tile_bytes:.2f} tiles)" in str(plan)
     assert json.loads(plan.to_json())["version"] == 4
     assert "in_place" not in usual.to_json() and "in place" not in str(usual)
+
+
+def test_an_empty_array_needs_no_room_for_swaps():
+    plan = planned(Layout(MESH, (0, 9), [None, "x"]), Layout(MESH, (0, 9), ["x"]))
+    assert plan.steps and memory.swapped(plan.steps, plan.schedule) == 0
 
 
 def test_the_least_budget_can_be_met():

@@ -335,7 +335,7 @@ def converting(buffers: Buffers, source: DType, result: DType) -> Buffers:
 
 def swapped(steps: Steps, schedule: Schedule) -> int:
     """What permutes add if they run as swaps: a pair's sum, and a message between its two swaps."""
-    if not any(step.kind in POINT_TO_POINT for step in steps):
+    if not any(step.kind in POINT_TO_POINT and step.after.tile_size for step in steps):
         return 0
     if schedule.in_place:
         return sum(swapped(part, Schedule()) for part in _in_place_chunks(steps, schedule))
