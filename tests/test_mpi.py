@@ -111,6 +111,7 @@ CHECKS = {
     3: [
         *ANYWHERE,
         "values.large_messages_are_posted_if_all_tiles_are_in_order",
+        "values.addends_keep_their_order_when_they_take_turns",
         "refusals.disagreements",
         "refusals.wrong_communicator",
         "trees.other_meshes",

@@ -1,4 +1,4 @@
-"""What halos add to a rank's messages: sums, and faces that go in long runs. No MPI here."""
+"""What goes beyond plain copies: addends, zeros, and a halo's faces in long runs. No MPI here."""
 
 from __future__ import annotations
 

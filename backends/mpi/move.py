@@ -92,7 +92,7 @@ class Move:
 
         Args:
             tile: an array on the host with any strides, which is only read; None outside the
-                source's mesh. Or a list of such fields: unless they are streamed or summed,
+                source's mesh. Or a list of such fields: unless they are streamed or all-reduced,
                 they go in one message to each peer.
             out: where to write the result, or a list of such. If the layouts differ at most in a
                 halo, it may share its interior with `tile`.

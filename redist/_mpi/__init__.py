@@ -111,12 +111,14 @@ def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
     agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
     tasks = [_task(leaf, agreement) for leaf in leaves]
     check_meshes([end.mesh for task in tasks for end in (task.src, task.dst)], context.size)
+    unplanned, own = [task for task in tasks if task.plan is None], {}
     for task in tasks:
-        _check_tile(task, context, agreement)
-    if private := [task for task in tasks if _dtype_is_private(task, context)]:
-        own = {task.leaf.path: (task.src.mesh, task.dtype) for task in private}
-        for task, dtype in zip(private, shared_dtypes(own, agreement), strict=True):
-            task.dtype = dtype
+        path, shape = task.leaf.path, shape_on(task.src, context.rank)
+        task.tile = check_tile(task.leaf.value, "x" + path, task.src, shape, task.dtype)
+        if task.plan is None:
+            own[path] = task.src.mesh, None if task.tile is None else task.tile.dtype
+    for task, dtype in zip(unplanned, shared_dtypes(own, agreement), strict=True):
+        task.dtype = dtype
     return tasks
 
 
@@ -143,15 +145,6 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
     return _Task(leaf, src, dst, None if plan is None else plan.dtype, plan)
 
 
-def _check_tile(task: _Task, context: Context, agreement: Agreement) -> None:
-    name, shape = "x" + task.leaf.path, shape_on(task.src, context.rank)
-    task.tile = check_tile(task.leaf.value, name, task.src, shape, task.dtype)
-    if task.tile is not None:
-        task.dtype = task.tile.dtype
-    if not _dtype_is_private(task, context):
-        agreement.state(f"the dtype of {name}", task.dtype)
-
-
 def _check_outputs(tasks: list[_Task], plans: list[AnyPlan], tree: Tree, context: Context) -> None:
     outs = [task.leaf.specs["out"] for task in tasks]
     if all(out is None for out in outs) and not any(plan.schedule.in_place for plan in plans):
@@ -164,10 +157,6 @@ def _check_outputs(tasks: list[_Task], plans: list[AnyPlan], tree: Tree, context
     for task, plan, out in zip(tasks, plans, outs, strict=True):
         task.tile, task.out = claims.add(plan, task.leaf.value, out, "x", task.leaf.path)
     check_writable(claims.written, claims.read)
-
-
-def _dtype_is_private(task: _Task, context: Context) -> bool:
-    return task.plan is None and task.src.mesh.size < context.size
 
 
 def _plan(task: _Task, options: Options, context: Context, agreement: Agreement) -> AnyPlan:

@@ -165,6 +165,21 @@ def sums_are_added_in_the_order_of_their_axis(comm):
     blocking.Free()
 
 
+def addends_keep_their_order_when_they_take_turns(comm):
+    mesh = Mesh({"x": comm.size}, range(comm.size)[::-1])
+    src = Layout(mesh, (90, 60), unreduced="x")
+    given = scatter(src, [*np.random.default_rng(0).normal(size=(comm.size, *src.shape))])
+    for spec in ["x"], [None, "x"]:
+        plan = redist.plan(src, Layout(mesh, src.shape, spec), "f8", max_temp_bytes=2**15)
+        with (
+            prepare(by(plan, "datatypes"), comm) as move,
+            mock.patch.object(binding, "Binding", wraps=binding.Binding) as made,
+        ):
+            for got in move([given[comm.rank]] * 2):
+                assert_same(got, reference.run(plan, given)[comm.rank], plan)
+        assert len(made.call_args.args[0]) > 1  # waves
+
+
 def a_large_sum_in_unequal_shares(comm):
     """MPICH's own Reduce_scatter in place aborts on it."""
     mesh, whole = Mesh({"x": 2}), np.arange(61.0**3).reshape(61, 61, 61)

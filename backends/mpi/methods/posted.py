@@ -23,7 +23,7 @@ _BINDING_BYTES = 2**13  # the requests and views of a chunk, generously
 class Posted:
     """Runs a rank's messages for any number of fields. It packs what fits a call's scratch.
 
-    A rank sets it up alone. Its Python objects may take `spare` bytes.
+    Its Python objects may take `spare` bytes.
     """
 
     def __init__(

@@ -46,8 +46,8 @@ _STREAM_SECONDS, _SEGMENT_SECONDS = 140e-6, 10e-6  # of Python
 _LARGE_BYTES = 3 * CACHE_BYTES  # a shorter message does not repay the words that its ends swap
 _PACKED_BYTES = 6 * CACHE_BYTES  # of all a rank's messages, if they are posted at once
 _SHORT_RUN_BYTES = 32  # NumPy packs such runs more quickly, even in cache
-_WAVES = 8  # a sum's messages may have so many times the room. MPI may buffer those that wait
 _FACE_RUN_BYTES = 1024  # a halo's faces with such runs need no packing
+_WAVES = 8  # MPI may buffer addends that wait for their turn, so only so many rooms are posted
 
 _MAX_LANES = 8
 _RING_BYTES = 6 * CACHE_BYTES  # all of a rank's outgoing slots
@@ -140,8 +140,7 @@ class Loaded(NamedTuple):
 
 @dataclass
 class StageMaker:
-    """Collectively sets up steps by the method that is `asked` for, if any. `owner` gets their MPI
-    handles. They may use `room` bytes for buffers, and `spare` ones for Python's objects."""
+    """Sets up steps, by the method that is `asked` for if any. `owner` gets their MPI handles."""
 
     context: Context
     agreement: Agreement
@@ -149,12 +148,14 @@ class StageMaker:
     owner: Handles
 
     def stages(self, steps: Sequence[Loaded], room: int, spare: int) -> list[Stage]:
+        """Collectively, within `room` bytes for buffers and `spare` ones for Python's objects."""
         ways = {(self._method(part, load, room), load.far) for part, _, load in steps}
         if len(ways) > 1 and any(method == "shared" for method, _ in ways):
             room = room * 3 // 5  # they take turns in scratch, but shared rings stay beside it
         return [self._stage(*each, room, spare // len(steps)) for each in steps]
 
     def posted(self, part: RankStep, messages: Messages, extras: Extras, spare: int) -> Posted:
+        """The method "datatypes" for any step but an all-reduce. A rank sets it up alone."""
         return self.owner.own(Posted(self.context, part, messages, extras, spare))
 
     def _method(self, part: RankStep, load: Load, room: int) -> str:
