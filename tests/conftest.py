@@ -30,6 +30,7 @@ ONLY_IN_FULL = [
     r"test_jax_storage::test_(random.*(\[\d\d|-[2-5])|each_library\[through devices-(zarr|tens))",
     r"test_jax_via::test_(random.*\[.*[1-9]\]|ten.*\[(?!fuse|pad the))",
     r"test_mpi::.*\[[68]\b",  # ranks
+    r"test_mpi::.*\[3-\w+\.random_problems",  # which also run on 2 and 4
     "test_mpi::.*(anywhere_in_a_call|anywhere_in_tune)",
     r"test_mpi::.*(\[4-via\.|dealiased)",
     "test_package::test_the_source_distribution",

@@ -96,7 +96,7 @@ def anywhere_in_a_call(comm):
             assert_same(tile, wanted)
 
     places = _fail_everywhere(comm, 1, call, call)
-    assert places >= {"_survey", "synthesize", "Context.group", "StageMaker.stages", "Tree.rebuild"}
+    assert places >= {"_survey", "synthesize", "Context.group", "Tree.__init__", "RankStep.load"}
 
 
 def anywhere_in_prepare(comm):
