@@ -53,7 +53,7 @@ class Shift:
     @property
     def received(self) -> int:
         """The indices that the busiest device receives, messages being padded to one length."""
-        return received(self.rounds)
+        return _received(self.rounds)
 
     def table(self, run: Run) -> Transfers:
         line, tile = Mesh({"line": self.parts}), self.tiles[run.operand]
@@ -88,13 +88,13 @@ def _scheduled(shift: Shift) -> list[Transfers]:
     unless that adds to the padding."""
     tables = list(map(shift.table, shift.runs))
     table = Transfers.joined(tables)
-    ways = [[turn for each in tables for turn in in_rounds(each)]]
+    ways = [[turn for each in tables for turn in _apart(each)]]
     if tables[1:]:
-        ways += [in_rounds(table), _rounds(table, fewest=True)]
-    return min(ways, key=lambda turns: (received(turns), len(turns)))
+        ways += [_apart(table), _rounds(table, fewest=True)]
+    return min(ways, key=lambda turns: (_received(turns), len(turns)))
 
 
-def in_rounds(table: Transfers) -> list[Transfers]:
+def _apart(table: Transfers) -> list[Transfers]:
     """Rounds of local copies, then rounds of messages with little padding, of any operands."""
     kept, sent = table.select(table.local), table.select(~table.local)
     return _rounds(kept, fewest=True) + _rounds(sent, fewest=False)
@@ -104,7 +104,7 @@ def _rounds(table: Transfers, *, fewest: bool) -> list[Transfers]:
     return list(map(table.select, rounds(table.sender, table.receiver, table.size, fewest=fewest)))
 
 
-def received(turns: list[Transfers]) -> int:
+def _received(turns: list[Transfers]) -> int:
     """The elements that the busiest device receives, a round's messages padded to one size."""
     counts: Counter[int] = Counter()
     for turn in turns:

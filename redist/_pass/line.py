@@ -37,10 +37,21 @@ class Line:
     def place(self) -> Any:
         return self._devices().own(self._places)
 
-    def send(self, x: jax.Array, pairs: Iterable[tuple[int, int]], platform: str) -> jax.Array:
-        """Send `x` between pairs of places, in every line."""
-        ends = [self.mesh.ids[self._ranks[:, end].ravel()] for end in zip(*pairs, strict=True)]
-        return _exactly(lambda x: self._devices().permute(x, *ends), x, platform)
+    def send(
+        self, x: jax.Array, pairs: Iterable[tuple[int, int]], platform: str, default: Any = None
+    ) -> jax.Array:
+        """Send `x` between pairs of places, in every line. The other places get any `default`."""
+        senders, receivers = places = np.transpose(list(pairs))
+        ends = [self.mesh.ids[self._ranks[:, end].ravel()] for end in places]
+        got = _exactly(lambda x: self._devices().permute(x, *ends), x, platform)
+        if default is None:
+            return got
+        return jax.numpy.where(self.at(receivers, np.ones_like(senders), 0) == 1, got, default)
+
+    def shift(self, x: jax.Array, by: int, platform: str, default: Any = None) -> jax.Array:
+        """Send `x` to the place that is `by` further on, if there is one."""
+        pairs = ((p, p + by) for p in range(self.size) if 0 <= p + by < self.size)
+        return self.send(x, pairs, platform, default)
 
     def swap(self, x: jax.Array, dim: int, platform: str) -> jax.Array:
         """Along `dim` lies a message for each place; in the result, one from each."""

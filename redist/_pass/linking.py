@@ -59,7 +59,7 @@ class Linker:
         sources = list(zip(given, shardings, (each.tile_shape for each in layouts), strict=False))
         targets = list(zip(map(mlir.tensor, padded[count:], results), made, strict=True))
         if isinstance(compute, Kernel):
-            wide = max(size for shape in padded for size in shape) >= 2**31
+            wide = any(size >= 2**31 for shape in padded for size in shape)
             compute = functools.partial(self.call, compute, mesh, wide)
         old, new, tile = layouts[0].mesh, layouts[-1].mesh, layouts[-1].tile_shape
         if made[0].mesh != mesh:  # a shard_map has one, but a stack of tiles lies alike on both

@@ -8,17 +8,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from redist._pass.line import Line
-from redist._xla import mlir
+from redist._xla import mlir, sdy
 from redist._xla.mlir import Module, Op, Value
-from redist._xla.sdy import (
-    Axes,
-    Axis,
-    Sharding,
-    has_own_devices,
-    manual_axes,
-    mesh_axes,
-    sharding_of,
-)
+from redist._xla.sdy import Axes, Axis, Sharding, manual_axes, sharding_of
 from redist.typesys import Layout, Mesh, Plan, RedistError, SubAxis, bounds, dtypes, subaxes
 from redist.typesys.dtypes import DType
 from redist.typesys.layout import Shape
@@ -81,16 +73,13 @@ class ReshardSpec(NamedTuple):
 
 
 class Planner:
-    """Plans the moves of one module, whose meshes it knows by name."""
+    """Gives the `plan` and the `cost` of one module's reshards. It knows the meshes by name."""
 
     def __init__(self, module: Module, synthesize: Synthesize, budget: int | None = None) -> None:
         self.devices, self.budget = mlir.partitions(module), budget
-        self._synthesize = synthesize
-        self._plans: dict[ReshardSpec, Plan] = {}
-        self._costs: dict[ReshardSpec, float] = {}
         self._tiles: dict[Hashable, int] = {}
-        self._meshes = {mlir.symbol(op): mesh_axes(op) for op in mlir.meshes(module)}
-        self._apart = {mlir.symbol(op) for op in mlir.meshes(module) if has_own_devices(op)}
+        self._meshes = {mlir.symbol(op): sdy.mesh_axes(op) for op in mlir.meshes(module)}
+        self._apart = {mlir.symbol(op) for op in mlir.meshes(module) if sdy.has_own_devices(op)}
         # Those that take all of the program's devices, in the program's order.
         self.meshes = {
             name: axes
@@ -99,7 +88,8 @@ class Planner:
         }
         self.main_mesh = next(iter(self.meshes), "")
         self._known_layout = functools.cache(self._layout)
-        self.subaxes = functools.cache(self._subaxes)
+        self.subaxes, self.cost = functools.cache(self._subaxes), functools.cache(self._cost)
+        self.plan = functools.cache(lambda spec: synthesize(*self._layouts(spec), spec.dtype))
 
     def axes(self, mesh: str) -> dict[str, int]:
         return self._meshes[mesh] if mesh else {}
@@ -133,20 +123,13 @@ class Planner:
             raise InexpressibleError(str(error)) from error
         return src, dst
 
-    def plan(self, spec: ReshardSpec) -> Plan:
-        if spec not in self._plans:
-            self._plans[spec] = self._synthesize(*self._layouts(spec), spec.dtype)
-        return self._plans[spec]
-
-    def cost(self, spec: ReshardSpec) -> float:
+    def _cost(self, spec: ReshardSpec) -> float:
         """The move's least traffic, which its plan comes close to; or infinity, if it has none."""
-        if spec not in self._costs:
-            try:
-                elements = 0 if spec.is_noop else bounds.lower_bound(*self._layouts(spec))
-                self._costs[spec] = dtypes.nbytes(elements, spec.dtype)
-            except InexpressibleError:
-                self._costs[spec] = math.inf
-        return self._costs[spec]
+        try:
+            elements = 0 if spec.is_noop else bounds.lower_bound(*self._layouts(spec))
+        except InexpressibleError:
+            return math.inf
+        return dtypes.nbytes(elements, spec.dtype)
 
     def describe(self, spec: ReshardSpec) -> tuple[str, str]:
         """The types before and after the move, even if no plan leads from one to the other."""

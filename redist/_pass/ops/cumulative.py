@@ -70,12 +70,11 @@ class Scan:
 
     def carry(self, local: Any, combine: Callable[..., Any], neutral: Any, platform: str) -> Any:
         """The total of those tiles, from each one's `local` prefixes, an array or a pair."""
-        order, turn = range(self.line.size)[:: -1 if self.reverse else 1], self.turn()
 
         def from_behind(total: Any, distance: int) -> Any:
             def part(x: jax.Array, neutral: Any) -> jax.Array:
-                sent = self.line.send(x, zip(order, order[distance:], strict=False), platform)
-                return jnp.where(turn >= distance, sent, jnp.asarray(neutral, x.dtype))
+                by = -distance if self.reverse else distance
+                return self.line.shift(x, by, platform, jnp.asarray(neutral, x.dtype))
 
             return jax.tree.map(part, total, neutral)
 
@@ -108,10 +107,8 @@ def _direction(op: Op) -> tuple[int, bool] | None:
             return None
         return int(attributes["dimension"]), mlir.flag(op, "is_reverse")
     steps = ("window_strides", "base_dilations", "window_dilations")
-    if (
-        any(set(attributes[s]) - {1} for s in steps if s in attributes)
-        or "padding" not in attributes
-    ):
+    strided = any(set(attributes[name]) - {1} for name in steps if name in attributes)
+    if strided or "padding" not in attributes:
         return None
     shape, window = mlir.shape(op.operands[0]), mlir.integers(op, "window_dimensions")
     dim = int(np.argmax(window))

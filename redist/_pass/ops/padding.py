@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from redist._pass.line import Line
@@ -48,7 +47,7 @@ def resize(
                 low, high = (low + others, high) if new.place else (low, high + others)
             elif old.place is not None and new.place is None:
                 place = 0 if low + x.shape[d] <= old.step else line.size - 1
-                x = _sent(x, line, [(old.place, place)], fill, platform)
+                x = line.send(x, [(old.place, place)], platform, fill)
                 low, high = (low - others, high) if place else (low, high - others)
             elif old.place is None and old.summed:
                 x = lowering.encode(_added(lowering.decode(x, dtype), old, -low, -high, platform))
@@ -75,7 +74,7 @@ def join(cut: Cut, far: Sequence[bool], main: int, platform: str, *pieces: jax.A
             if wraps:
                 edge = jnp.where(line.place() == line.size - 1 - end, pieces[at], edge)
             pairs = [((p + side) % line.size, p) for p in range(line.size) if wraps or p != end]
-            parts.insert(len(parts) * (side > 0), _sent(edge, line, pairs, pieces[at], platform))
+            parts.insert(len(parts) * (side > 0), line.send(edge, pairs, platform, pieces[at]))
     return lowering.decode(jnp.concatenate(parts, d), dtype)
 
 
@@ -89,21 +88,10 @@ def _added(x: jax.Array, cut: Cut, low: int, high: int, platform: str) -> jax.Ar
     (line, d, step, *_), size, zero, result = cut, x.shape[cut.dim], jnp.zeros((), x.dtype), x
     for side, start, width in (-1, 0, low), (1, size - high, high):
         if width > 0:
-            pairs = [(p, p + side) for p in range(line.size) if 0 <= p + side < line.size]
-            got = _sent(
-                lax.slice_in_dim(x, start, start + width, axis=d), line, pairs, zero, platform
-            )
-            at = start - side * step
+            edge, at = lax.slice_in_dim(x, start, start + width, axis=d), start - side * step
+            got = line.shift(edge, side, platform, zero)
             result += lax.pad(got, zero, _with([(0, 0, 0)] * x.ndim, d, (at, size - at - width, 0)))
     return result
-
-
-def _sent(
-    x: jax.Array, line: Line, pairs: Sequence[tuple[int, int]], default: jax.Array, platform: str
-) -> jax.Array:
-    """What this place receives, or else the `default`."""
-    receives = line.at(np.array(pairs)[:, 1], np.ones(len(pairs), int), 0) == 1
-    return jnp.where(receives, line.send(x, pairs, platform), default)
 
 
 def _with(entries: Sequence[Any], d: int, entry: Any) -> tuple[Any, ...]:

@@ -95,8 +95,7 @@ def sort(how: Columnsort, platform: str, *tiles: jax.Array) -> Arrays:
 
     def merged(own: slice, theirs: slice, step: int) -> Arrays:
         """One end of this column, sorted together with the neighbour's end that touches it."""
-        pairs = [(p - step, p) for p in range(n) if 0 <= p - step < n]
-        sent = [line.send(x[..., theirs], pairs, platform) for x in columns]
+        sent = [line.shift(x[..., theirs], step, platform) for x in columns]
         # Both neighbours must order ties alike, or one element is kept twice and another lost.
         ends = [[y, x[..., own]][::step] for x, y in zip(columns, sent, strict=True)]
         return [x[..., theirs] for x in ordered([jnp.concatenate(e, -1) for e in ends], True)]
