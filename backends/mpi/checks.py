@@ -130,18 +130,18 @@ class Claims:
 
         An `out` of None stays so, unless the plan is in place.
         """
-        old, new = shape_on(plan.src, self._rank), shape_on(plan.dst, self._rank)
-        name, in_place = name + at, plan.schedule.in_place
-        tile = check_tile(tile, name, plan.src, old, plan.dtype, to_write=in_place)
+        name, in_place, rank = name + at, plan.schedule.in_place, self._rank
+        shape = shape_on(plan.src, rank)
+        tile = check_tile(tile, name, plan.src, shape, plan.dtype, to_write=in_place)
         if out is not None:
-            out = check_out(out, "out" + at, plan.dst, new, plan.dtype)
-        if in_place and tile is not None and new is not None:
-            out = _overlaid(tile, out, new, (name, "out" + at), self._order)
+            out = check_out(out, "out" + at, plan.dst, shape_on(plan.dst, rank), plan.dtype)
+        if in_place and tile is not None:
+            out = _overlaid(tile, out, plan.dst.local_shape(rank), (name, "out" + at), self._order)
             self.written[name] = max(tile, out, key=np.size)
             return tile, out
         if out is not None:
             self.written["out" + at] = out
-        if tile is not None and (out is None or not _share_interior(plan, tile, out, self._rank)):
+        if tile is not None and (out is None or not _share_interior(plan, tile, out, rank)):
             self.read[name] = tile
         return tile, out
 

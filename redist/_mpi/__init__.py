@@ -83,7 +83,8 @@ def redistribute(
             tasks = _tasks(tree, context, agreement)
             # Every leaf is planned before the first one moves, so a refusal leaves x as it was.
             plans = [_plan(task, chosen, context, agreement) for task in tasks]
-            _check_outputs(tasks, plans, tree, context)
+            if out is not None or any(found.schedule.in_place for found in plans):
+                _check_outputs(tasks, plans, tree, context)
             for task, found in zip(tasks, plans, strict=True):
                 task.leaf.value = _move(task, found, chosen, context, agreement)
                 if donate and task.leaf.write_back():
@@ -111,14 +112,19 @@ def _tasks(tree: Tree, context: Context, agreement: Agreement) -> list[_Task]:
     agreement.state("which leaves to move", tuple("x" + leaf.path for leaf in leaves))
     tasks = [_task(leaf, agreement) for leaf in leaves]
     check_meshes([end.mesh for task in tasks for end in (task.src, task.dst)], context.size)
-    unplanned, own = [task for task in tasks if task.plan is None], {}
+    private = []  # where some rank has neither a tile nor a plan to tell it the dtype
     for task in tasks:
-        path, shape = task.leaf.path, shape_on(task.src, context.rank)
-        task.tile = check_tile(task.leaf.value, "x" + path, task.src, shape, task.dtype)
-        if task.plan is None:
-            own[path] = task.src.mesh, None if task.tile is None else task.tile.dtype
-    for task, dtype in zip(unplanned, shared_dtypes(own, agreement), strict=True):
-        task.dtype = dtype
+        name, shape = "x" + task.leaf.path, shape_on(task.src, context.rank)
+        task.tile = check_tile(task.leaf.value, name, task.src, shape, task.dtype)
+        task.dtype = task.dtype if task.tile is None else task.tile.dtype
+        if task.plan is None and task.src.mesh.size < context.size:
+            private.append(task)
+        else:
+            agreement.state(f"the dtype of {name}", task.dtype)
+    if private:
+        own = {task.leaf.path: (task.src.mesh, task.dtype) for task in private}
+        for task, dtype in zip(private, shared_dtypes(own, agreement), strict=True):
+            task.dtype = dtype
     return tasks
 
 
@@ -146,16 +152,14 @@ def _task(leaf: TreeLeaf, agreement: Agreement) -> _Task:
 
 
 def _check_outputs(tasks: list[_Task], plans: list[AnyPlan], tree: Tree, context: Context) -> None:
-    outs = [task.leaf.specs["out"] for task in tasks]
-    if all(out is None for out in outs) and not any(plan.schedule.in_place for plan in plans):
-        return
     claims = Claims(context.rank)
     for leaf in tree.leaves:
         if leaf.specs["dst"] is None:
             with suppress(*NO_ARRAY):  # a leaf that stays may be anything
                 claims.read["x" + leaf.path] = as_array(leaf.value)
-    for task, plan, out in zip(tasks, plans, outs, strict=True):
-        task.tile, task.out = claims.add(plan, task.leaf.value, out, "x", task.leaf.path)
+    for task, plan in zip(tasks, plans, strict=True):
+        leaf = task.leaf
+        task.tile, task.out = claims.add(plan, leaf.value, leaf.specs["out"], "x", leaf.path)
     check_writable(claims.written, claims.read)
 
 
