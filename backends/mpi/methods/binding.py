@@ -32,7 +32,7 @@ MAX_MESSAGE_BYTES = 2**30  # so that every count and size fits an int, as MPI-3 
 MOST_BOXES = 256  # NumPy copies one box a call. Past so many, a datatype does it better
 _MOST_SEGMENTS = 12  # of a box, whose views are kept
 _COPY_BYTES, _FEW_COPIES = 1280, 24  # the kept views of a copy; so many are kept under any budget
-_APART_BYTES = 4096  # a box of this size repays a message of its own
+_APART_BYTES = 2**16 if datatypes.OPEN_MPI else 2**12  # such a box repays a message of its own
 _SMALL_SUM, _CALL_ELEMENTS = 2048, 700  # so many are added by index in the time of a call
 # After those of `pipeline`. Each part of a message has its own, as Startall keeps no order.
 _TAGS = range(5, 2**15)
