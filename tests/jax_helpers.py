@@ -14,6 +14,7 @@ import redist
 from redist._xla import hlo
 from redist.backends import reference
 from redist.backends.jax.program import run_tile
+from redist.typesys import dtypes
 
 TYPES = {
     "auto": (AxisType.Auto, AxisType.Auto),
@@ -35,7 +36,7 @@ def numbers(*shape, dtype=np.float32):
 def noise(shape, dtype):
     """Random bit patterns, so NaNs with payloads and subnormals too."""
     dtype, random = np.dtype(dtype), np.random.default_rng(0)
-    top = {"bool": 2, "int4": 16}.get(dtype.name, 256)
+    top = 2 if dtype.name == "bool" else 2 ** min(dtypes.bits(dtype), 8)
     return random.integers(0, top, (*shape, dtype.itemsize), np.uint8).view(dtype).reshape(shape)
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from jax import NamedSharding, P
-from jax_helpers import grid
+from jax_helpers import assert_holds, grid, noise
 
 import redist
 from benchmarks.problems import random_problems
@@ -68,6 +68,24 @@ def test_a_seeded_sample(dtype):
 def test_buffers_besides_the_messages(sizes, dtype, src, dst, budget):
     mesh = Mesh(dict(zip("xy", sizes, strict=True)))
     assert_kept(Layout.parse(src, mesh), Layout.parse(dst, mesh), dtype, budget)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint2", "float4_e2m1fn"])
+@pytest.mark.parametrize("strategy", ["collectives", "exchange"])
+@pytest.mark.parametrize("columns", [2048, 2056])  # whose blocks end with a byte, and within one
+def test_elements_of_under_a_byte_stay_packed_where_blocks_allow(dtype, strategy, columns):
+    whole, mesh = noise((1024, columns), dtype), grid()
+    src, dst = NamedSharding(mesh, P("x", "y")), NamedSharding(mesh, P(None, ("y", "x")))
+    x = jax.device_put(whole, src)
+
+    def compiled(budget):
+        options = {"src": src, "strategy": strategy, "max_temp_bytes": budget}
+        return jax.jit(lambda x: redist.redistribute(x, dst, **options)).lower(x).compile()
+
+    program, least = met(compiled, 0)
+    assert_holds(program(x), whole, dst)
+    assert program.memory_analysis().temp_size_in_bytes <= least
+    assert (least < 1.1 * whole.size / 8) == (columns == 2048)
 
 
 @pytest.mark.parametrize("budget", [0, 2**16])

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from redist.typesys import dtypes
 from redist.typesys.layout import Layout, Shape
 from redist.typesys.partition import Partition
 from redist.typesys.steps import Step, Steps
@@ -29,7 +30,8 @@ class Schedule(NamedTuple):
         chunk: the shape of a chunk in one block, or None to move whole tiles.
         method: a back end's own choice, such as MPI's way of sending; None leaves it to choose.
         recast: whether a spare target tile may be spent on building it as plain bits. XLA's CPU
-            compiler needs that to write bfloat16 and the like both exactly and quickly.
+            compiler needs that to write bfloat16 and the like both exactly and quickly. Elements
+            of under a byte spend both tiles, packed, on moving `as_bytes`.
         piece: the most elements that an exchange sends at once among steps on whole tiles. In steps
             that are not `regular`, the most that a rank packs at once, each way.
         host_copy: whether JAX is to copy from tile to tile on the host: `strategy="direct"`.
@@ -169,6 +171,22 @@ def shrink(steps: Steps, extent: Shape) -> Steps:
         return Layout(layout.mesh, shape, layout.axes, unreduced=layout.unreduced, split=split)
 
     return tuple(replace(s, before=smaller(s.before), after=smaller(s.after)) for s in steps)
+
+
+def as_bytes(steps: Steps, schedule: Schedule) -> tuple[Steps, Schedule] | None:
+    """The same move of the bytes that hold elements of under a byte, if the schedule may `recast`,
+    nothing is added, and no block ends within a byte."""
+    count, source = 8 // dtypes.bits(steps[0].dtype), steps[0].before
+    if count < 2 or not (schedule.recast and source.shape) or source.sums or steps[-1].after.sums:
+        return None
+    (*rows, length), chunk = block_shape(steps), schedule.chunk
+    if length % count or not divisible(steps, by_message=False)[-1]:
+        return None
+    fewer = shrink(steps, (*rows, length // count))
+    return (
+        tuple(replace(step, dtype=dtypes.as_dtype("uint8")) for step in fewer),
+        Schedule(chunk and (*chunk[:-1], -(-chunk[-1] // count)), piece=schedule.piece),
+    )
 
 
 class Buffers(NamedTuple):

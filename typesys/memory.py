@@ -59,6 +59,9 @@ def _on_cpu(steps: Steps, schedule: Schedule, *, gaps: bool = True) -> int:
     if not steps or not steps[0].before.tile_size:
         return 0
     dtype, first, last = steps[0].dtype, steps[0].before, steps[-1].after
+    if packed := chunks.as_bytes(steps, schedule):
+        ends = dtypes.nbytes(first.tile_size + last.tile_size, dtype) + _SCALARS
+        return ends + _on_cpu(*packed, gaps=gaps)
     block, sweeps = chunks.block_shape(steps), Chunks.of(steps, schedule.chunk).sweeps()
     if chunks.lone_exchange(steps):
         total = _in_flight(steps[0], schedule.chunk) * dtype.itemsize

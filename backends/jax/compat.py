@@ -90,18 +90,28 @@ def is_staging() -> bool:
 
 def context_mesh() -> Mesh:
     """The mesh of `jax.set_mesh`, with its devices."""
-    with contextlib.suppress(ValueError), jax.core.eval_context():
+    try:
         return jax.sharding.get_mesh()
+    except ValueError:
+        with contextlib.suppress(ValueError), jax.core.eval_context():
+            return jax.sharding.get_mesh()
     mesh: Mesh = _need(_CONCRETE_MESH, "redistribute in a shard_map or a vmap with an axis_name")()
     return mesh
 
 
-@contextlib.contextmanager
-def no_context() -> Iterator[None]:
+def no_context() -> contextlib.AbstractContextManager[None]:
     """Leave the caller's mesh, under which `jit` refuses arrays on any other devices.
 
     Leave its debugging modes too: a move is always compiled, and makes no NaN of its own.
     """
+    config: Any = jax.config
+    debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+    return _no_state() if debugging or not is_eager() else jax.set_mesh(None)
+
+
+@contextlib.contextmanager
+def _no_state() -> Iterator[None]:
+    """The same from any state. It would add a tenth to the time of a small move."""
     with (
         jax.core.eval_context(),
         # Where an axis has a name, as `vmap` may give it, JAX lets go of the abstract mesh only.

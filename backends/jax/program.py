@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from redist.backends.jax import compat, conversion, cpu_direct, in_place, slices
-from redist.backends.jax.compilers import platforms
+from redist.backends.jax.compilers import cpu, platforms
 from redist.backends.jax.compilers.plain import Lowering
 from redist.backends.jax.devices import Devices
 from redist.backends.jax.exchange import exchange
@@ -67,6 +67,11 @@ def run_tile(
 
         with jax.enable_x64() if tile.size >= 2**31 else contextlib.nullcontext():  # for offsets
             return in_place.run_tile(plan, tile, devices, lowering, on_chunk)
+    if platform == "cpu" and (packed := chunks.as_bytes(plan.steps, schedule)):
+        steps = packed[0]
+        of_bytes = Plan(steps[0].before, steps[-1].after, steps[0].dtype, *packed)
+        moved = run_tile(of_bytes, cpu.packed(tile), axis_names, platform)
+        return cpu.unpacked(moved, tile.dtype)
     if chunks.lone_exchange(plan.steps):
         moved = exchange(plan.steps[0], tile, devices, lowering, schedule.chunk, schedule.recast)
     elif schedule.chunk is None:

@@ -171,6 +171,7 @@ class Request:
         inner = ShapedArray(self.halos.src.added(aval.shape, src, -1), aval.dtype)
         free = replace(self.options, strategy="exchange", max_temp_bytes=None)
         plan = replace(self, halos=None, options=free)._plan(inner, platform)
+        plan = replace(plan, schedule=plan.schedule._replace(recast=False))  # a spare is its own
         spare += HaloMove(plan, self.halos).temp_bytes(platform)
         path, own = "with ghost cells", memory.compiled_for(platform)
         if not plan.steps and self.budget is not None and self.budget < spare:

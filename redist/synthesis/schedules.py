@@ -53,14 +53,15 @@ def schedule(steps: Steps, preset: Preset, options: Options) -> Schedule:
         quick = min(chunks.least_bytes(steps, whole, in_use) + wish, most)
         return chunks.fit(steps, chunks.fit(steps, whole, in_use, quick), buffers, most)
 
-    for whole in [Schedule(recast=True)] * may_recast + [plain]:
+    wholes = [Schedule(recast=True)] * may_recast + [plain]
+    for whole in wholes:
         if in_use.temp_bytes(steps, whole) <= wish and buffers.temp_bytes(steps, whole) <= limit:
             return whole
         if chunks.least_bytes(steps, whole, buffers) < limit:
             return fit(whole, limit)
     if budget is None:
         return fit(plain._replace(recast=may_recast), math.inf)
-    return fit(plain, budget)
+    return fit(min(wholes[::-1], key=lambda w: chunks.least_bytes(steps, w, buffers)), budget)
 
 
 def in_place(steps: Steps, preset: Preset, budget: int | None) -> Schedule:

@@ -76,6 +76,20 @@ def _from_bits(x: jax.Array, dtype: DType) -> jax.Array:
     return _from_computed_bits(x, dtype)
 
 
+def packed(x: jax.Array) -> jax.Array:
+    """The bytes that hold elements of under a byte. This and its inverse are each one flat loop:
+    fused with a box's offsets, they would go element by element."""
+    neighbours = BitsLowering().encode(x).reshape(-1, 8 // dtypes.bits(x.dtype))
+    flat: jax.Array = _lasting_barrier(lax.bitcast_convert_type(neighbours, jnp.uint8))
+    return flat.reshape(*x.shape[:-1], -1)
+
+
+def unpacked(x: jax.Array, dtype: DType) -> jax.Array:
+    flat = _lasting_barrier(x.ravel())
+    neighbours = jnp.stack([flat >> shift for shift in range(0, 8, dtypes.bits(dtype))], axis=-1)
+    return _from_computed_bits(neighbours, dtype).reshape(*x.shape[:-1], -1)
+
+
 def widens_to_write(dtype: DType) -> bool:
     return dtypes.narrow(dtype) and not (dtype == jnp.bfloat16 and compat.CPU_WRITES_BFLOAT16)
 
