@@ -5,7 +5,8 @@
     python -m benchmarks.model memory    # the same, each run in a process of its own; Linux only
 
 "compiled" is redist with `topology="cpu"`. Naming a topology turns off the plain copies between the
-CPU devices of one process, so this is the way that accelerators take.
+CPU devices of one process, so this is the way that accelerators take. "jax.jit" is XLA's own
+compiled reshard, for comparison with it.
 """
 
 import argparse
@@ -102,6 +103,16 @@ def _filler(shape: tuple[int, ...], sharding: NamedSharding) -> Callable[[], jax
     return jax.jit(lambda: jnp.ones(shape), out_shardings=sharding)
 
 
+@functools.cache
+def _reshard(sharding: NamedSharding) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda x: x, out_shardings=sharding)
+
+
+def jitted(x: Any, dst: Any) -> Any:
+    """A program for each leaf that has a target. One for the whole tree is slower."""
+    return jax.tree.map(lambda leaf, to: _reshard(to)(leaf) if to else leaf, x, dst)
+
+
 def parameters(shardings: Tree) -> Tree:
     """Fresh arrays, as after a training step: `device_put` keeps a host copy of any it has seen."""
     return jax.block_until_ready({key: _filler(GPT2[key][0], s)() for key, s in shardings.items()})
@@ -139,12 +150,12 @@ def small(repeats: int) -> None:
         (P(), P("x", "y")),
         (P("x"), P("x")),
     ]
-    header("array", "from", "to", "device_put, µs", "redist", "compiled")
+    header("array", "from", "to", "device_put, µs", "redist", "compiled", "jax.jit")
     for side in (32, 128, 512):
         for src, dst in moves:
             new, target = _filler((side, side), NamedSharding(mesh, src)), NamedSharding(mesh, dst)
             samples = [
-                [settled(f, new, target, calls=15) for f in SYSTEMS.values()]
+                [settled(f, new, target, calls=15) for f in (*SYSTEMS.values(), jitted)]
                 for _ in range(2 * repeats)
             ]
             base, *others = map(statistics.median, zip(*samples, strict=True))
@@ -154,9 +165,8 @@ def small(repeats: int) -> None:
 
 def timing(cases: Cases, repeats: int) -> None:
     copy = functools.partial(jax.tree.map, jax.jit(jnp.copy))
-    header(
-        "from", "to", "device_put, ms", "redist", "compiled", "every leaf", "copy", "first calls, s"
-    )
+    others = "redist", "compiled", "every leaf", "copy", "jax.jit"
+    header("from", "to", "first calls, s", "device_put, ms", *others)
     for names in cases:
         src, dst = map(layout, names)
         sources, targets = (
@@ -165,10 +175,11 @@ def timing(cases: Cases, repeats: int) -> None:
         calls = [(move, sources, moving(src, dst)) for move in SYSTEMS.values()]
         first = [seconds(move, make(), target) for move, make, target in calls]
         calls += [(redist.redistribute, sources, dst), (copy, targets)]
+        calls += [(jitted, sources, moving(src, dst))] * (src["wte"].mesh == dst["wte"].mesh)
         samples = [[settled(*call) for call in calls] for _ in range(repeats)]
-        base, *others = map(statistics.median, zip(*samples, strict=True))
-        speedups = (f"{base / other:.2f}x" for other in others)
-        row(*names, f"{base * 1e3:.1f}", *speedups, ", ".join(f"{t:.1f}" for t in first))
+        base, *times = map(statistics.median, zip(*samples, strict=True))
+        speedups = (f"{base / other:.2f}x" for other in times)
+        row(*names, ", ".join(f"{t:.1f}" for t in first), f"{base * 1e3:.1f}", *speedups)
 
 
 def _resident_mib(field: str) -> float:

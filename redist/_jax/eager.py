@@ -63,10 +63,8 @@ def jobs(
                 found.append(_staying(i, leaf, request, donate))
             elif i in ways["host"] or i in ways["copies"]:
                 found.append(_uncompiled(i, leaf, request))
-            elif i in ways["halo"]:
-                found.append(_haloed(i, leaf, request, donate))
-            elif request.in_place:
-                found.append(_overwriting(i, *ways["program"].pop(i), donate))
+            elif i in ways["halo"] or request.in_place:
+                found.append(_updating(i, *ways["program"].pop(i, checked[i]), donate))
     found += _compiled(ways["program"])
     found = [each._replace(awaited=checked[each.leaves[0]][1].platform == "cpu") for each in found]
     found += _crossing(ways["crossing"])
@@ -173,12 +171,14 @@ def _uncompiled(i: int, leaf: Leaf, request: Request) -> Job:
     return job(alone, lambda values, old: [copy(*values, *old)], overwrites=copy.overwrites)
 
 
-def _haloed(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
-    """The job for a leaf with a halo at either end. A donated one is updated in place."""
+def _updating(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
+    """The job for a halo or for `strategy="in_place"`, which writes into a donated source if it
+    can. A source that something else still needs is copied."""
     aval, budget = leaf.aval, request.budget
-    rest = request.within(budget and budget - _dealt_bytes(leaf, request))
+    dealt = _dealt_bytes(leaf, request)
+    rest = request.within(budget - dealt) if budget and dealt else request
     spent = donate and leaf.committed and leaf.out is None
-    updates = spent and rest.halo_move(aval, request.platform).update
+    updates = spent and (request.in_place or rest.halo_move(aval, request.platform).update)
     compiled.single(aval, rest, leaf.out is not None, updates)
 
     def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
@@ -189,16 +189,6 @@ def _haloed(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
         return compiled.single(aval, rest, leaf.out is not None, False)(values, old)
 
     return job({i: (leaf, request)}, run, overwrites=True)._replace(updates=updates)
-
-
-def _overwriting(i: int, leaf: Leaf, request: Request, donate: bool) -> Job:
-    """The job for `strategy="in_place"`. A source that something else still needs is copied."""
-    compiled.single(leaf.aval, request, False, donate)
-
-    def run(values: Sequence[Any], old: Old) -> Sequence[jax.Array]:
-        return compiled.single(leaf.aval, request, False, old[0] is values[0])(values)
-
-    return job({i: (leaf, request)}, run, overwrites=True)._replace(updates=donate)
 
 
 def _dealt_bytes(leaf: Leaf, request: Request) -> int:
