@@ -14,6 +14,7 @@ import numpy as np
 import redist
 from benchmarks.problems import Problem
 from redist._xla.hlo import traffic_bytes
+from redist.synthesis import Options, synthesize
 
 Figures = dict[str, Any]
 
@@ -29,7 +30,8 @@ def measure(problem: Problem, systems: list[str], repeats: int) -> dict[str, Fig
         if system != "xla":
             options = problem.options(system)
             start = time.perf_counter()
-            plan = redist.plan(problem.src, problem.dst, problem.dtype, **options)
+            # The plan for the CPU alone. `redist.plan` may cut it smaller, to suit any platform.
+            plan = synthesize(problem.src, problem.dst, problem.dtype, Options.parse(**options))
             figures[system] = {
                 "planning": time.perf_counter() - start,
                 "claimed": plan.traffic_bytes,
