@@ -103,6 +103,8 @@ CASES = {
     "fuse": (into(32, 1536), (32, 3, 16, 32), [(), (), XY, ()], [(), XY]),
     "deal": (deal(32), (16, 3072), [(), XY], [(), XY]),
     "transpose": (lambda x: x.T.ravel(), (203, 301), [XY, ()], [XY]),
+    "transpose first": (lambda x: x.T.reshape(x.shape), (203, 301), [(), XY], [(), XY]),
+    "transpose last": (lambda x: x.reshape(301, 203).T, (203, 301), [(), XY], [(), XY]),
     "both strided": (into(35, -1), (33, 35 * 64), [(), XY], [(), XY]),
     "sub-axes": (into(-1), (203, 301), [[Axis("x", 2, 2)], ["y", Axis("x", 1, 2)]], [XY]),
 }
@@ -142,6 +144,7 @@ def test_every_bit_is_kept(forced, dtype):
         (gather_back(16), (192, 3072), [(), XY]),
         (lambda x: x.reshape(192, -1, 8).swapaxes(0, 2).ravel(), (192, 3072), [XY]),
         (into(-1), (203, 3001), [XY]),
+        (lambda x: x.reshape(3001, 203).T, (203, 3001), [(), XY]),
     ],
 )
 def test_a_budget_is_kept(forced, fun, shape, made):
@@ -159,7 +162,7 @@ def test_a_transpose_across_both_tiles_takes_one_move(forced):
 def test_a_chain_of_too_many_pieces_goes_by_way_of_a_vector(forced, monkeypatch):
     monkeypatch.setattr(reshapes, "_MOST_BOXES", 2**10)
     x, columns = noise((45, 77), "int16"), [(), XY]
-    assert 1 < forced(lambda x: x.reshape(77, 45).T, x, columns, columns).price <= 2
+    assert 1 < forced(lambda x: x.reshape(77, 45), x, columns, columns).price <= 2
 
 
 def test_what_has_no_strategy(forced):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from redist import Layout, Mesh
+from redist.typesys import reshapes
 from redist.typesys.reshapes import Reshape, Transpose
 
 
@@ -22,6 +23,8 @@ def random_chain(rng, axes):
     primes = rng.choices([2, 2, 2, 3, 3, 5, 7], k=rng.randint(2, 7))
     old, new, *shapes = (random_shape(rng, primes) for _ in range(rng.choice([2, 2, 3, 3, 4])))
     chain = tuple(Transpose(s, tuple(rng.sample(range(len(s)), len(s)))) for s in shapes)
+    if chain and rng.random() < 0.5:  # so that it starts or ends with a transpose
+        old, new = rng.choice([chain[0].shape, old]), rng.choice([chain[-1].inverse.shape, new])
     specs = [[() for _ in shape] for shape in (old, new)]
     for spec in specs:
         for axis in rng.sample(axes, len(axes) - (rng.random() < 0.3)):
@@ -42,19 +45,29 @@ def flat_tiles(x, layout):
     return np.array([tile.ravel() for tile in padded])
 
 
-def test_the_boxes_fill_every_tile_once_and_the_price_is_what_a_device_lacks():
+def as_held(place, digits):
+    if not digits:
+        return place
+    sizes, strides = zip(*digits, strict=True)
+    return strides @ np.array(np.unravel_index(place, sizes, order="F"))
+
+
+def test_the_boxes_fill_every_tile_once_and_the_price_is_what_a_device_lacks(monkeypatch):
+    monkeypatch.setattr(reshapes, "_WORTH_TURNING", 1)
     for rng in map(random.Random, range(300)):
         mesh = Mesh(rng.choice([{"x": 8}, {"x": 3}, {"x": 4, "y": 2}, {"x": 2, "y": 3}]))
         old, chain, new, given, made = random_chain(rng, list(mesh.shape))
-        move = Reshape.of(Layout(mesh, old, given), chain, Layout(mesh, new, made))
-        x = 1 + np.arange(math.prod(old)).reshape(old)
-        held, wanted = flat_tiles(x, move.src), flat_tiles(through(x, chain, new), move.dst)
+        src, dst = Layout(mesh, old, given), Layout(mesh, new, made)
+        move, x = Reshape.of(src, chain, dst), 1 + np.arange(math.prod(old)).reshape(old)
+        held, wanted = flat_tiles(x, src), flat_tiles(through(x, chain, new), dst)
         (tile, receiver, every), filled = move.messages(), np.zeros_like(wanted)
         for boxes in every.in_windows(rng.choice([1, 4, 1000])):
             rows = zip(boxes.message, boxes.counts, boxes.starts.T, strict=True)
             for message, (*outer, windows), starts in rows:
-                index = np.indices([*outer, windows * boxes.window]).reshape(len(outer) + 1, -1)
-                here, there = starts[:, None] + boxes.steps @ index
+                index = np.indices([*outer, windows]).reshape(len(outer) + 1, -1)
+                index[-1] *= boxes.window
+                firsts = map(as_held, starts[:, None] + boxes.steps @ index, boxes.turned)
+                here, there = (first[:, None] + np.arange(boxes.window) for first in firsts)
                 filled[receiver[message], there] += held[tile[message], here]
         np.testing.assert_array_equal(filled, wanted)
         missing = max(len(np.setdiff1d(a[a > 0], b)) for a, b in zip(wanted, held, strict=True))
@@ -68,6 +81,14 @@ def test_a_ravel_takes_three_boxes_for_a_pair_of_devices(shape):
     _, receiver, boxes = Reshape.of(src, (), dst).messages()
     assert np.bincount(boxes.message).max() <= 3
     assert boxes.lengths[receiver == 5].sum() == dst.tile_size
+
+
+@pytest.mark.parametrize("end", [0, 1])
+def test_a_transpose_at_an_end_cuts_no_pieces(end):
+    shape, mesh = (31_627, 31_657), Mesh({"x": 32})
+    columns, link = Layout(mesh, shape, [None, "x"]), Transpose(shape, (1, 0))
+    _, _, boxes = Reshape.of(columns, (link.inverse if end else link,), columns).messages()
+    assert np.bincount(boxes.message).max() <= 3
 
 
 def test_a_chain_of_too_many_pieces_is_refused():

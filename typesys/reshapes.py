@@ -2,6 +2,9 @@
 
 A chain of them is a few of `via`'s pieces. Here those are cut wherever a tile of either end begins.
 So a box has one sender and one receiver, whether or not any layout describes them all.
+
+A transpose at an end of the chain can instead be left to the tiles there, which then count their
+elements in another order than they hold them. That saves the pieces that it would cut.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from redist.typesys.via.pieces import Piece, clipped, separated_at
 
 _COUNTED = 2**11  # pieces, over all devices, that one price looks at
 _LONGEST_WINDOW = 1024
+_WORTH_TURNING = 8  # times fewer pieces repay the divisions that each address then takes
 
 
 class Transpose(NamedTuple):
@@ -32,8 +36,18 @@ class Transpose(NamedTuple):
     shape: Shape
     permutation: tuple[int, ...]
 
+    @property
+    def inverse(self) -> Transpose:
+        order = self.permutation
+        return Transpose(tuple(self.shape[d] for d in order), tuple(np.argsort(order).tolist()))
+
+    def of(self, layout: Layout) -> Layout:
+        """That in which each device has its tile transposed."""
+        return Layout(layout.mesh, self.inverse.shape, [layout.dims[d] for d in self.permutation])
+
 
 Transposes = tuple[Transpose, ...]
+Digits = tuple[tuple[int, int], ...]  # of a count, from the least: how many values, and a stride
 
 
 class Boxes(NamedTuple):
@@ -42,6 +56,7 @@ class Boxes(NamedTuple):
     Attributes:
         message, counts: for each box, its message, and the trips of each loop.
         starts, steps: in both flat tiles, where each box starts, and how far each loop leads.
+        turned: as in `Reshape`.
         window: the elements that the last loop counts at a time.
     """
 
@@ -49,6 +64,7 @@ class Boxes(NamedTuple):
     counts: Ints
     starts: Ints
     steps: Ints
+    turned: tuple[Digits, Digits]
     window: int = 1
 
     @property
@@ -69,6 +85,10 @@ class Boxes(NamedTuple):
         """The runs of the last loop as windows, and any ends of them as single elements."""
         lengths, outer = self.counts[:, -1], self.counts[:, :-1]
         widths = np.arange(1, np.clip(longest, 1, _LONGEST_WINDOW) + 1)
+        for digits, starts, steps in zip(self.turned, self.starts, self.steps, strict=True):
+            for size, stride in digits[:1]:  # no window may carry into the next
+                grain = np.gcd.reduce([size if stride == 1 else 1, *starts, *steps[:-1]])
+                widths = widths[grain % widths == 0]
         length, runs = np.unique([lengths, outer.prod(axis=1)], axis=1)
         left = (length % widths[:, None] * runs).max(axis=1) / self.size.max()
         # The ends take collectives of their own, and every message is padded to the most of them.
@@ -89,18 +109,28 @@ class _Stripes(NamedTuple):
 
 
 class Reshape(NamedTuple):
-    """Between two layouts on one mesh. The `pieces` are separated at the top of each split."""
+    """Between two layouts on one mesh. The `pieces` are separated at the top of each split.
+
+    Attributes:
+        turned: for each end whose layout is a transpose of the given one, the digits that lead from
+            a place in its flat tile to that in the given tile.
+    """
 
     src: Layout
     dst: Layout
     pieces: tuple[Piece, ...]
+    turned: tuple[Digits, Digits]
 
     @classmethod
     def of(cls, src: Layout, chain: Transposes, dst: Layout) -> Reshape | None:
         """None if the chain falls into too many pieces."""
-        cuts = ((end, each.top) for end, side in enumerate((src, dst)) for each in _splits(side))
-        pieces = _pieces(math.prod(src.shape), chain, tuple(cuts))
-        return cls(src, dst, pieces) if pieces else None
+        old, first, rest = _turned(src, chain)
+        new, last, back = _turned(dst, tuple(link.inverse for link in reversed(rest)))
+        few = _pieces(old, rest[: len(back)], new, limits.PIECES) if first or last else ()
+        most = min(_WORTH_TURNING * len(few) or limits.PIECES, limits.PIECES)
+        if pieces := _pieces(src, chain, dst, most):
+            return cls(src, dst, pieces, ((), ()))
+        return cls(old, new, few, (first, last)) if few else None
 
     def most_missing(self) -> int:
         """The most elements that a device lacks. With many pieces, a few devices stand for all."""
@@ -124,7 +154,8 @@ class Reshape(NamedTuple):
         keys = [*tiles[:, box], receiver]
         (tile, _, receiver), message = np.unique(keys, axis=1, return_inverse=True)
         box = box[np.argsort(message, kind="stable")]
-        return tile, receiver, Boxes(np.sort(message), counts[box], starts[:, box], steps)
+        found = Boxes(np.sort(message), counts[box], starts[:, box], steps, self.turned)
+        return tile, receiver, found
 
     def _cut(self, position: int | None = None) -> Iterable[Piece]:
         """The boxes between all tiles, or between the two at one `position`."""
@@ -142,14 +173,30 @@ def _splits(layout: Layout) -> list[_Stripes]:
     return [_Stripes(size * unit, extent * unit, axes) for size, extent, unit, axes in dims if axes]
 
 
+def _turned(layout: Layout, chain: Transposes) -> tuple[Layout, Digits, Transposes]:
+    """After the first link, if that transposes the array as it is; and the links that are left."""
+    if not chain or chain[0].shape != layout.shape:
+        return layout, (), chain
+    tile, strides = layout.tile_shape, row_major(layout.tile_shape)
+    digits = tuple((tile[d], strides[d]) for d in reversed(chain[0].permutation))
+    return chain[0].of(layout), digits, chain[1:]
+
+
+def _pieces(src: Layout, chain: Transposes, dst: Layout, most: int) -> tuple[Piece, ...]:
+    cuts = ((end, each.top) for end, side in enumerate((src, dst)) for each in _splits(side))
+    return _separated(math.prod(src.shape), chain, tuple(cuts), most)
+
+
 @functools.lru_cache(maxsize=64)
-def _pieces(size: int, chain: Transposes, cuts: tuple[tuple[int, int], ...]) -> tuple[Piece, ...]:
-    """Separated at `cuts`, or none if they are too many."""
+def _separated(
+    size: int, chain: Transposes, cuts: tuple[tuple[int, int], ...], most: int
+) -> tuple[Piece, ...]:
+    """The chain's pieces, or none if they are too many."""
     array = Pieced.whole(0, (size,), np.dtype(bool))
     try:
         for link in chain:
             array = array.reshaped(link.shape).transposed(link.permutation)
-        return tuple(at_most(separated_at(array.pieces, cuts), limits.PIECES))
+        return tuple(at_most(separated_at(array.pieces, cuts), most))
     except RedistError:
         return ()
 

@@ -33,6 +33,7 @@ from redist.backends.jax.devices import Devices
 from redist.backends.jax.slices import Start, Tile
 from redist.typesys import Layout, replicas, subaxes
 from redist.typesys.chunks import Sweep
+from redist.typesys.layout import Shape
 from redist.typesys.mesh import Ints, places
 from redist.typesys.reshapes import Boxes, Reshape, Transpose, Transposes
 from redist.typesys.rounds import rounds
@@ -97,7 +98,8 @@ def strategy(op: Op, given: Sharding, made: Sharding, planner: Planner) -> Strat
         if budget < 2 * _fixed_bytes(_senders(src)):
             return None
     own_bytes = _missing(moves) * dtype.itemsize
-    return Strategy(values, [given, made], own_bytes, Kernel(run, (moves, budget)), chunked=True)
+    kernel = Kernel(run, (moves, dst.tile_shape, budget))
+    return Strategy(values, [given, made], own_bytes, kernel, chunked=True)
 
 
 def _from_shardys(op: Op, made: Sharding, planner: Planner) -> Iterator[Strategy]:
@@ -142,13 +144,14 @@ def _fixed_bytes(messages: int) -> int:
     return (messages + 2) * _MESSAGE_BYTES
 
 
-def run(moves: Sequence[Reshape], budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
+def run(
+    moves: Sequence[Reshape], shape: Shape, budget: int | None, platform: str, tile: jax.Array
+) -> jax.Array:
     """On a CPU, a narrow float takes a tile beyond the budget: the result is built as bits."""
     moved = tile.ravel()
     for move in moves:
         moved = _moved(move, budget, platform, moved)
-    moved = lowering_for(platform, tile.dtype).decode(moved, tile.dtype)
-    return moved.reshape(moves[-1].dst.tile_shape)
+    return lowering_for(platform, tile.dtype).decode(moved, tile.dtype).reshape(shape)
 
 
 def _moved(whole: Reshape, budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
@@ -202,7 +205,7 @@ class _Routing(NamedTuple):
     @classmethod
     def of(cls, move: Reshape, tile: Ints, receiver: Ints, size: Ints) -> _Routing:
         """In rounds, replicas share the sending. An all-to-all pads more, but is one collective."""
-        (src, dst, _), mesh = move, move.src.mesh
+        src, dst, mesh = move.src, move.dst, move.src.mesh
         sender = replicas.senders(src.held, tile, mesh, receiver, ())
         sent, slots = np.flatnonzero(sender != receiver), np.zeros_like(size)
         turns = rounds(sender[sent], receiver[sent], size[sent], fewest=False)
@@ -234,7 +237,8 @@ class _Routing(NamedTuple):
 
 def _index_bytes(boxes: Boxes) -> int:
     """For a window. XLA's CPU compiler stores what each step of an address leads to."""
-    return 16 * (boxes.depth + int((boxes.counts > 1).any(axis=0).sum()) + 2)
+    digits = sum(len(each) or 1 for each in boxes.turned)
+    return 16 * (boxes.depth + int((boxes.counts > 1).any(axis=0).sum()) + digits)
 
 
 def _addresses(
@@ -261,4 +265,7 @@ def _addresses(
         if (count > 1).any():  # `jnp.divmod` would correct for negative numbers
             trips = own(count.clip(1), box)
             index, at = lax.div(index, trips), at + lax.rem(index, trips) * step
-    return at, real
+    turned: Any = 0
+    for length, stride in boxes.turned[end]:
+        at, turned = lax.div(at, length), turned + lax.rem(at, length) * stride
+    return turned + at, real  # digits leave nothing of `at`
