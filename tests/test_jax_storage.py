@@ -1,6 +1,7 @@
 """`load` and `save` in one process, with stored arrays."""
 
 import threading
+import tracemalloc
 from typing import NamedTuple
 
 import h5py
@@ -19,7 +20,7 @@ import redist
 from benchmarks.conversions_catalogue import SMALL, conversions
 from benchmarks.conversions_random import conversion, spec
 from redist import RedistError, load, save
-from redist._storage import host_tiles, on_jax, pipeline, staging
+from redist._storage import host_tiles, on_jax, pipeline, staging, stores
 from tests.stored import Counted, Failing
 
 MESH = grid("auto", (2, 4), ("a", "b"))
@@ -380,3 +381,16 @@ def test_bad_input_is_refused_before_anything_moves(call, message):
     with pytest.raises(RedistError, match=message):
         call(store, jax.device_put(numbers(8, 8), ROWS))
     assert not store.sizes
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">i4, (2,)>i2, <i2"])
+def test_a_slab_changes_its_byte_order_in_place(tmp_path, dtype):
+    whole = np.arange(2**18).reshape(512, 512).astype(dtype)
+    whole.tofile(tmp_path / "a")
+    with open(tmp_path / "a", "rb") as file:
+        store = stores.InFile("a", whole.shape, whole.dtype, file, 0)
+        tracemalloc.start()
+        slab = store.read((range(512), range(512)))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert slab.tobytes() == whole.astype(store.dtype).tobytes() and peak < 1.1 * whole.nbytes

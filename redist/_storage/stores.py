@@ -154,8 +154,7 @@ class InFile(Stored):
         if slab is None or not slab.flags.c_contiguous:
             slab = np.empty(slabs.extent(box), self.dtype)
         self._transfer(os.preadv, box, slab)
-        if self._held != self.dtype:  # in a record, only some fields may be swapped
-            slab[...] = slab.view(self._held)
+        _to_native(slab, self._held)
         return slab
 
     def _write(self, box: Ranges, slab: Array) -> None:
@@ -173,3 +172,11 @@ class InFile(Stored):
                 if not (count := call(self._file.fileno(), [run[done:]], start + done)):
                     raise RedistError("the file has been cut short")
                 done += count
+
+
+def _to_native(slab: Array, held: DType) -> None:
+    """In place, which a cast would not be. In a record, only some fields may be swapped."""
+    for name in held.names or ():
+        _to_native(slab[name], held[name].base)
+    if held.names is None and not held.isnative:
+        slab.byteswap(inplace=True)
