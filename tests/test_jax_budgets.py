@@ -11,6 +11,7 @@ from benchmarks.problems import random_problems
 from redist import Layout, Mesh
 from redist.backends.jax.program import line, run_stack
 from redist.synthesis import Options, synthesize
+from redist.typesys import dtypes
 from redist.typesys.errors import OverBudget
 
 DTYPES = ["bfloat16", "float16", "int8", "float8_e4m3fn", "int4", "complex64"]
@@ -103,6 +104,31 @@ def test_a_change_of_dtype(rows, types, budget):
 
     taken, most = met(attempt, budget)
     assert taken <= most
+
+
+@pytest.mark.parametrize("types", [("int4", "float32"), ("int8", "int4"), ("int4", "uint2")])
+@pytest.mark.parametrize("way", ["cast", "plan", "via"])
+def test_a_change_from_or_to_elements_of_under_a_byte(way, types):
+    whole = (noise((512, 512), "uint8") % 4).astype(types[0])
+    src, dst = NamedSharding(grid(), P("x", "y")), NamedSharding(grid(), P(None, ("y", "x")))
+    x, like = jax.device_put(whole, src), jax.ShapeDtypeStruct(whole.shape, types[1], sharding=dst)
+    ends = [Layout.from_jax(side, whole.shape) for side in (src, dst)]
+    sent = min(x.dtype, like.dtype, key=dtypes.bits)
+
+    def compiled(most):
+        options = {"max_temp_bytes": most}
+        if way == "plan":
+            options = {"plan": redist.plan(*ends, sent, **options)}
+        elif way == "via":
+            options["via"] = lambda x: x[::-1]
+        return (
+            jax.jit(lambda x: redist.redistribute(x, like, src=src, **options)).lower(x).compile()
+        )
+
+    _, least = met(compiled, 0)
+    program = compiled(least + 2**13)
+    assert program.memory_analysis().temp_size_in_bytes <= least + 2**13
+    assert_holds(program(x), whole[:: -1 if way == "via" else 1].astype(like.dtype), dst)
 
 
 @pytest.mark.parametrize("strategy", ["collectives", "exchange"])

@@ -73,11 +73,18 @@ def _on_cpu(steps: Steps, schedule: Schedule, *, gaps: bool = True) -> int:
         if schedule.chunk:  # indices run along uneven dimensions, which no chunk shortens
             exchanges = (step for step in steps if step.kind == "exchange")
             total += len(sweeps) * sum(_index_bytes(s, chunks.block_shape((s,))) for s in exchanges)
-    if dtypes.bits(dtype) < 8:  # XLA unpacks whole tiles of these to a byte each
-        total += first.tile_size + 2 * last.tile_size
-    elif _spare_tile(last, dtype, schedule, by_message=chunks.lone_exchange(steps)):
-        total += last.tile_size * dtype.itemsize
+    total += _whole_tiles(steps, schedule, dtype, dtype, by_message=chunks.lone_exchange(steps))
     return _with_overhead(total, steps, len(sweeps))
+
+
+def _whole_tiles(
+    steps: Steps, schedule: Schedule, source: DType, result: DType, *, by_message: bool
+) -> int:
+    """The copies of its ends that no chunk avoids. XLA unpacks elements of under a byte."""
+    first, last = steps[0].before, steps[-1].after
+    spare = _spare_tile(last, result, schedule, by_message=by_message) * result.itemsize
+    old, new = (dtypes.bits(dtype) < 8 for dtype in (source, result))
+    return old * first.tile_size + (2 if new else spare) * last.tile_size
 
 
 def _in_place(steps: Steps, schedule: Schedule) -> int:
@@ -323,10 +330,10 @@ def converting(buffers: Buffers, source: DType, result: DType) -> Buffers:
     on_cpu = buffers is XLA_CPU
 
     def needed(steps: Steps, schedule: Schedule) -> int:
+        if on_cpu and chunks.as_bytes(steps, schedule):  # converted as they are packed or unpacked
+            return buffers.temp_bytes(steps, schedule)
         width = max(source.itemsize, result.itemsize) + steps[0].dtype.itemsize
-        last = steps[-1].after
-        spare = on_cpu and _spare_tile(last, result, schedule, by_message=False)
-        return spare * last.tile_size * result.itemsize + sum(
+        return on_cpu * _whole_tiles(steps, schedule, source, result, by_message=False) + sum(
             _ends(part) * width
             + max(buffers.temp_bytes(part, Schedule()), 0 if on_cpu else _scalars(part, 1))
             + 2 * _SCALARS

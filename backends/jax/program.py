@@ -92,7 +92,8 @@ def run_converting(
     by_chunk: bool = False,
 ) -> jax.Array:
     """Like `run_tile`, from a tile of any dtype to one of `dtype`. It travels as the plan's."""
-    if by_chunk and plan.schedule.chunk:
+    steps, schedule = plan.steps, plan.schedule
+    if by_chunk and schedule.chunk and not (platform == "cpu" and chunks.as_bytes(steps, schedule)):
         return _in_chunks(plan, tile, Devices.of(plan.src.mesh, axis_names), platform, dtype)
     moved = run_tile(plan, conversion.convert(tile, plan.dtype), axis_names, platform, callbacks)
     return conversion.convert(moved, dtype)

@@ -91,7 +91,10 @@ def routed(sources: Sources, changed: Changed, options: Options, adds: bool = Fa
     deliveries = {j: list[Delivery]() for j in results}
     for (move, src, dst, path), found in parts.items():
         limit = min(room, across.MOST_BYTES) if path == "crossing" and budget is None else room
-        leg = _leg(move, src, dst, path, limit, adds)
+        spare = routes.spare_bytes(dst, _platform(dst))
+        if budget is not None and path != "host":
+            spare += routes.unpacked_bytes(src, _platform(src))
+        leg = _leg(move, src, dst, path, limit, spare, adds)
         needs.append((leg.temp_bytes, found[0][1], f"its piece {move.plan.src} -> {move.plan.dst}"))
         for i, j, origins in found:
             deliveries[j].append(Delivery(i, j, origins, leg))
@@ -127,9 +130,10 @@ def _platform(side: Sharded) -> str:
     return str(compat.device_order(side.sharding)[0].platform)
 
 
-def _leg(move: PieceMove, src: Sharded, dst: Sharded, path: Path, limit: int, adds: bool) -> Leg:
-    platform = _platform(dst)
-    buffers, spare = routes.in_a_program(move, platform, adds), routes.spare_bytes(dst, platform)
+def _leg(
+    move: PieceMove, src: Sharded, dst: Sharded, path: Path, limit: int, spare: int, adds: bool
+) -> Leg:
+    buffers = routes.in_a_program(move, _platform(dst), adds)
     if path == "crossing":
         move, buffers = routes.between_meshes(move, src, dst)
     run, taken = routes.fitted(move, buffers, limit - spare, adds)

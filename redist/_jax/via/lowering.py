@@ -111,6 +111,7 @@ def _on_tiles(
     buffers = {move: routes.in_a_program(move, platform, assembly.adds) for _, _, move, _ in found}
     needs = {m: (routes.least_bytes(m, b), routes.ample_bytes(m, b)) for m, b in buffers.items()}
     spare = sum(routes.spare_bytes(dst, platform) for dst in targets)
+    spare += sum(routes.unpacked_bytes(src, platform) for src in sources)
     least = spare + sum(needs[move][0] for _, _, move, _ in found)
     if (budget := assembly.options.max_temp_bytes) is None:
         tiles = (sum(side.tile_bytes for side in sides) for sides in (sources, targets))

@@ -18,7 +18,7 @@ from redist.backends.jax.pieces import Origins, PieceRun, Sharded
 from redist.backends.jax.program import Spec
 from redist.backends.jax.views import TileWindow, with_copies
 from redist.synthesis import Options
-from redist.typesys import Layout, Plan, Schedule, chunks, limits, memory
+from redist.typesys import Layout, Plan, Schedule, chunks, dtypes, limits, memory
 from redist.typesys.chunks import Buffers, Chunks
 from redist.typesys.dtypes import DType
 from redist.typesys.steps import Steps, around_crossing, regular
@@ -31,7 +31,7 @@ from redist.typesys.via.pieces import Piece
 _WINDOWS = 4  # alive at once: the new elements, the old ones, a mask, and what is written
 _MASK_BYTES = 6  # for each element of an uneven box: its masks and its index
 _WINDOW_SCALARS = 4096
-_NO_SPARE = np.dtype(np.uint8)  # as a result's dtype: `spare_bytes` counts that tile
+_NO_SPARE = np.dtype(np.uint8)  # as an end's dtype, for its whole tile is counted apart
 
 
 def planned(
@@ -79,7 +79,8 @@ def _plan(
 def in_a_program(move: PieceMove, platform: str, adds: bool) -> Buffers:
     """Each box also exists as its window and in each dtype of its chain."""
     plain = memory.compiled_for(platform)
-    staged = memory.converting(plain, move.widest, _NO_SPARE)
+    widest = move.widest if move.widest.itemsize > 1 else _NO_SPARE
+    staged = memory.converting(plain, widest, _NO_SPARE)
     # An exchange's chunk is sent and received. It may be converted, and merged with old elements.
     element = 2 * move.plan.dtype.itemsize + move.widest.itemsize * bool(move.before or move.after)
     if adds or not (move.plan.src.even and move.plan.dst.even):
@@ -139,6 +140,11 @@ def between_meshes(move: PieceMove, src: Sharded, dst: Sharded) -> tuple[PieceMo
 def spare_bytes(dst: Sharded, platform: str) -> int:
     """What a result takes besides its own tile, whatever the budget."""
     return dst.tile_bytes * pieces.is_recast(dst.aval.dtype, platform)
+
+
+def unpacked_bytes(src: Sharded, platform: str) -> int:
+    """The same for a source. XLA's CPU compiler unpacks all elements of under a byte."""
+    return src.tile_bytes * (platform == "cpu" and dtypes.bits(src.aval.dtype) < 8)
 
 
 def least_bytes(move: PieceMove, buffers: Buffers) -> int:
