@@ -79,13 +79,13 @@ def test_elements_of_under_a_byte_stay_packed_where_blocks_allow(dtype, strategy
     src, dst = NamedSharding(mesh, P("x", "y")), NamedSharding(mesh, P(None, ("y", "x")))
     x = jax.device_put(whole, src)
 
-    def compiled(budget):
+    def move(budget):
         options = {"src": src, "strategy": strategy, "max_temp_bytes": budget}
-        return jax.jit(lambda x: redist.redistribute(x, dst, **options)).lower(x).compile()
+        return jax.jit(lambda x: redist.redistribute(x, dst, **options))
 
-    program, least = met(compiled, 0)
-    assert_holds(program(x), whole, dst)
-    assert program.memory_analysis().temp_size_in_bytes <= least
+    taken, least = met(lambda budget: temporaries(move(budget), x), 0)
+    assert taken <= least
+    assert_holds(move(least + 2**14)(x), whole, dst)  # the least would go element by element
     assert (least < 1.1 * whole.size / 8) == (columns == 2048)
 
 
@@ -115,20 +115,17 @@ def test_a_change_from_or_to_elements_of_under_a_byte(way, types):
     ends = [Layout.from_jax(side, whole.shape) for side in (src, dst)]
     sent = min(x.dtype, like.dtype, key=dtypes.bits)
 
-    def compiled(most):
+    def move(most):
         options = {"max_temp_bytes": most}
         if way == "plan":
             options = {"plan": redist.plan(*ends, sent, **options)}
         elif way == "via":
             options["via"] = lambda x: x[::-1]
-        return (
-            jax.jit(lambda x: redist.redistribute(x, like, src=src, **options)).lower(x).compile()
-        )
+        return jax.jit(lambda x: redist.redistribute(x, like, src=src, **options))
 
-    _, least = met(compiled, 0)
-    program = compiled(least + 2**13)
-    assert program.memory_analysis().temp_size_in_bytes <= least + 2**13
-    assert_holds(program(x), whole[:: -1 if way == "via" else 1].astype(like.dtype), dst)
+    most = met(lambda most: move(most).lower(x), 0)[1] + 2**13
+    assert temporaries(move(most), x) <= most
+    assert_holds(move(most)(x), whole[:: -1 if way == "via" else 1].astype(like.dtype), dst)
 
 
 @pytest.mark.parametrize("strategy", ["collectives", "exchange"])
