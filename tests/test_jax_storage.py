@@ -319,6 +319,16 @@ def test_the_least_budget_for_moves_can_be_met(monkeypatch):
     assert_holds(load(numbers(64, 64), COLUMNS, max_temp_bytes=least), numbers(64, 64), COLUMNS)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "int4"])
+def test_the_default_budget_grows_by_the_tiles_that_a_cpu_copies(dtype, way, monkeypatch):
+    monkeypatch.setattr(pipeline, "DEFAULT_BYTES", 2**20)
+    monkeypatch.setattr(pipeline.Budget, "slab", 2**17)
+    whole = noise((512, 1024), dtype)
+    assert_holds(loaded := load(whole, COLUMNS), whole, COLUMNS)
+    save(target := np.zeros_like(whole), loaded)
+    assert target.tobytes() == whole.tobytes()
+
+
 def test_a_store_that_fails_is_named_with_the_cause(way):
     with pytest.raises(RedistError, match=r"cannot read source\['w'\]: Input/output error"):
         load({"w": Failing(numbers(64, 8), after=2)}, ROWS)

@@ -24,6 +24,7 @@ from redist.backends.jax import carrier, compat
 from redist.backends.jax.pieces import Sharded
 from redist.backends.jax.program import Spec
 from redist.typesys import RedistError
+from redist.typesys.errors import OverBudget
 from redist.typesys.via.arrays import Pieced
 from redist.typesys.via.pieces import Piece
 from redist.typesys.via.slabs import Rounds
@@ -135,7 +136,14 @@ class Stager(NamedTuple):
         sharing = max(map(len, self._by_process().values())) if on_cpu else 1
         route = functools.partial(itinerary.routed, sources, results)
         try:
-            return eager.piece_jobs(self.budget.planned(route, sharing))
+            try:
+                routing = self.budget.planned(route, sharing)
+            except OverBudget as error:  # a CPU copies whole tiles of some narrow types
+                if self.budget.options.max_temp_bytes is not None:
+                    raise
+                larger = self.budget._replace(total=self.budget.total + error.least)
+                routing = larger.planned(route, sharing)
+            return eager.piece_jobs(routing)
         except AtLeaf as error:
             raise RedistError(f"cannot move {name}: {error}") from None
 
