@@ -176,8 +176,9 @@ def shrink(steps: Steps, extent: Shape) -> Steps:
 def as_bytes(steps: Steps, schedule: Schedule) -> tuple[Steps, Schedule] | None:
     """The same move of the bytes that hold elements of under a byte, if the schedule may `recast`,
     nothing is added, and no block ends within a byte."""
-    count, source = 8 // dtypes.bits(steps[0].dtype), steps[0].before
-    if count < 2 or not (schedule.recast and source.shape) or source.sums or steps[-1].after.sums:
+    if not schedule.recast or (count := 8 // dtypes.bits(steps[0].dtype)) < 2:
+        return None
+    if not steps[0].before.shape or steps[0].before.sums or steps[-1].after.sums:
         return None
     (*rows, length), chunk = block_shape(steps), schedule.chunk
     if length % count or not divisible(steps, by_message=False)[-1]:

@@ -64,7 +64,8 @@ def jobs(
             elif i in ways["host"] or i in ways["copies"]:
                 found.append(_uncompiled(i, leaf, request))
             elif i in ways["halo"] or request.in_place:
-                found.append(_updating(i, *ways["program"].pop(i, checked[i]), donate))
+                ways["program"].pop(i, None)
+                found.append(_updating(i, leaf, request, donate))
     found += _compiled(ways["program"])
     found = [each._replace(awaited=checked[each.leaves[0]][1].platform == "cpu") for each in found]
     found += _crossing(ways["crossing"])

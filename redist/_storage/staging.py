@@ -132,20 +132,22 @@ class Stager(NamedTuple):
         return found
 
     def _jobs(self, sources: Sources, results: Changed, name: str) -> list[Job]:
-        on_cpu = self.devices[0].platform == "cpu"
+        try:
+            return eager.piece_jobs(self._routed(sources, results))
+        except AtLeaf as error:
+            raise RedistError(f"cannot move {name}: {error}") from None
+
+    def _routed(self, sources: Sources, results: Changed) -> itinerary.Itinerary:
+        """A CPU copies whole tiles of some narrow types, so a default budget grows by those."""
+        budget, on_cpu = self.budget, self.devices[0].platform == "cpu"
         sharing = max(map(len, self._by_process().values())) if on_cpu else 1
         route = functools.partial(itinerary.routed, sources, results)
         try:
-            try:
-                routing = self.budget.planned(route, sharing)
-            except OverBudget as error:  # a CPU copies whole tiles of some narrow types
-                if self.budget.options.max_temp_bytes is not None:
-                    raise
-                larger = self.budget._replace(total=self.budget.total + error.least)
-                routing = larger.planned(route, sharing)
-            return eager.piece_jobs(routing)
-        except AtLeaf as error:
-            raise RedistError(f"cannot move {name}: {error}") from None
+            return budget.planned(route, sharing)
+        except OverBudget as error:
+            if budget.options.max_temp_bytes is not None:
+                raise
+            return budget._replace(total=budget.total + error.least).planned(route, sharing)
 
 
 def leaf_of(aval: ShapedArray, sharding: NamedSharding | None) -> Leaf:

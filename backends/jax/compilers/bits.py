@@ -44,9 +44,8 @@ class BitsLowering(Lowering):
             sum((f << s for f, s in zip(fields[1:], shifts[1:], strict=True)), fields[0])
         )
         # Fused with a write, a concatenation would be made element by element.
-        each: jax.Array = packed[..., None, :] >> jnp.array(shifts, jnp.uint8)[:, None] & (
-            2**width - 1
-        )
+        shifted = packed[..., None, :] >> jnp.array(shifts, jnp.uint8)[:, None]
+        each: jax.Array = shifted & (2**width - 1)
         flat = each.reshape(*packed.shape[:-1], -1)
         return flat[..., :count].reshape(*packed.shape[:-1], *message).astype(x.dtype)
 
