@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import zlib
 from collections import defaultdict
 
@@ -99,6 +100,15 @@ def covering(cases):
     while left:
         yield (best := max(left, key=lambda case: len(left[case])))
         left = {case: new for case, its in left.items() if (new := its - left[best])}
+
+
+@pytest.fixture
+def port():
+    """A port for JAX's coordinator. While it is bound here, the kernel gives it to nobody else."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
-"""One of three JAX processes, of which the middle one dies: `jax_survivors.py PORT NUMBER`."""
+"""One of three JAX processes, of which the middle one dies: `jax_survivors.py PORT NUMBER DIR`."""
 
+import fcntl
 import os
 import sys
 
@@ -20,6 +21,24 @@ jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_enable_recoverability", True)
 jax.distributed.initialize(address, 3, number, coordinator_bind_address=address)
 store.PATIENCE_MS = 30_000
+
+# The kernel frees a lock when its holder is gone, which no message of the holder's can say.
+locks = [os.open(f"{sys.argv[3]}/{process}.lock", os.O_CREAT) for process in range(3)]
+fcntl.flock(locks[number], fcntl.LOCK_EX)
+
+
+def die(*readers):
+    """Exit without JAX, which would wait for the dead, once `readers` have what we sent them."""
+    for reader in readers:
+        compat.key_value_store().blocking_key_value_get(f"{reader} has {number}", store.PATIENCE_MS)
+    print("all exact", flush=True)
+    os._exit(0)
+
+
+def outlive(process):
+    compat.key_value_store().key_value_set(f"{number} has {process}", "")
+    fcntl.flock(locks[process], fcntl.LOCK_SH)
+
 
 value, devices = numbers(24, 48), np.array(jax.devices())
 sources = [
@@ -42,8 +61,8 @@ if number == 1:
     assert all(leaf.is_deleted() for leaf in spare)
 multihost_utils.sync_global_devices("returned")
 if number == 1:
-    print("all exact", flush=True)
-    os._exit(0)
+    die(0, 2)
+outlive(1)
 
 for y in redistribute(tree, both, src=sources):
     assert_holds(y, value, both)
@@ -65,9 +84,7 @@ for y in redistribute(spare, old, out=old, donate=True, max_temp_bytes=2**16):
     assert_holds(y, value.astype("f2"), both)
 assert all(leaf.is_deleted() for leaf in spare + old)
 
-if number:  # process 0 runs the store, and so goes last
-    compat.key_value_store().key_value_set("done", "")
-else:
-    compat.key_value_store().blocking_key_value_get("done", store.PATIENCE_MS)
-print("all exact", flush=True)
-os._exit(0)  # JAX would wait for the dead process
+if number == 2:
+    die(0)
+outlive(2)  # process 0 runs the store, and JAX aborts a process that loses it
+die()

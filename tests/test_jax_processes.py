@@ -1,7 +1,6 @@
 """Real JAX processes, over gloo on the loopback address."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,10 +20,7 @@ HERE = Path(__file__).parent
         ("jax_survivors.py", 3),
     ],
 )
-def test_processes(script, count, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def test_processes(script, count, port, tmp_path):
     env = {**os.environ, "PYTHONPATH": str(HERE.parent)}
     logs, processes = [tmp_path / f"{number}.log" for number in range(count)], []
     try:

@@ -1,7 +1,6 @@
 """The race, on made-up samples, and `redist.tune` on JAX. tests/on_mpi/tuning.py has MPI's side."""
 
 import io
-import socket
 import sys
 from collections import Counter
 
@@ -158,8 +157,6 @@ if winners := comm.gather(best.to_json()):
 """
 
 
-def test_two_jax_processes_with_different_clocks_agree():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    result = mpirun(2, "-c", DISTRIBUTED, address, env={"JAX_NUM_CPU_DEVICES": "1"})
+def test_two_jax_processes_with_different_clocks_agree(port):
+    result = mpirun(2, "-c", DISTRIBUTED, f"127.0.0.1:{port}", env={"JAX_NUM_CPU_DEVICES": "1"})
     assert result.returncode == 0 and "winners: 1" in result.stdout, result.stdout
