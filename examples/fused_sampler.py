@@ -102,14 +102,16 @@ def main(address: str, process: int) -> None:
 
 def launch(*command: str) -> None:
     """Run `command` twice, with an address to meet at and the number of the process."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with (
-        subprocess.Popen([sys.executable, *command, address, "0"]) as first,
-        subprocess.Popen([sys.executable, *command, address, "1"]) as second,
-    ):
-        sys.exit(first.wait() or second.wait())
+    with socket.socket() as held:  # while it is bound, the kernel gives its port to nobody else
+        held.bind(("127.0.0.1", 0))
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):  # but JAX may ask for it
+            held.setsockopt(socket.SOL_SOCKET, option, 1)
+        address = f"127.0.0.1:{held.getsockname()[1]}"
+        with (
+            subprocess.Popen([sys.executable, *command, address, "0"]) as first,
+            subprocess.Popen([sys.executable, *command, address, "1"]) as second,
+        ):
+            sys.exit(first.wait() or second.wait())
 
 
 if __name__ == "__main__":
