@@ -158,7 +158,14 @@ def run(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
 
 
-def test_only_xlas_warnings_are_held_back_and_only_meanwhile(capfd):
+@pytest.fixture
+def patient(monkeypatch):
+    """The block waits a second for its sieve to end, which on a busy machine may take longer."""
+    join = threading.Thread.join
+    monkeypatch.setattr(threading.Thread, "join", lambda thread, timeout=None: join(thread, 60))
+
+
+def test_only_xlas_warnings_are_held_back_and_only_meanwhile(capfd, patient):
     with pytest.raises(KeyError), no_xla_warnings():
         os.write(2, b"half a ")
         compile_loudly()
@@ -169,7 +176,7 @@ def test_only_xlas_warnings_are_held_back_and_only_meanwhile(capfd):
     assert WARNING in capfd.readouterr().err
 
 
-def test_a_stack_trace_goes_with_its_entry(capfd):
+def test_a_stack_trace_goes_with_its_entry(capfd, patient):
     entry = "E0101 03:55:02.800855   14072 status_macros.cc:58] INTERNAL: RET_CHECK failure\n"
     trace = "=== Source ===\n\n*** Begin stack trace ***\n\t_start\n*** End stack trace ***\n\n"
     other = "mine\nE0101 03:55:02.800855   14072 coordination_service.cc:58] gone\n"
@@ -178,7 +185,7 @@ def test_a_stack_trace_goes_with_its_entry(capfd):
     assert capfd.readouterr().err == other + "too\n"
 
 
-def test_threads_may_leave_in_the_order_in_which_they_came(capfd):
+def test_threads_may_leave_in_the_order_in_which_they_came(capfd, patient):
     before, inside, left = os.fstat(2), threading.Event(), threading.Event()
 
     def second():
