@@ -119,6 +119,17 @@ def test_a_chain_is_one_move_of_about_a_tile(forced, case):
     assert outcome.temporaries <= 2.5
 
 
+@pytest.mark.parametrize(
+    ("fun", "given", "made"),
+    [
+        (lambda x: x.T.ravel(), [XY, ()], [XY]),
+        (lambda x: x.T.reshape(x.shape).T, [(), XY], [(), XY]),
+    ],
+)
+def test_the_addresses_of_single_elements_take_less_than_a_tile(forced, fun, given, made):
+    assert forced(fun, noise((400, 297), "float32"), given, made).temporaries <= 0.8
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_chains(forced, seed):
     old, chain, new, given, made = random_chain(random.Random(seed), XY)

@@ -91,6 +91,22 @@ def test_a_transpose_at_an_end_cuts_no_pieces(end):
     assert np.bincount(boxes.message).max() <= 3
 
 
+@pytest.mark.parametrize("shape", [(1000, 777), (777, 1000)])
+def test_tiles_that_end_where_the_others_do_take_one_box_for_a_pair_of_devices(shape):
+    vector = Layout(Mesh({"x": 8}), [math.prod(shape)], ["x"])
+    _, _, boxes = Reshape.of(vector, (Transpose(shape, (1, 0)),), vector).messages()
+    assert np.bincount(boxes.message).max() == 1
+
+
+@pytest.mark.parametrize("windows", [1, 2, 5, 16])
+def test_a_search_reaches_the_box_of_the_last_window_in_a_row(windows):
+    src, dst = (Layout(Mesh({"x": 3}), shape, [None, "x"]) for shape in [(45, 77), (77, 45)])
+    _, _, boxes = Reshape.of(src, (), dst).messages()
+    box = np.arange(len(boxes.size)).repeat(boxes.size)
+    further = np.ptp(np.lib.stride_tricks.sliding_window_view(box, windows), axis=1)
+    assert boxes.reach(windows) == int(further.max()).bit_length() < boxes.depth
+
+
 def test_a_chain_of_too_many_pieces_is_refused():
     shapes = (31_627, 31_657), (31_657, 31_627)
     src, dst = (Layout(Mesh({"x": 8}), shape, [None, "x"]) for shape in shapes)

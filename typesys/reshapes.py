@@ -81,6 +81,12 @@ class Boxes(NamedTuple):
         """The steps of a binary search among a message's boxes."""
         return int(places(self.message).max()).bit_length()
 
+    def reach(self, windows: int) -> int:
+        """The `depth` among the boxes of so many windows in a row, once the first is known."""
+        ends = np.cumsum(self.size)
+        further = np.searchsorted(ends, ends + windows - 1) - np.arange(len(ends))
+        return min(int(further.max()).bit_length(), self.depth)
+
     def in_windows(self, longest: int) -> list[Boxes]:
         """The runs of the last loop as windows, and any ends of them as single elements."""
         lengths, outer = self.counts[:, -1], self.counts[:, :-1]
@@ -101,8 +107,9 @@ class Boxes(NamedTuple):
 
 
 class _Stripes(NamedTuple):
-    """`axes` deal out each `top` addresses of an array, `length` to a tile."""
+    """`axes` deal out each `top` addresses of one `end`, `length` to a tile."""
 
+    end: int
     top: int
     length: int
     axes: SubAxes
@@ -134,16 +141,19 @@ class Reshape(NamedTuple):
 
     def most_missing(self) -> int:
         """The most elements that a device lacks. With many pieces, a few devices stand for all."""
-        wanted = self.dst.held.shapes.prod(axis=1)
+        wanted, splits = self.dst.held.shapes.prod(axis=1), _splits(self.src, self.dst)
         step = min(-(-len(self.pieces) * len(wanted) // _COUNTED), len(wanted))
         return max(
-            int(wanted[position]) - sum(math.prod(box.shape) for box in self._cut(position))
+            int(wanted[position]) - sum(map(_size, _cut(self.pieces, splits, position)))
             for position in range((step - 1) // 2, len(wanted), step)
         )
 
     def messages(self) -> tuple[Ints, Ints, Boxes]:
         """Each one's source tile, by its first position, and its receiver; and their boxes."""
-        boxes = list(self._cut())
+        # A cut inside a loop's trip leaves ragged ends, unless a cleaner one came there first.
+        largest, splits = [max(self.pieces, key=_size)], _splits(self.src, self.dst)
+        order = sorted(splits, key=lambda s: len(_cut(largest, [s])) / subaxes.size(s.axes))
+        boxes = _cut(self.pieces, order)
         trips = [{(read, write): n for n, read, write in box.loops} for box in boxes]
         loops = sorted({(1, 1)}.union(*trips), reverse=True)
         counts = np.array([[each.get(loop, 1) for loop in loops] for each in trips])
@@ -157,20 +167,15 @@ class Reshape(NamedTuple):
         found = Boxes(np.sort(message), counts[box], starts[:, box], steps, self.turned)
         return tile, receiver, found
 
-    def _cut(self, position: int | None = None) -> Iterable[Piece]:
-        """The boxes between all tiles, or between the two at one `position`."""
-        boxes: Iterable[Piece] = self.pieces
-        for layout in (self.src, self.dst):
-            boxes = (box.reverse.ascending() for box in boxes)  # cuts look at the written end
-            for split in _splits(layout):
-                boxes = _in_tiles(boxes, split, position)
-        return boxes
-
 
 @functools.lru_cache(maxsize=256)
-def _splits(layout: Layout) -> list[_Stripes]:
-    dims = zip(layout.shape, layout.tile_shape, row_major(layout.shape), layout.dims, strict=True)
-    return [_Stripes(size * unit, extent * unit, axes) for size, extent, unit, axes in dims if axes]
+def _splits(*ends: Layout) -> list[_Stripes]:
+    return [
+        _Stripes(end, layout.shape[d] * unit, layout.tile_shape[d] * unit, layout.dims[d])
+        for end, layout in enumerate(ends)
+        for d, unit in enumerate(row_major(layout.shape))
+        if layout.dims[d]
+    ]
 
 
 def _turned(layout: Layout, chain: Transposes) -> tuple[Layout, Digits, Transposes]:
@@ -183,7 +188,7 @@ def _turned(layout: Layout, chain: Transposes) -> tuple[Layout, Digits, Transpos
 
 
 def _pieces(src: Layout, chain: Transposes, dst: Layout, most: int) -> tuple[Piece, ...]:
-    cuts = ((end, each.top) for end, side in enumerate((src, dst)) for each in _splits(side))
+    cuts = ((split.end, split.top) for split in _splits(src, dst))
     return _separated(math.prod(src.shape), chain, tuple(cuts), most)
 
 
@@ -201,14 +206,28 @@ def _separated(
         return ()
 
 
+def _size(piece: Piece) -> int:
+    return math.prod(piece.shape)
+
+
+def _cut(
+    pieces: Iterable[Piece], splits: list[_Stripes], position: int | None = None
+) -> list[Piece]:
+    """The boxes between all tiles, or between the two at one `position`."""
+    for split in splits:
+        pieces = _in_tiles(pieces, split, position)
+    return list(pieces)
+
+
 def _in_tiles(pieces: Iterable[Piece], split: _Stripes, position: int | None) -> Iterator[Piece]:
-    top, length, axes = split
+    end, top, length, axes = split
     own = [] if position is None else [subaxes.coordinate(axes, position)]
-    for piece in pieces:
+    for piece in (each.seen_from(end).ascending() for each in pieces):
         first, loops = piece.within(1, top)
         last = first + sum((trips - 1) * step for _, trips, step in loops)
         for tile in own or range(first // length, last // length + 1):
-            yield from clipped(piece, 1, top, tile * length, (tile + 1) * length)
+            parts = clipped(piece, 1, top, tile * length, (tile + 1) * length)
+            yield from (part.seen_from(end) for part in parts)
 
 
 def _located(layout: Layout, addresses: Ints) -> tuple[Ints, Ints]:

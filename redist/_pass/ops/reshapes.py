@@ -42,6 +42,7 @@ LINKS = ("stablehlo.reshape", "stablehlo.transpose")
 _MOST_BOXES = 2**19  # in a table, which is part of the code
 _COPIES = 3  # of a chunk: sent, received, and cut up for XLA's all-to-all on a CPU
 _MESSAGE_BYTES = 1024  # the scalars and the alignment of a message's buffers
+_LONGEST_ROW = 64  # of windows. A CPU divides short rows slowly, and long ones meet many boxes
 _READ = lax.GatherDimensionNumbers((1,), (), (0,))
 _WRITE = lax.ScatterDimensionNumbers((1,), (), (0,))
 
@@ -155,21 +156,18 @@ def run(
 
 
 def _moved(whole: Reshape, budget: int | None, platform: str, tile: jax.Array) -> jax.Array:
-    mesh, sizes = whole.dst.mesh, (tile.size, size := whole.dst.tile_size)
+    mesh, size = whole.dst.mesh, whole.dst.tile_size
     lowering, devices = lowering_for(platform, tile.dtype), Devices.of(mesh, [*mesh.shape])
     holder, receiver, every = whole.messages()
     route = _Routing.of(whole, holder, receiver, every.lengths)
 
     def move(boxes: Boxes, shares: Ints, trip: Start, source: Tile, target: Tile) -> Tile:
         """For each slot, its share of the windows of a message."""
-        used = np.flatnonzero(shares).tolist()
-        slots = jnp.concatenate([jnp.full(shares[slot], slot) for slot in used])
-        index = jnp.concatenate([trip[0] * n + jnp.arange(n) for n in shares[used].tolist()])
-        found = (_addresses(boxes, end, route, devices, slots, index) for end in (0, 1))
-        ends = (jnp.where(real, at, n)[:, None] for (at, real), n in zip(found, sizes, strict=True))
-        cuts = [] if route.line else np.cumsum(shares[used])[:-1].tolist()
+        here, _ = _addresses(boxes, 0, route, devices, shares, trip[0])
+        there, real = _addresses(boxes, 1, route, devices, shares, trip[0])
+        ends = (route.split(end, shares) for end in (here, jnp.where(real, there, size)))
         bits, array = lowering.encode(source.array), target.array
-        for slot, here, there in zip(used, *(jnp.split(end, cuts) for end in ends), strict=False):
+        for slot, here, there in zip(np.flatnonzero(shares).tolist(), *ends, strict=False):
             x = lax.gather(bits, here, _READ, (boxes.window,), mode="clip")
             x = route.send(x, slot, devices, platform)
             array = lax.scatter(array, there, x, _WRITE, unique_indices=True)
@@ -228,6 +226,13 @@ class _Routing(NamedTuple):
         np.maximum.at(longest, self.slots[0], lengths)
         return longest
 
+    def split(self, rows: jax.Array, shares: Ints) -> Iterator[jax.Array]:
+        """The addresses for each `send`, as a column. Each slot's share starts a new row."""
+        shares, slots = (shares[:1], self.width) if self.line else (shares[shares > 0], 1)
+        cuts = np.cumsum(-(-shares // rows.shape[1]))[:-1].tolist()
+        for part, share in zip(jnp.split(rows, cuts), shares, strict=True):
+            yield part.reshape(slots, -1)[:, :share].reshape(-1, 1)
+
     def send(self, x: jax.Array, slot: int, devices: Devices, platform: str) -> jax.Array:
         """The message of one round, or all those of the all-to-all."""
         if self.line:
@@ -236,36 +241,47 @@ class _Routing(NamedTuple):
 
 
 def _index_bytes(boxes: Boxes) -> int:
-    """For a window. XLA's CPU compiler stores what each step of an address leads to."""
+    """For a window. XLA's CPU compiler stores its index, and what each step to an address gives."""
     digits = sum(len(each) or 1 for each in boxes.turned)
-    return 16 * (boxes.depth + int((boxes.counts > 1).any(axis=0).sum()) + digits)
+    return 16 * (1 + boxes.depth + int((boxes.counts > 1).any(axis=0).sum()) + digits)
 
 
 def _addresses(
-    boxes: Boxes, end: int, route: _Routing, devices: Devices, slot: jax.Array, index: jax.Array
+    boxes: Boxes, end: int, route: _Routing, devices: Devices, shares: Ints, trip: Any
 ) -> tuple[Any, Any]:
-    """Where window `index` of this device's message in `slot` lies in its flat tile, and whether
-    the message is so long. `end` is 0 for the sender, and 1 for the receiver."""
-    size, message, place, depth = boxes.size, boxes.message, places(boxes.message), boxes.depth
+    """Where this trip's windows lie in this device's flat tile, and whether their messages are so
+    long. `end` is 0 for the sender, and 1 for the receiver.
+
+    They stand in rows, so that what neighbours have in common is looked up and stored once.
+    """
+    row = int(np.clip(shares.mean() // 8, 1, _LONGEST_ROW))  # which pads by an eighth at most
+    firsts = [trip * share + row * jnp.arange(-(-share // row)) for share in shares.tolist()]
+    slots = jnp.concatenate([jnp.full(len(each), slot) for slot, each in enumerate(firsts)])
+    index = (first := jnp.concatenate(firsts)[:, None]) + jnp.arange(row)
+    message, place, far, near = boxes.message, places(boxes.message), boxes.depth, boxes.reach(row)
+    entries = 2**far + 2**near - 1
 
     def own(column: Ints, box: jax.Array, missing: int | None = None) -> Any:
-        shape = devices.mesh.size, route.width, 2**depth
+        shape = devices.mesh.size, route.width, entries
         table = np.full(shape, column[0] if missing is None else missing)
         table[route.ends[end, message], route.slots[end, message], place] = column
         return devices.own(table, box)
 
-    before = np.cumsum(size) - size
-    begin, box = before - before[np.arange(len(place)) - place], slot * 2**depth
-    for bit in reversed(range(depth)):  # a binary search among the message's boxes
-        box += jnp.where(own(begin, box + 2**bit, 2**31 - 1) <= index, 2**bit, 0)
-    index -= own(begin, box)
-    real, at = index < own(size, box, 0), own(boxes.starts[end], box)
-    steps = [*boxes.steps[end, :-1].tolist(), boxes.window]
-    for count, step in zip(boxes.counts.T[::-1], steps[::-1], strict=True):
-        if (count > 1).any():  # `jnp.divmod` would correct for negative numbers
-            trips = own(count.clip(1), box)
-            index, at = lax.div(index, trips), at + lax.rem(index, trips) * step
-    turned: Any = 0
-    for length, stride in boxes.turned[end]:
-        at, turned = lax.div(at, length), turned + lax.rem(at, length) * stride
-    return turned + at, real  # digits leave nothing of `at`
+    before = np.cumsum(boxes.size) - boxes.size
+    begin, box = before - before[np.arange(len(place)) - place], slots[:, None] * entries
+    real = index < own(boxes.lengths[message], box, 0)
+    for wanted, depth in (first, far), (index, near):  # binary searches, each from `box` on
+        for bit in reversed(range(depth)):
+            box += jnp.where(own(begin, box + 2**bit, 2**31 - 1) <= wanted, 2**bit, 0)
+    loops = zip(boxes.counts.T, [*boxes.steps[end, :-1].tolist(), boxes.window], strict=True)
+    digits = [(own(count.clip(1), box), step) for count, step in loops if (count > 1).any()]
+    at = own(boxes.starts[end], box) + _offset(index - own(begin, box), digits[::-1])
+    return _offset(at, boxes.turned[end]), real
+
+
+def _offset(count: Any, digits: Sequence[tuple[Any, int]]) -> Any:
+    """Where `Digits` lead a count. The last takes what is left, with no division."""
+    offset: Any = 0
+    for values, stride in digits[:-1]:  # `jnp.divmod` would correct for negative numbers
+        count, offset = lax.div(count, values), offset + lax.rem(count, values) * stride
+    return offset + count * digits[-1][1] if digits else count
