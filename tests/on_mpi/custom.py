@@ -26,6 +26,7 @@ from tests.on_mpi.support import (
     random_layout,
     random_mesh,
     refused,
+    tracing,
     transpose,
 )
 from tests.on_mpi.values import guarded_view
@@ -334,12 +335,10 @@ def a_halo_update_keeps_its_budget(comm):
         plan = redist.plan(halo, halo, "f8", op=op, max_temp_bytes=budget)
         with prepare(plan, comm) as move:
             move(tile, out=tile)  # fills the caches of Python, NumPy and the plan's figures
-        tracemalloc.start()
-        with prepare(plan, comm) as move:
+        with tracing(), prepare(plan, comm) as move:
             result = getattr(move, call)(tile, out=tile)
             assert (result if call == "__call__" else result.wait()) is tile
             used = tracemalloc.get_traced_memory()[1] + move._context.memory.rank_bytes
-        tracemalloc.stop()
         objects = 2**15 * (op == "add")  # it has a request and views for each piece
         assert used <= plan.temp_bytes + objects, (used, budget, call, op)
 
@@ -366,9 +365,7 @@ def bookkeeping_keeps_the_budget(comm):
         )
         with prepare(plan, comm) as move:
             move(tiles, out=outs)  # fills the caches of Python, NumPy and the plan's figures
-        tracemalloc.start()
-        with prepare(plan, comm) as move:
+        with tracing(), prepare(plan, comm) as move:
             move(tiles, out=outs)
             used = tracemalloc.get_traced_memory()[1] + move._context.memory.rank_bytes
-        tracemalloc.stop()
         assert used <= fields * plan.temp_bytes + 2**16, (used, plan)

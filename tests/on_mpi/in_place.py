@@ -8,7 +8,15 @@ import numpy as np
 import redist
 from redist import CustomLayout, Layout, Mesh
 from redist.backends.mpi import prepare
-from tests.on_mpi.support import assert_same, random_bits, random_mesh, refused, tile_of, transpose
+from tests.on_mpi.support import (
+    assert_same,
+    random_bits,
+    random_mesh,
+    refused,
+    tile_of,
+    tracing,
+    transpose,
+)
 
 IN_PLACE = {"strategy": "in_place"}
 
@@ -75,6 +83,7 @@ def a_result_is_a_view_of_its_source(comm):
 
 def the_peak_is_the_plans(comm):
     """Also where tiles have so few rows that one more is a fifth of them."""
+    a_result_is_a_view_of_its_source(comm)  # so that nothing is left to import
     mesh = Mesh({"x": comm.size})
     for shape in (
         (2048, 1024),
@@ -85,10 +94,9 @@ def the_peak_is_the_plans(comm):
         for src, dst in ends, ends[::-1]:
             plan = redist.plan(src, dst, "f8", **IN_PLACE)
             tile, out, _ = views(plan, comm.rank, np.zeros(src.local_shape(comm.rank)))
-            tracemalloc.start()
-            redist.redistribute(tile, dst, plan=plan, out=out, comm=comm)
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
+            with tracing():
+                redist.redistribute(tile, dst, plan=plan, out=out, comm=comm)
+                peak = tracemalloc.get_traced_memory()[1]
             assert plan.temp_bytes <= plan.peak_tile_bytes / 16
             assert peak < plan.temp_bytes + 2**17, (plan, peak, plan.temp_bytes)
 
@@ -97,12 +105,10 @@ def fields_go_there_and_back_in_one_budget(comm):
     (rows, columns), whole = transpose(comm, (1200, 1200)), random_bits((1200, 1200), "f8")
     plans = [redist.plan(*ends, "f8", **IN_PLACE) for ends in ((rows, columns), (columns, rows))]
     fields = [tile_of(whole, rows, comm.rank) for _ in range(8)]
-    with prepare(plans[0], comm) as there, prepare(plans[1], comm) as back:
-        tracemalloc.start()
+    with prepare(plans[0], comm) as there, prepare(plans[1], comm) as back, tracing():
         for _ in range(2):
             fields = back.start(there(fields)).wait()
         peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
     assert peak < plans[0].temp_bytes
     for field in fields:
         assert_same(field, tile_of(whole, rows, comm.rank))

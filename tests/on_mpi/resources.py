@@ -30,6 +30,7 @@ from tests.on_mpi.support import (
     by,
     refused,
     tiles,
+    tracing,
     transpose,
 )
 from tests.on_mpi.values import random_plans
@@ -118,11 +119,9 @@ def temporaries_keep_the_budget(comm):
         plan = redist.plan(source, dst, "f8", strategy=strategy, max_temp_bytes=budget)
         for method in METHODS[1:]:
             prepare(by(plan, method), comm).close()  # fills the caches of the plan's figures
-            tracemalloc.start()
-            with prepare(by(plan, method), comm) as move:
+            with tracing(), prepare(by(plan, method), comm) as move:
                 move(tile[: source.tile_shape[0]], out=out)
                 used = tracemalloc.get_traced_memory()[1] + move._context.memory.rank_bytes
-            tracemalloc.stop()
             assert (out == (2 if source is partial else 1)).all()
             assert used <= min(plan.temp_bytes, budget or 2 * out.nbytes), (used, plan, method)
 
@@ -138,10 +137,9 @@ def a_call_keeps_a_budget_that_xla_could_not(comm):
             redist.plan(src, dst, tile.dtype, **options)
         own = comm.Dup()
         assert_same(redist.redistribute(tile, dst, src=src, comm=own, **options), want)
-        tracemalloc.start()
-        redist.redistribute(tile, dst, src=src, comm=own, **options)
-        used = tracemalloc.get_traced_memory()[1] + context_of(own).memory.rank_bytes
-        tracemalloc.stop()
+        with tracing():
+            redist.redistribute(tile, dst, src=src, comm=own, **options)
+            used = tracemalloc.get_traced_memory()[1] + context_of(own).memory.rank_bytes
         own.Free()
         assert used - want.nbytes <= budget, (used, strategy)
 

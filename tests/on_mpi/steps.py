@@ -23,6 +23,7 @@ from tests.on_mpi.support import (
     refused,
     tile_of,
     tiles,
+    tracing,
     transpose,
 )
 from tests.on_mpi.values import random_plans
@@ -257,10 +258,8 @@ def bindings_do_not_grow_with_the_tile(comm):
     tile, outs = np.ones(src.tile_shape, "f4"), [np.empty(dst.tile_shape, "f4", "F") for _ in "12"]
     held = []
     for _ in range(2):  # once, some table of the whole process may happen to grow
-        with prepare(plan, comm) as move:
-            tracemalloc.start()
+        with prepare(plan, comm) as move, tracing():
             for out in outs:
                 assert move.start(tile, out=out).wait().all()
             held.append(tracemalloc.get_traced_memory()[0])
-            tracemalloc.stop()
     assert min(held) < 2**15

@@ -22,6 +22,7 @@ from tests.on_mpi.support import (
     refused,
     tile_of,
     tiles,
+    tracing,
     transpose,
 )
 from tests.stored import Counted, Failing
@@ -172,12 +173,11 @@ def buffers_keep_the_budget_at_any_size(comm):
         for length in (2**11, 10 * 2**11):
             _, columns = transpose(comm, (length, 2**10))
             tile = np.ones(columns.local_shape(comm.rank))
-            tracemalloc.start()
-            save(folder / "a.npy", tile, src=columns, comm=comm, max_temp_bytes=budget)
-            saving = tracemalloc.get_traced_memory()[1]
-            got = load(folder / "a.npy", columns, comm=comm, max_temp_bytes=budget)
-            loading = tracemalloc.get_traced_memory()[1] - got.nbytes
-            tracemalloc.stop()
+            with tracing():
+                save(folder / "a.npy", tile, src=columns, comm=comm, max_temp_bytes=budget)
+                saving = tracemalloc.get_traced_memory()[1]
+                got = load(folder / "a.npy", columns, comm=comm, max_temp_bytes=budget)
+                loading = tracemalloc.get_traced_memory()[1] - got.nbytes
             assert_same(got, tile)
 
             assert max(saving, loading) < budget, (length, saving, loading)

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import re
+import tracemalloc
 
 import numpy as np
 
@@ -136,6 +138,25 @@ def refused(pattern):
         assert re.search(pattern, str(error)), f"{pattern!r} is not in {str(error)!r}"
     else:
         raise AssertionError(f"nothing was refused; expected {pattern!r}")
+
+
+@contextlib.contextmanager
+def tracing():
+    """Run tracemalloc, so that its figures depend neither on earlier checks nor on the collector.
+
+    Python keeps dead tuples, dicts, lists and floats for reuse, and tracemalloc takes those that
+    join them for live. So fill these free lists first, and let no collection empty them.
+    """
+    gc.disable()
+    dead = [(*[None] * length, number) for length in range(20) for number in range(2000)]
+    dead += [{"list": [float(number)]} for number in range(100)]
+    del dead
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def fails_on_the_last_rank(comm):

@@ -9,7 +9,7 @@ import numpy as np
 import redist
 from redist import Layout, Mesh
 from redist.backends.mpi import prepare
-from tests.on_mpi.support import assert_runs, assert_same, refused, tiles, transpose
+from tests.on_mpi.support import assert_runs, assert_same, refused, tiles, tracing, transpose
 
 Velocity = collections.namedtuple("Velocity", "u v")
 
@@ -70,11 +70,10 @@ def donation_frees_each_source(comm):
     redist.redistribute(tile, dst, src=src, comm=comm)
     peaks = {}
     for donate in (False, True):
-        tracemalloc.start()
-        x = {"layers": [tile.copy() for _ in range(10)]}
-        got = redist.redistribute(x, dst, src=src, comm=comm, donate=donate)
-        peaks[donate] = tracemalloc.get_traced_memory()[1] / tile.nbytes
-        tracemalloc.stop()
+        with tracing():
+            x = {"layers": [tile.copy() for _ in range(10)]}
+            got = redist.redistribute(x, dst, src=src, comm=comm, donate=donate)
+            peaks[donate] = tracemalloc.get_traced_memory()[1] / tile.nbytes
         for layer in got["layers"]:
             assert_same(layer, want)
     assert peaks[True] < 13 and peaks[False] >= 20, peaks

@@ -22,7 +22,7 @@ from redist.backends.mpi.methods import pipeline, select
 from redist.backends.mpi.via import ViaProgram
 from redist.typesys import Schedule
 from tests.host_conversions import Case, lacking_bytes, random_case, real_cases
-from tests.on_mpi.support import assert_same, refused, transpose
+from tests.on_mpi.support import assert_same, refused, tracing, transpose
 
 FOUR = Mesh({"a": 2, "b": 2})
 SMALL = Sizes(4, 32, 48, 16, 2, 6, 4, 4, 50, 4)
@@ -124,10 +124,9 @@ def peak_bytes(case, comm, **options):
     tiles, wanted, other = own(case.given(), comm), own(case.wanted(), comm), comm.Dup()
     outs = list(map(np.zeros_like, wanted))
     call(case, tiles, other, out=outs, **options)
-    tracemalloc.start()
-    call(case, tiles, other, out=outs, **options)
-    used = tracemalloc.get_traced_memory()[1] + context_of(other).memory.rank_bytes
-    tracemalloc.stop()
+    with tracing():
+        call(case, tiles, other, out=outs, **options)
+        used = tracemalloc.get_traced_memory()[1] + context_of(other).memory.rank_bytes
     other.Free()
     assert_all_same(outs, wanted)
     return used, comm.allreduce(max(tile.nbytes for tile in tiles + wanted), MPI.MAX)
