@@ -116,6 +116,14 @@ def test_every_kind_of_problem_can_be_timed(src, dst):
         assert testbed.load()[0]().sharding.device_set == set(dst.to_jax().device_set)
 
 
+def test_a_type_under_a_byte_is_timed_with_no_second_compilation(caplog):
+    with open_testbed(SRC, DST, "int4", None, {"strategy": "exchange"}) as testbed:
+        runs = testbed.load()
+        with jax.log_compiles():
+            assert all(run().dtype == "int4" for run in runs)
+    assert "XLA compilation" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +18,7 @@ from redist._api import redistribute
 from redist._jax import agreement, request, shardings
 from redist._tune.testbed import Run, Testbed
 from redist.backends.jax import compat, cpu_direct, program
-from redist.synthesis import Options, Plan, tuning_plans
+from redist.synthesis import Options, tuning_plans
 from redist.typesys import CustomLayout, Layout, RedistError
 from redist.typesys.dtypes import DType
 from redist.typesys.errors import not_for_jax, show
@@ -58,13 +58,14 @@ def testbed(src: Any, dst: Any, dtype: Any, options: dict[str, Any]) -> Iterator
         x = jax.jit(lambda: jnp.zeros(shape, element), out_shardings=source)()
 
     def load() -> list[Run]:
-        runs: Iterable[Callable[[jax.Array], Any]]
-        if stacked:
-            with ThreadPoolExecutor() as pool:  # XLA compiles one while Python traces the next
-                runs = pool.map(jax.stages.Lowered.compile, (_lower(plan, x) for plan in plans))
-        else:
-            runs = (partial(redistribute, dst=target, plan=plan) for plan in plans)
-        return [partial(_finish, run, x) for run in runs]
+        if not stacked:
+            runs = [partial(redistribute, dst=target, plan=plan) for plan in plans]
+            return [partial(_finish, run, x) for run in runs]
+        # Called through `jit`, as JAX 0.10's `Compiled` refuses all arrays of types under a byte.
+        jitted = [jax.jit(partial(program.run_stack, plan, where=source)) for plan in plans]
+        with compat.no_context(), ThreadPoolExecutor() as pool:  # XLA compiles as Python traces
+            list(pool.map(jax.stages.Lowered.compile, (run.lower(x) for run in jitted)))
+        return [partial(_finish, run, x) for run in jitted]
 
     try:
         yield Testbed(plans, jax.process_index() == 0, load, _slowest)
@@ -73,7 +74,8 @@ def testbed(src: Any, dst: Any, dtype: Any, options: dict[str, Any]) -> Iterator
 
 
 def _finish(run: Callable[[jax.Array], Any], x: jax.Array) -> object:
-    return run(x).block_until_ready()
+    with compat.no_context():
+        return run(x).block_until_ready()
 
 
 def _slowest(seconds: float) -> float:
@@ -98,8 +100,3 @@ def _check_dtype(dtype: DType) -> None:
 def _stack_shape(layout: Layout) -> tuple[int, ...]:
     """All tiles, one after the other along their first dimension."""
     return (layout.mesh.size * math.prod(layout.tile_shape[:1]), *layout.tile_shape[1:])
-
-
-def _lower(plan: Plan, stack: Any) -> jax.stages.Lowered:
-    with compat.no_context():
-        return jax.jit(lambda x: program.run_stack(plan, x, stack.sharding)).lower(stack)
