@@ -255,6 +255,8 @@ def _addresses(
     They stand in rows, so that what neighbours have in common is looked up and stored once.
     """
     row = int(np.clip(shares.mean() // 8, 1, _LONGEST_ROW))  # which pads by an eighth at most
+    if route.line and not boxes.depth:  # equal shares, and no search for short rows to spare
+        row = int(shares[0])
     firsts = [trip * share + row * jnp.arange(-(-share // row)) for share in shares.tolist()]
     slots = jnp.concatenate([jnp.full(len(each), slot) for slot, each in enumerate(firsts)])
     index = (first := jnp.concatenate(firsts)[:, None]) + jnp.arange(row)
