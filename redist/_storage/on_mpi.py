@@ -187,13 +187,14 @@ def _summed(layout: Layout) -> Layout:
 
 def _clear(tile: Array, layout: Layout, rank: int) -> None:
     """Pieces fill all of a tile, but later addends and unused corners are to be zero."""
+    zero = np.zeros((), tile.dtype)  # a string would take 0 for the digit
     if layout.sums and subaxes.coordinate(layout.sums, layout.mesh.position(rank)):
-        tile[...] = 0
+        tile[...] = zero
     if (halo := halo_of(layout)) and not halo.corners:
         dims = zip(halo.inside(rank), tile.shape, strict=True)
         ghosts = [np.r_[: cut.start, cut.stop : size] for cut, size in dims]
         for d, e in itertools.combinations(range(tile.ndim), 2):
-            np.moveaxis(tile, (d, e), (0, 1))[np.ix_(ghosts[d], ghosts[e])] = 0
+            np.moveaxis(tile, (d, e), (0, 1))[np.ix_(ghosts[d], ghosts[e])] = zero
 
 
 def _tree_map(function: Callable[[Keys, Any], Any], tree: Any, keys: Keys = ()) -> Any:

@@ -100,10 +100,11 @@ def partial_sums(comm):
 
 def unused_corners_stay_zero(comm):
     rows, _ = transpose(comm)
-    whole = random_bits(rows.shape, "i4")
     star = CustomLayout.with_halo(rows, [(1, 2), 1], periodic=True, corners=False)
-    wanted = redistribute(tile_of(whole, rows, comm.rank), star, src=rows, comm=comm)
-    assert_same(load(whole, star, comm=comm), wanted)
+    for dtype in "i4", "S4", "V4", "i4, S4":
+        whole = random_bits(rows.shape, dtype)
+        wanted = redistribute(tile_of(whole, rows, comm.rank), star, src=rows, comm=comm)
+        assert_same(load(whole, star, comm=comm), wanted)
 
 
 def each_field_of_a_record_has_its_byte_order(comm):
