@@ -98,6 +98,8 @@ with pytest.raises(RedistError, match="is in memory, which several processes can
     save(0 * value, x)
 with pytest.raises(RedistError, match="another plan, such as stores"):
     save(Counted(0 * value, (8 << number, 8)), x)
+with pytest.raises(RedistError, match=r"options strategy='auto', max_temp_bytes=\d+, topology"):
+    load(value, parallel, max_temp_bytes=2**20 + number)
 
 # A process without a tile has no part in it.
 second = NamedSharding(grid("auto", (2,), ("z",), [2, 3]), P("z"))

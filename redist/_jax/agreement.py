@@ -18,7 +18,7 @@ from redist import typesys
 from redist._jax import arguments, planners, shardings
 from redist._jax.arguments import AtLeaf
 from redist.backends.jax import carrier, compat, store
-from redist.synthesis.options import NAMES, Options
+from redist.synthesis.options import Options
 from redist.typesys import Layout, Plan, RedistError
 from redist.typesys.text import planfile
 
@@ -49,9 +49,8 @@ class Terms:
         if any(own in group for group in groups.values()):
             planners.join(False)
         self._on_host = [i for i, group in groups.items() if shares[i].on_host and own in group]
-        named = ", ".join(f"{name}={getattr(options, name)!r}" for name in NAMES)
         code = store.digest([list(groups), [planfile.dumps(plan) for plan in plans]])
-        self._topics = {_WHOLE: f"{len(groups)} array(s) and {plans[:1] or named} (#{code[:12]})"}
+        self._topics = {_WHOLE: f"{len(groups)} array(s) and {plans[:1] or options} (#{code[:12]})"}
         self._topics |= {str(i): shares[i].words for i in groups}
 
     def check(self, processes: Sequence[int], values: Sequence[Any] = ()) -> None:

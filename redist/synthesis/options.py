@@ -51,6 +51,10 @@ class Options:
         budget = in_bytes(options.get("max_temp_bytes"), "max_temp_bytes")
         return cls(strategy, budget, topology, op=op)
 
+    def __str__(self) -> str:
+        """As the user wrote them."""
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in NAMES)
+
     def on(
         self,
         preset: str,
