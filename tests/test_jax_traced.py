@@ -26,7 +26,7 @@ from jax_helpers import (
 )
 
 import redist
-from redist import Layout, RedistError, redistribute
+from redist import Layout, RedistError, estimate, redistribute
 from redist._xla import hlo
 from redist.backends.jax import compat, host_offload
 
@@ -489,6 +489,22 @@ def test_host_offload_goes_through_device_memory_in_chunks(monkeypatch, kind, ki
     assert 0 < max(boxes) <= budget // 2 < tile_bytes
     with pytest.raises(RedistError, match="through device memory; the least that can be met"):
         move(100)(x)
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+@pytest.mark.parametrize("call", [redistribute, estimate])
+def test_the_least_budget_for_host_memory_is_met(monkeypatch, call, offloads):
+    monkeypatch.setattr(host_offload, "has_device_memory", lambda platform: offloads)
+    value, mesh = numbers(8 + 2 * offloads, 4), grid("auto", (2, 1), ids=[0, 1])  # not cached
+    x, dst = put(value, mesh, P(None, "x")), NamedSharding(mesh, P(), memory_kind="pinned_host")
+    with pytest.raises(RedistError, match="the least that can be met") as refusal:
+        call(x, dst, max_temp_bytes=0)
+    assert ("through device memory" in str(refusal.value)) == offloads
+    result = call(x, dst, max_temp_bytes=(least := int(str(refusal.value).split()[-1])))
+    if call is estimate:
+        assert result.temp_bytes == least
+    else:
+        assert_holds(result, value, dst)
 
 
 def exported(platform, sizes, src, dst, kind=AxisType.Explicit, **arguments):

@@ -82,7 +82,7 @@ def settle(request: Request, aval: ShapedArray) -> Request:
     if request.halos:
         plan = request.halo_move(aval, request.platform).plan
     else:
-        plan = request.plan_for(aval, request.platform)  # a given one is fitted when it is lowered
+        plan, _ = request.program_plan(aval, request.platform)  # a given one is fitted in lowering
     return replace(request, dst=target_in_source_order(request), plan=request.plan or plan)
 
 

@@ -111,7 +111,7 @@ def _way(leaf: Leaf, request: Request) -> Way:
             request.plan_for(aval, request.platform)  # unused, but every platform refuses alike
         return "copies"
     if request.src.device_set == request.dst.device_set:
-        request.plan_for(aval, request.platform)
+        request.program_plan(aval, request.platform)
         return "program"
     across.check(aval, request)
     return "crossing"

@@ -185,7 +185,7 @@ class Request:
         """The plan that one program runs, and the buffers that it holds."""
         if self.in_place:
             return self.plan_for(aval, platform), memory.ANYWHERE
-        if self.host_kind is None:
+        if not (self.host_kind and host_offload.has_device_memory(platform)):
             buffers = self.converting(aval, memory.compiled_for(platform))
             return self.plan_for(aval, platform), buffers
         buffers = self.converting(aval, memory.HOST_OFFLOAD)
