@@ -121,6 +121,7 @@ CHECKS = {
         "storage.random_layouts",
         "storage.partial_sums",
         "in_place.a_result_is_a_view_of_its_source",
+        "in_place.a_permute_touches_only_the_tiles_that_move",
         "in_place.the_peak_is_the_plans",
         "in_place.fields_go_there_and_back_in_one_budget",
     ],

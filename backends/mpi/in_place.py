@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,11 @@ class _Kind(NamedTuple):
     offsets: list[Ints]
     runs: list[Ints]
 
+    @property
+    def returns(self) -> bool:
+        """Whether each chunk is written just where it was read, as those of a permute are."""
+        return all(np.array_equal(read, written) for read, written in (self.offsets, self.runs))
+
 
 class InPlaceProgram:
     """As a `RankProgram`, for a tile and a result that start at one address."""
@@ -44,7 +49,7 @@ class InPlaceProgram:
         self.plan, self._context, self.order = plan, context, order
         self.source_shape = shape_on(plan.src, context.rank)
         self.target_shape = shape_on(plan.dst, context.rank)
-        self._programs, self.scratch_bytes = list[RankProgram](), 0
+        self._programs, self.scratch_bytes, self._stays = list[RankProgram](), 0, True
         if not (plan.steps and plan.src.tile_size):
             return
         # A fifth of the budget for each end of a chunk and for its steps, and the rest to spare.
@@ -58,6 +63,8 @@ class InPlaceProgram:
             part = Plan(steps[0].before, steps[-1].after, plan.dtype, steps, schedule)
             self._programs.append(RankProgram(part, context, agreement, fifth, order))
         self.scratch_bytes = sum(self._sizes) + max(p.scratch_bytes for p in self._programs)
+        pairs = zip(self._kinds, self._programs, strict=True)
+        self._stays = all(kind.returns and not program.has_peers for kind, program in pairs)
 
     def _cut(self, elements: int) -> int:
         """Take chunks with so many elements of each block, and say what memory that needs."""
@@ -72,7 +79,10 @@ class InPlaceProgram:
         page = min((max(each.max(initial=0) for each in end) or math.inf) for end in lengths)
         old, new = (math.prod(s or (0,)) * size for s in (self.source_shape, self.target_shape))
         page = int(min(page, max(old, new)) // 2 or 1)
-        self._table = PageTable(old, new, page, (runs for _, *runs in self._rounds()))
+        rounds: Iterable[Any] = (runs for _, *runs in self._rounds())
+        if all(kind.returns for kind in kinds):  # then no page need leave home
+            rounds = [([(0, old)], [(0, new)])]
+        self._table = PageTable(old, new, page, rounds)
         ends = (max(int(each.sum()) for each in end) for end in lengths)
         self._sizes = [n + -n % 64 for n in (*ends, self._table.spare_bytes)]
         return sum(self._sizes)
@@ -92,7 +102,7 @@ class InPlaceProgram:
         complete(work, self._context, tiles, outs, scratch)
 
     def work(self, tiles: Fields, outs: Fields, scratch: Array, *, at_once: bool) -> Work:
-        if not self._programs:
+        if self._stays:
             return
         *parts, rest = np.split(scratch, np.cumsum(self._sizes))
         leaving, arriving, spare = (part.data for part in parts)

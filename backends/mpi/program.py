@@ -113,6 +113,7 @@ class RankProgram:
                 own = part.load(context.hosts, *next(arrays))
                 loaded.append(Loaded(part, own, Load(*agreement.largest(*own))))
                 slices.append([])
+        self.has_peers = any(each.own.peers for each in loaded)
         self._maker = StageMaker(context, agreement, plan.schedule.method, self._handles)
         self._stages = list(
             zip(slices, self._maker.stages(loaded, room, self._spare), strict=False)

@@ -1,13 +1,15 @@
 """`strategy="in_place"`."""
 
+import itertools
 import math
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 
 import redist
 from redist import CustomLayout, Layout, Mesh
-from redist.backends.mpi import prepare
+from redist.backends.mpi import in_place, prepare
 from tests.on_mpi.support import (
     assert_same,
     random_bits,
@@ -79,6 +81,22 @@ def a_result_is_a_view_of_its_source(comm):
     with prepare(redist.plan(columns, rows, "f8", **IN_PLACE), comm) as move:
         for field in move([y["moves"], y["moves"].copy()]):
             assert_same(field, tile_of(whole, rows, comm.rank))
+
+
+def a_permute_touches_only_the_tiles_that_move(comm):
+    """The first two ranks swap theirs, in chunks of two lengths."""
+    shape, others = (comm.size * 7, 241, 101), range(2, comm.size)
+    src, dst = (Layout(Mesh({"x": comm.size}, [a, 1 - a, *others]), shape, ["x"]) for a in (0, 1))
+    plan, whole = redist.plan(src, dst, "f8", **IN_PLACE), random_bits(shape, "f8")
+    for order, started in itertools.product("CF", (False, True)):
+        tile, out, _ = views(plan, comm.rank, tile_of(whole, src, comm.rank), order)
+        with (
+            prepare(plan, comm, order=order) as move,
+            mock.patch.object(in_place, "_gather", wraps=in_place._gather) as gather,
+        ):
+            got = move.start(tile, out=out).wait() if started else move(tile, out=out)
+        assert_same(got, tile_of(whole, dst, comm.rank))
+        assert gather.called == (comm.rank < 2)
 
 
 def the_peak_is_the_plans(comm):
