@@ -163,8 +163,9 @@ def _moved(whole: Reshape, budget: int | None, platform: str, tile: jax.Array) -
 
     def move(boxes: Boxes, shares: Ints, trip: Start, source: Tile, target: Tile) -> Tile:
         """For each slot, its share of the windows of a message."""
-        here, _ = _addresses(boxes, 0, route, devices, shares, trip[0])
-        there, real = _addresses(boxes, 1, route, devices, shares, trip[0])
+        rows = _rows(boxes, route, shares, trip[0])
+        here, _ = _addresses(boxes, 0, route, devices, *rows)
+        there, real = _addresses(boxes, 1, route, devices, *rows)
         ends = (route.split(end, shares) for end in (here, jnp.where(real, there, size)))
         bits, array = lowering.encode(source.array), target.array
         for slot, here, there in zip(np.flatnonzero(shares).tolist(), *ends, strict=False):
@@ -246,20 +247,23 @@ def _index_bytes(boxes: Boxes) -> int:
     return 16 * (1 + boxes.depth + int((boxes.counts > 1).any(axis=0).sum()) + digits)
 
 
-def _addresses(
-    boxes: Boxes, end: int, route: _Routing, devices: Devices, shares: Ints, trip: Any
-) -> tuple[Any, Any]:
-    """Where this trip's windows lie in this device's flat tile, and whether their messages are so
-    long. `end` is 0 for the sender, and 1 for the receiver.
-
-    They stand in rows, so that what neighbours have in common is looked up and stored once.
-    """
+def _rows(boxes: Boxes, route: _Routing, shares: Ints, trip: Any) -> tuple[Any, Any, int]:
+    """This trip's windows in rows, so that what neighbours have in common is looked up and stored
+    once: each row's slot and first window, and the length of all."""
     row = int(np.clip(shares.mean() // 8, 1, _LONGEST_ROW))  # which pads by an eighth at most
     if route.line and not boxes.depth:  # equal shares, and no search for short rows to spare
         row = int(shares[0])
     firsts = [trip * share + row * jnp.arange(-(-share // row)) for share in shares.tolist()]
     slots = jnp.concatenate([jnp.full(len(each), slot) for slot, each in enumerate(firsts)])
-    index = (first := jnp.concatenate(firsts)[:, None]) + jnp.arange(row)
+    return slots[:, None], jnp.concatenate(firsts)[:, None], row
+
+
+def _addresses(
+    boxes: Boxes, end: int, route: _Routing, devices: Devices, slot: Any, first: Any, row: int
+) -> tuple[Any, Any]:
+    """Where the windows of these `_rows` lie in this device's flat tile, and whether their messages
+    are so long. `end` is 0 for the sender, and 1 for the receiver."""
+    index = first + jnp.arange(row)
     message, place, far, near = boxes.message, places(boxes.message), boxes.depth, boxes.reach(row)
     entries = 2**far + 2**near - 1
 
@@ -270,7 +274,7 @@ def _addresses(
         return devices.own(table, box)
 
     before = np.cumsum(boxes.size) - boxes.size
-    begin, box = before - before[np.arange(len(place)) - place], slots[:, None] * entries
+    begin, box = before - before[np.arange(len(place)) - place], slot * entries
     real = index < own(boxes.lengths[message], box, 0)
     for wanted, depth in (first, far), (index, near):  # binary searches, each from `box` on
         for bit in reversed(range(depth)):
