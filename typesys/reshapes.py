@@ -144,14 +144,14 @@ class Reshape(NamedTuple):
         wanted, splits = self.dst.held.shapes.prod(axis=1), _splits(self.src, self.dst)
         step = min(-(-len(self.pieces) * len(wanted) // _COUNTED), len(wanted))
         return max(
-            int(wanted[position]) - sum(map(_size, _cut(self.pieces, splits, position)))
+            int(wanted[position]) - sum(box.size for box in _cut(self.pieces, splits, position))
             for position in range((step - 1) // 2, len(wanted), step)
         )
 
     def messages(self) -> tuple[Ints, Ints, Boxes]:
         """Each one's source tile, by its first position, and its receiver; and their boxes."""
         # A cut inside a loop's trip leaves ragged ends, unless a cleaner one came there first.
-        largest, splits = [max(self.pieces, key=_size)], _splits(self.src, self.dst)
+        largest, splits = [max(self.pieces, key=lambda p: p.size)], _splits(self.src, self.dst)
         order = sorted(splits, key=lambda s: len(_cut(largest, [s])) / subaxes.size(s.axes))
         boxes = _cut(self.pieces, order)
         trips = [{(read, write): n for n, read, write in box.loops} for box in boxes]
@@ -204,10 +204,6 @@ def _separated(
         return tuple(at_most(separated_at(array.pieces, cuts), most))
     except RedistError:
         return ()
-
-
-def _size(piece: Piece) -> int:
-    return math.prod(piece.shape)
 
 
 def _cut(

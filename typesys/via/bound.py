@@ -1,7 +1,6 @@
 """The least that the busiest device receives when pieces move, under any plan at all."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import starmap
@@ -46,7 +45,7 @@ def lower_bound(parts: Sequence[tuple[Piece, AnyPlan]]) -> int:
         if isinstance(piece.source, int):
             loops = tuple(loop._replace(read=0) for loop in piece.reverse.loops if loop.write)
             read = Piece(0, 0, piece.read, loops).merged()
-            readers[piece.source][read].add((plan, math.prod(piece.shape) // math.prod(read.shape)))
+            readers[piece.source][read].add((plan, piece.size // read.size))
     total = np.zeros(len(ids), np.int64)
     for reads in readers.values():
         arrays = {str(k): footprints.of(read) for k, read in enumerate(reads)}

@@ -50,7 +50,7 @@ def check_cover(pieces: Sequence[Piece], size: int, subject: str) -> None:
     They do if their sum of x ** address is that of all addresses. The two polynomials are compared
     at one point, so no pairs are looked at, and the chance to miss damage is below 2 ** -70.
     """
-    if (count := sum(math.prod(piece.shape) for piece in pieces)) != size:
+    if (count := sum(piece.size for piece in pieces)) != size:
         raise RedistError(f"{subject} has {size} elements, but its parts write {count}")
     total = sum(
         pow(_POINT, p.write, _PRIME) * math.prod(_series(n, step) for n, _, step in p.loops)

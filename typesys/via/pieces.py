@@ -65,6 +65,10 @@ class Piece(NamedTuple):
         return tuple(loop.trips for loop in self.loops)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def reverse(self) -> Piece:
         """The same elements, from the result to the source."""
         loops = tuple(Loop(trips, write, read) for trips, read, write in self.loops)

@@ -96,7 +96,7 @@ def _jvp(primals: Any, tangents: Any, *, assembly: Assembly, devices: Any) -> tu
 
 
 def _size(made: Pieced) -> int:
-    return sum(math.prod(piece.shape) for piece in made.pieces)
+    return sum(piece.size for piece in made.pieces)
 
 
 def _in_place(piece: Piece, source: int) -> Piece:
